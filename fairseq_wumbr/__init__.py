@@ -1,0 +1,1 @@
+"""IVON training and uncertainty-aware MBR decoding for stock fairseq."""

@@ -1,0 +1,1 @@
+"""The tuned Transformer decoder, beam search and sampling: tensors in, tensors out."""

@@ -1,0 +1,1 @@
+"""Corpus scores, significance and quality against coverage."""

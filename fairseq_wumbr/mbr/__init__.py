@@ -1,0 +1,1 @@
+"""Pools, estimators, confidence and abstention: matrices in, choices out."""

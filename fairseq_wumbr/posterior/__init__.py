@@ -1,0 +1,1 @@
+"""The IVON optimizer, the Gaussian that it learns, and the members drawn from it."""

@@ -1,0 +1,1 @@
+"""How alike two translations are: strings in, matrix out."""
