@@ -1,0 +1,47 @@
+"""Lets stock fairseq 0.12.2 run on current Python and torch, without editing it.
+
+`import fairseq` fails before `--user-dir` is read, so `fairseq_wumbr.pth` calls `install` when
+Python starts. Every program in the environment pays for this file, so it imports nothing new
+and waits for one of the modules in `REPAIRS`. `WUMBR_NO_HOOK=1` switches it off.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False  # importing `typing` would cost more than the rest of the hook
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+
+# Module -> the function in `repairs` that runs around its execution.
+REPAIRS = {
+    "hydra.conf": "hashable_classes",
+    "hydra.core.plugins": "legacy_finders",
+    "fairseq.dataclass.configs": "hashable_classes",
+    "fairseq.models.transformer.transformer_config": "hashable_classes",
+    "fairseq.utils": "resolve_user_dir",
+    "fairseq": "finish_fairseq",
+}
+
+
+class Finder:
+    """Finds nothing itself: it asks the other finders, and wraps the loader that they give."""
+
+    def find_spec(
+        self, name: str, path: "Sequence[str] | None" = None, target: object = None
+    ) -> "ModuleSpec | None":
+        if name not in REPAIRS:
+            return None
+        from fairseq_wumbr_hook import repairs
+
+        for finder in sys.meta_path:
+            spec = None if finder is self else finder.find_spec(name, path)
+            if spec is not None:
+                return repairs.repaired(spec, getattr(repairs, REPAIRS[name]))
+        return None
+
+
+def install() -> None:
+    switched_off = os.environ.get("WUMBR_NO_HOOK", "") not in ("", "0")
+    if not switched_off and not any(isinstance(finder, Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, Finder())

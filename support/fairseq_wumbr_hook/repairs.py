@@ -1,0 +1,115 @@
+"""What the hook changes in fairseq and hydra as they are imported, one function for each fault."""
+
+import argparse
+import builtins
+import functools
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+PLUGIN = "fairseq_wumbr"
+
+Repair = Callable[[ModuleType], AbstractContextManager[None]]
+
+
+def repaired(spec: ModuleSpec, repair: Repair) -> ModuleSpec:
+    """Make the module of `spec` execute inside `repair`."""
+
+    class Loader(SourceFileLoader):
+        def exec_module(self, module: ModuleType) -> None:
+            with repair(module):
+                super().exec_module(module)
+
+    # A folder that is merely called `fairseq` has no source to repair.
+    if isinstance(spec.loader, SourceFileLoader):
+        spec.loader = Loader(spec.loader.name, spec.loader.path)
+    return spec
+
+
+@contextmanager
+def hashable_classes(module: ModuleType) -> Iterator[None]:
+    """Python 3.11 refuses unhashable dataclass defaults, and these configs nest each other so.
+
+    The module gets builtins of its own, so `dataclasses` stays as it is for everyone else.
+    """
+
+    def build_class(*args: Any, **kwargs: Any) -> type:
+        cls = builtins.__build_class__(*args, **kwargs)
+        if "__hash__" not in vars(cls) and cls.__hash__ in (None, object.__hash__):
+            cls.__hash__ = object.__hash__  # `@dataclass` keeps a hash that the class defines
+        return cls
+
+    if sys.version_info >= (3, 11):
+        vars(module)["__builtins__"] = {**vars(builtins), "__build_class__": build_class}
+    yield
+
+
+@contextmanager
+def legacy_finders(module: ModuleType) -> Iterator[None]:
+    """hydra 1.0 loads its plugins with `find_module`, which Python 3.12 removed."""
+    yield
+    if sys.version_info < (3, 12) or not sys.modules["hydra"].__version__.startswith("1.0."):
+        return
+    loader = SimpleNamespace(load_module=importlib.import_module)
+    finder = SimpleNamespace(find_module=lambda name: loader)
+
+    def walk_packages(**kwargs: Any) -> Iterator[tuple[object, str, bool]]:
+        return ((finder, found.name, found.ispkg) for found in pkgutil.walk_packages(**kwargs))
+
+    vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
+
+
+@contextmanager
+def resolve_user_dir(module: ModuleType) -> Iterator[None]:
+    """Make `--user-dir fairseq_wumbr` work from any folder, however it is spelled."""
+    yield
+    stock = module.import_user_module
+
+    @functools.wraps(stock)
+    def import_user_module(args: Any) -> None:
+        given = getattr(args, "user_dir", None)
+        if given is None or os.path.basename(os.path.abspath(given)) != PLUGIN:
+            return stock(args)
+        # A clone has the package's name too, and would import as an empty namespace package.
+        inner = os.path.join(given, PLUGIN)
+        folder = inner if os.path.isfile(os.path.join(inner, "__init__.py")) else given
+        is_package = os.path.isfile(os.path.join(folder, "__init__.py"))
+        if not is_package and os.path.normpath(given) != PLUGIN:
+            raise SystemExit(
+                f"error: --user-dir {given} is not the plugin's folder; "
+                f"give --user-dir {PLUGIN}, or the path that `wumbr user-dir` prints"
+            )
+        if is_package and PLUGIN not in sys.modules:
+            stock(argparse.Namespace(user_dir=folder))
+        loaded = importlib.import_module(PLUGIN).__path__[0]
+        if is_package and not os.path.samefile(loaded, folder):
+            logging.getLogger(PLUGIN).warning(
+                "--user-dir is %s, but the copy in %s was imported first and is used", given, loaded
+            )
+
+    vars(module)["import_user_module"] = import_user_module
+
+
+@contextmanager
+def finish_fairseq(module: ModuleType) -> Iterator[None]:
+    """Let torch's restricted loader read fairseq's checkpoints, and register the plugin."""
+    yield
+    import torch
+
+    # Plain data only: building one of these runs no code that a file could choose.
+    torch.serialization.add_safe_globals(
+        [
+            argparse.Namespace,
+            module.distributed_utils._TensorPlaceholder,  # sent between ranks on resume
+        ]
+    )
+    # A program that imported the core first gets no second chance from --user-dir.
+    if PLUGIN in sys.modules:
+        importlib.import_module(f"{PLUGIN}.plugin")
