@@ -1,0 +1,56 @@
+"""`--optimizer ivon` and its flags."""
+
+# fairseq reads these annotations at run time and knows only the `typing` spellings.
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, List  # noqa: UP035
+
+import torch
+from fairseq.dataclass import FairseqDataclass
+from fairseq.optim import FairseqOptimizer, register_optimizer
+from omegaconf import II
+
+from fairseq_wumbr.posterior.ivon import IVON
+from fairseq_wumbr.posterior.settings import Settings
+
+
+def _option(default: float, text: str) -> Any:
+    return field(default=default, metadata={"help": f"{text} (default: {default:g})"})
+
+
+@dataclass
+class IVONConfig(FairseqDataclass):
+    ess: float = _option(Settings.ess, "effective sample size; a larger one means less noise")
+    hess_init: float = _option(Settings.hess_init, "the Hessian diagonal's initial value")
+    beta1: float = _option(Settings.beta1, "decay of the gradient's running mean")
+    beta2: float = _option(Settings.beta2, "decay of the Hessian's running mean")
+    weight_decay: float = _option(Settings.weight_decay, "weight decay, and the prior's precision")
+    clip_radius: float = _option(Settings.clip_radius, "no weight moves by more than lr times this")
+    mc_samples: int = _option(1, "draws of the weights for each batch")
+    lr: List[float] = II("optimization.lr")  # noqa: RUF009, UP006
+
+
+@register_optimizer("ivon", dataclass=IVONConfig)
+class FairseqIVON(FairseqOptimizer):
+    """Holds no state of its own: under --amp, fairseq goes straight to the torch optimizer."""
+
+    # fairseq's --amp unscales the gradients through the torch optimizer, then steps through this
+    # object, which GradScaler takes for another optimizer and would unscale a second time. With
+    # this mark it leaves the gradients alone and sets `found_inf` for us instead.
+    _step_supports_amp_scaling = True
+
+    def __init__(self, cfg: Any, params: Iterable[torch.Tensor]) -> None:
+        super().__init__(cfg)
+        self._optimizer = IVON(params, cfg.lr[0], Settings.from_mapping(cfg))
+
+    @property
+    def optimizer_config(self) -> dict[str, float]:
+        return {"lr": self.cfg.lr[0], **asdict(Settings.from_mapping(self.cfg))}
+
+    @property
+    def supports_flat_params(self) -> bool:
+        return True
+
+    def step(self, closure: None = None, scale: float = 1.0, groups: None = None) -> None:
+        if not getattr(self, "found_inf", False):
+            super().step(closure, scale, groups)

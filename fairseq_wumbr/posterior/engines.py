@@ -1,0 +1,149 @@
+"""IVON's arithmetic, once in plain torch for any device and once as calls to the CPU kernel."""
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from typing import Protocol
+
+import torch
+from fairseq_wumbr_native import ivon as kernel
+from torch import Tensor
+
+from fairseq_wumbr.posterior.noise import fill_normal, noise_key
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One parameter's tensors. All have its shape, and all but `weight` are fp32."""
+
+    name: str
+    weight: Tensor  # what the model computes with
+    mean: Tensor  # `weight` itself, or its master copy if the model is in half precision
+    stash: Tensor  # holds the mean while `weight` holds a draw
+    hess: Tensor
+    momentum: Tensor
+    correlation: Tensor  # Σ gradient × ε over this update's draws
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The numbers of one update, in the kernel's order. With ĝ the gradient:
+
+    ĥ = correlation_scale × correlation / σ
+    d = hess_rate (ĥ − h)
+    h ← h + d + ½ d² / (h + decay)
+    g ← g + momentum_rate (ĝ − g)
+    m ← m − lr × clip((debias × g + decay × m) / (h + decay), ±radius)
+    """
+
+    lr: float
+    ess: float
+    decay: float
+    radius: float
+    momentum_rate: float
+    hess_rate: float
+    debias: float
+    correlation_scale: float
+
+
+class Engine(Protocol):
+    def perturb(self, key: int, ess: float, decay: float) -> None:
+        """Put the mean in every `stash` and the draw that `key` names in every `weight`."""
+
+    def correlate(self, slot: Slot, grad: Tensor, first: bool) -> None:
+        """Add gradient × ε to `slot.correlation`, which is overwritten if this is the `first`."""
+
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: Rule) -> None:
+        """Apply `rule`. It may use `correlation` as scratch space."""
+
+
+class TorchEngine:
+    """For GPUs and half precision. Each list operation is a few kernel launches in all."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+        sizes = [slot.hess.numel() for slot in slots]
+        self.flat_noise = slots[0].hess.new_empty(sum(sizes))
+        self.noise = {
+            slot: part.view_as(slot.hess)
+            for slot, part in zip(slots, self.flat_noise.split(sizes), strict=True)
+        }
+
+    def perturb(self, key: int, ess: float, decay: float) -> None:
+        if self.flat_noise.is_cpu:
+            for slot, noise in self.noise.items():
+                fill_normal(noise, noise_key(key, slot.name))
+        else:
+            fill_normal(self.flat_noise, key)
+        means = [slot.mean for slot in self.slots]
+        if self.slots[0].stash is not means[0]:
+            torch._foreach_copy_([slot.stash for slot in self.slots], means)
+        inverse_sigma = self._inverse_sigma([slot.hess for slot in self.slots], ess, decay)
+        # Added in fp32 and rounded once, if the weights are half.
+        draws = torch._foreach_addcdiv(means, list(self.noise.values()), inverse_sigma)
+        torch._foreach_copy_([slot.weight for slot in self.slots], draws)
+
+    def correlate(self, slot: Slot, grad: Tensor, first: bool) -> None:
+        if first:
+            torch.mul(grad, self.noise[slot], out=slot.correlation)
+        else:
+            slot.correlation.addcmul_(grad, self.noise[slot])
+
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: Rule) -> None:
+        mean = [slot.mean for slot in slots]
+        hess = [slot.hess for slot in slots]
+        momentum = [slot.momentum for slot in slots]
+        change = [slot.correlation for slot in slots]
+
+        torch._foreach_mul_(change, rule.correlation_scale)
+        torch._foreach_mul_(change, self._inverse_sigma(hess, rule.ess, rule.decay))
+        torch._foreach_sub_(change, hess)
+        torch._foreach_mul_(change, rule.hess_rate)
+        relative = torch._foreach_div(change, torch._foreach_add(hess, rule.decay))
+        torch._foreach_addcmul_(change, change, relative, value=0.5)
+        del relative
+        torch._foreach_add_(hess, change)
+
+        torch._foreach_lerp_(momentum, list(grads), rule.momentum_rate)
+        step = torch._foreach_mul(momentum, rule.debias)
+        torch._foreach_add_(step, mean, alpha=rule.decay)
+        torch._foreach_div_(step, torch._foreach_add(hess, rule.decay))
+        torch._foreach_clamp_min_(step, -rule.radius)
+        torch._foreach_clamp_max_(step, rule.radius)
+        torch._foreach_add_(mean, step, alpha=-rule.lr)
+
+    @staticmethod
+    def _inverse_sigma(hess: list[Tensor], ess: float, decay: float) -> tuple[Tensor, ...]:
+        result = torch._foreach_add(hess, decay)
+        torch._foreach_mul_(result, ess)
+        torch._foreach_sqrt_(result)
+        return result
+
+
+class FusedEngine:
+    """For fp32 on the CPU."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self.slots = slots
+        self.keys: dict[Slot, int] = {}
+
+    def perturb(self, key: int, ess: float, decay: float) -> None:
+        threads = torch.get_num_threads()
+        for slot in self.slots:
+            self.keys[slot] = noise_key(key, slot.name)
+            weight, stash, hess = slot.weight.numpy(), slot.stash.numpy(), slot.hess.numpy()
+            kernel.perturb(weight, stash, hess, ess, decay, self.keys[slot], threads)
+
+    def correlate(self, slot: Slot, grad: Tensor, first: bool) -> None:
+        total, gradient = slot.correlation.numpy(), grad.contiguous().numpy()
+        kernel.correlate(total, gradient, first, self.keys[slot], torch.get_num_threads())
+
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: Rule) -> None:
+        numbers = (*astuple(rule), torch.get_num_threads())
+        for slot, grad in zip(slots, grads, strict=True):
+            tensors = (slot.mean, slot.momentum, slot.hess, grad.contiguous(), slot.correlation)
+            kernel.update(*(tensor.numpy() for tensor in tensors), *numbers)
+
+
+def choose_engine(slots: Sequence[Slot]) -> Engine:
+    fusable = all(s.weight is s.mean and s.mean.is_cpu and s.mean.is_contiguous() for s in slots)
+    return FusedEngine(slots) if fusable else TorchEngine(slots)

@@ -1,0 +1,215 @@
+"""The IVON optimizer of Shen et al. (2024), for a training loop that normalises gradients late."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.posterior.engines import Rule, Slot, choose_engine
+from fairseq_wumbr.posterior.noise import noise_key
+from fairseq_wumbr.posterior.settings import Settings
+
+STATE_VERSION = 1
+
+
+class IVON(torch.optim.Optimizer):
+    """Learns a diagonal Gaussian over the weights.
+
+    After one call to `bind`, an update is:
+
+        for batch in batches:
+            with optimizer.sampled_weights():
+                summed_loss(batch).backward()
+            optimizer.count(size(batch))
+        divide the gradients by the total size
+        optimizer.step()
+
+    The mean follows the finished `.grad`, with whatever averaging and clipping the loop applied.
+    The Hessian needs each gradient paired with its own noise, so it takes them from hooks, before
+    they are accumulated or averaged over ranks, and normalises them by the counts.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float, settings: Settings) -> None:
+        super().__init__(params, {"lr": lr, **asdict(settings)})
+        self.slots: list[Slot] = []
+        self.steps = 0
+        self.initial_share = 1.0  # the weight that hess_init still has in the running Hessian
+        self._draws = 0
+        self._count: float | Tensor = 0.0
+        self._reached: set[Slot] = set()
+
+    @property
+    def settings(self) -> Settings:
+        return Settings.from_mapping(self.param_groups[0])
+
+    @torch.no_grad()
+    def bind(
+        self, weights: Mapping[str, Tensor], seed: int, group: dist.ProcessGroup | None = None
+    ) -> None:
+        """Name the tensors that the model computes with, in the order of this optimizer's own.
+
+        They are either the same tensors, or half-precision copies of them; in that case this
+        optimizer's may be concatenated into one. `group` holds the data-parallel ranks.
+        """
+        self._weights = list(weights.values())
+        self._group = group
+        self._stream = ("train", seed, 0 if group is None else dist.get_rank(group))
+        masters = self.param_groups[0]["params"]
+        self._has_masters = masters[0] is not self._weights[0]
+        sizes = [weight.numel() for weight in self._weights]
+        # The ranks add this up in one call: the correlations, then the count, then whether each
+        # parameter had a gradient.
+        self._shared = torch.zeros(sum(sizes) + 1 + len(sizes), device=masters[0].device)
+        *correlations, self._tally = self._shared.split([*sizes, 1 + len(sizes)])
+        means = self._by_parameter(masters)
+        self.slots = [
+            Slot(
+                name,
+                weight=weight,
+                mean=mean,
+                stash=mean if self._has_masters else torch.empty_like(mean),
+                hess=mean.new_full(mean.shape, self.settings.hess_init),
+                momentum=mean.new_zeros(mean.shape),
+                correlation=correlation.view(mean.shape),
+            )
+            for (name, weight), mean, correlation in zip(
+                weights.items(), means, correlations, strict=True
+            )
+        ]
+        self.engine = choose_engine(self.slots)
+
+    def _by_parameter(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Undo the concatenation of the master copies, if there was one."""
+        if not self._has_masters:
+            return tensors
+        if len(tensors) == 1:
+            tensors = (
+                tensors[0].detach().view(-1).split([weight.numel() for weight in self._weights])
+            )
+        return [
+            t.detach().view_as(weight) for t, weight in zip(tensors, self._weights, strict=True)
+        ]
+
+    @contextmanager
+    def sampled_weights(self) -> Iterator[None]:
+        """Put a fresh draw in the model, and put the exact mean back however the block ends."""
+        settings = self.settings
+        key = noise_key(*self._stream, self.steps, self._draws)
+        # A discarded draw counts too, so that noise which overflows is not tried again.
+        self._draws += 1
+        with torch.no_grad():
+            self.engine.perturb(key, settings.ess, settings.weight_decay)
+        hooks = [
+            slot.weight.register_hook(partial(self._correlate, slot))
+            for slot in self.slots
+            if slot.weight.requires_grad
+        ]
+        try:
+            yield
+        finally:
+            with torch.no_grad():
+                torch._foreach_copy_(self._weights, [slot.stash for slot in self.slots])
+            for hook in hooks:
+                hook.remove()
+
+    def _correlate(self, slot: Slot, grad: Tensor | None) -> None:
+        if grad is not None:
+            self.engine.correlate(slot, grad.detach(), first=slot not in self._reached)
+            self._reached.add(slot)
+
+    def count(self, size: float | Tensor) -> None:
+        """Record what the last draw's gradient was summed over, times any loss scale."""
+        self._count = self._count + size
+
+    def discard(self) -> None:
+        """Forget the draws since the last step. Call it whenever their gradients are dropped."""
+        self._count = 0.0
+        self._reached.clear()
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        if closure is not None or not self._draws:
+            raise RuntimeError(
+                "IVON.step() needs gradients from inside sampled_weights(), and takes no closure"
+            )
+        count, reached = self._add_up_ranks()
+        self.steps += 1
+        if count > 0 and any(reached):
+            settings = self.settings
+            self.initial_share *= settings.beta2
+            grads = self._by_parameter([master.grad for master in self.param_groups[0]["params"]])
+            # A parameter that no loss reached stays as it is. Asking `.grad` would not tell:
+            # half-precision and data-parallel wrappers fill it with zeros.
+            active = [index for index, was_reached in enumerate(reached) if was_reached]
+            rule = Rule(
+                lr=self.param_groups[0]["lr"],
+                ess=settings.ess,
+                decay=settings.weight_decay,
+                radius=settings.clip_radius,
+                momentum_rate=1 - settings.beta1,
+                hess_rate=1 - settings.beta2,
+                debias=1 / (1 - settings.beta1**self.steps),
+                correlation_scale=1 / count,
+            )
+            self.engine.update([self.slots[i] for i in active], [grads[i] for i in active], rule)
+        self._draws = 0
+        self.discard()
+
+    def _add_up_ranks(self) -> tuple[float, list[bool]]:
+        """The count of all ranks, and for each parameter whether any of them had a gradient."""
+        reached = [slot in self._reached for slot in self.slots]
+        if self._group is None:
+            return float(self._count), reached
+        for slot in self.slots:
+            if slot not in self._reached:
+                slot.correlation.zero_()
+        self._tally.copy_(torch.tensor([float(self._count), *reached]))
+        dist.all_reduce(self._shared, group=self._group)
+        count, *ranks = self._tally.tolist()
+        return count, [number > 0 for number in ranks]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors by parameter name, and built-in types only, so that stock fairseq can read it."""
+        state = {
+            "ivon_version": STATE_VERSION,
+            "settings": asdict(self.settings),
+            "lr": float(self.param_groups[0]["lr"]),
+            "steps": self.steps,
+            "initial_share": self.initial_share,
+            "hess": {slot.name: slot.hess for slot in self.slots},
+            "momentum": {slot.name: slot.momentum for slot in self.slots},
+        }
+        if self._has_masters:
+            state["mean"] = {slot.name: slot.mean.cpu() for slot in self.slots}
+        return state
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take over what was learned. The settings stay this optimizer's own, but for `hess_init`."""
+        saved = {name: hess.shape for name, hess in state_dict["hess"].items()}
+        trained = {slot.name: slot.hess.shape for slot in self.slots}
+        if saved != trained:
+            name = min(name for name, _ in saved.items() ^ trained.items())
+            raise WumbrError(
+                f"the saved optimizer trained other parameters than this run does, such as {name};"
+                " add --reset-optimizer to keep the weights and learn a new Hessian"
+            )
+        self.steps = state_dict["steps"]
+        self.initial_share = state_dict["initial_share"]
+        self.param_groups[0].update(
+            lr=state_dict["lr"], hess_init=state_dict["settings"]["hess_init"]
+        )
+        for slot in self.slots:
+            slot.hess.copy_(state_dict["hess"][slot.name])
+            slot.momentum.copy_(state_dict["momentum"][slot.name])
+            if self._has_masters and "mean" in state_dict:
+                # The masters were just rebuilt from rounded weights. Weights that were edited
+                # since, say by averaging checkpoints, win over the saved masters.
+                mean = state_dict["mean"][slot.name].to(slot.mean.device)
+                slot.mean.copy_(mean.where(mean.to(slot.weight.dtype) == slot.weight, slot.mean))

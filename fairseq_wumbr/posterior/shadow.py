@@ -1,0 +1,28 @@
+"""fairseq 0.12.2's shadow weights: eight copies in each encoder layer that training never updates.
+
+That version rebuilds them from the real weights whenever it loads a state dict, and no other
+version has them. So a state dict without them is the one form that loads everywhere.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SHADOWS = tuple(
+    f"{module}_{kind}"
+    for module in ("in_proj", "out_proj", "fc1", "fc2")
+    for kind in ("weight", "bias")
+)
+
+
+def shadow_names(names: Collection[str]) -> set[str]:
+    """Those of `names` that are shadows. torch's own attention has a real `in_proj_weight`."""
+    real = "self_attn.q_proj.weight"
+    layers = [name.removesuffix(real) for name in names if name.endswith(real)]
+    return {layer + shadow for layer in layers for shadow in SHADOWS}.intersection(names)
+
+
+def drop_shadows(weights: Mapping[str, T]) -> dict[str, T]:
+    shadows = shadow_names(weights)
+    return {name: value for name, value in weights.items() if name not in shadows}
