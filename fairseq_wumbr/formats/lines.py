@@ -1,0 +1,72 @@
+"""The one place that turns a user's file into lines of text."""
+
+import gzip
+import io
+import os
+import sys
+import zlib
+from collections.abc import Generator
+from contextlib import ExitStack
+from typing import cast
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.mbr.pool import MAX_TEXT_CHARACTERS
+
+StrPath = str | os.PathLike[str]
+
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+def display_name(path: StrPath) -> str:
+    """What messages call the file."""
+    return "standard input" if path == "-" else os.fspath(path)
+
+
+def read_lines(path: StrPath, limit: int = MAX_TEXT_CHARACTERS) -> Generator[str, None, None]:
+    """The lines of a UTF-8 file, gzipped or not, or of standard input for `-`.
+
+    Only `\\n` and `\\r\\n` end a line, and the last line needs neither. A byte-order mark is
+    dropped. A line of more than `limit` characters is refused without being read whole.
+    """
+    name, number = display_name(path), 1
+    # Four bytes a character at most, a byte-order mark, and the line's end.
+    most_bytes = 4 * limit + 6
+    try:
+        with ExitStack() as stack:
+            stream = _open(path, stack)
+            while raw := stream.readline(most_bytes):
+                if len(raw) == most_bytes:
+                    raise _too_long(name, number, limit)
+                line = raw.decode("utf-8-sig" if number == 1 else "utf-8")
+                if line.endswith("\n"):
+                    line = line[:-1].removesuffix("\r")
+                if len(line) > limit:
+                    raise _too_long(name, number, limit)
+                if "\0" in line:
+                    raise UnicodeError
+                yield line
+                number += 1
+    except UnicodeError:
+        raise WumbrError(f"{name}, line {number}: not UTF-8 text; save it as UTF-8") from None
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise WumbrError(
+            f"{name}, line {number}: the gzip data is damaged or cut short ({error}); "
+            "write or copy the file again"
+        ) from None
+    except OSError as error:
+        raise WumbrError(f"cannot read {name}: {error.strerror}; check the path") from None
+
+
+def _open(path: StrPath, stack: ExitStack) -> io.BufferedIOBase:
+    raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
+    stream = cast(io.BufferedReader, raw)
+    if stream.peek(2).startswith(_GZIP_MAGIC):
+        return stack.enter_context(gzip.GzipFile(fileobj=stream))
+    return stream
+
+
+def _too_long(name: str, number: int, limit: int) -> WumbrError:
+    return WumbrError(
+        f"{name}, line {number}: the line is longer than the limit of {limit:,} characters; "
+        "check that this is the right file, with one segment on each line"
+    )

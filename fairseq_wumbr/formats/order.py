@@ -1,0 +1,77 @@
+"""Puts records in id order, and notices an id that is missing or repeated."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.record import Record
+
+Extra = TypeVar("Extra")
+
+
+def in_id_order(records: Iterable[Record]) -> Iterator[Record]:
+    """Records 0, 1, 2, … from records in any order."""
+    return (record for record, _ in with_extras_in_id_order((each, None) for each in records))
+
+
+def with_extras_in_id_order(
+    items: Iterable[tuple[Record, Extra]],
+) -> Iterator[tuple[Record, Extra]]:
+    """The same, for records that each carry something along.
+
+    Those that come early wait in a private temporary file, since fairseq's order by length
+    would otherwise keep nearly all of them in memory.
+    """
+    waiting: dict[int, tuple[int, str]] = {}  # id: offset in `spill`, place in the user's file
+    wanted = 0
+    sized: Record | None = None  # the first record to state the total
+    with tempfile.TemporaryFile() as spill:
+        for item in items:
+            record = item[0]
+            if record.total is not None:
+                sized = sized or record
+            _check_total(record, sized)
+            number = record.pool.id
+            if number < wanted or number in waiting:
+                raise WumbrError(
+                    f"{record.where}: id {number} appears a second time; give each sentence once"
+                )
+            if number > wanted:
+                waiting[number] = spill.seek(0, 2), record.where
+                pickle.dump(item, spill)
+                continue
+            yield item
+            wanted += 1
+            while wanted in waiting:
+                spill.seek(waiting.pop(wanted)[0])
+                yield pickle.load(spill)
+                wanted += 1
+
+    advice = "if the run was sharded, join all the shards first; otherwise finish it"
+    if waiting:
+        after = min(waiting)
+        raise WumbrError(
+            f"{waiting[after][1]}: id {after} is here, but id {wanted} is missing; {advice}"
+        )
+    if sized is not None and wanted != sized.total:
+        raise WumbrError(
+            f"{record.where}: the input ends here, but id {wanted} is missing from a total of "
+            f"{sized.total}; {advice}"
+        )
+
+
+def _check_total(record: Record, sized: Record | None) -> None:
+    if sized is None or sized.total is None:
+        return
+    if record.total not in (None, sized.total):
+        raise WumbrError(
+            f"{record.where}: the total is {record.total}, but {sized.total} in {sized.where}; "
+            "use files from one data set"
+        )
+    if record.pool.id >= sized.total:
+        raise WumbrError(
+            f"{record.where}: id {record.pool.id} is past the total of {sized.total}; "
+            "ids count from 0"
+        )

@@ -1,0 +1,215 @@
+"""The pool file: JSON Lines, one record for each source sentence. See docs/formats.md."""
+
+import gzip
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, BinaryIO, cast
+
+from fairseq_wumbr.atomic import atomic_path
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.lines import StrPath, display_name, read_lines
+from fairseq_wumbr.formats.order import in_id_order
+from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.mbr.decision import Confidence, Decision
+from fairseq_wumbr.mbr.pool import MAX_MEMBERS, Hypothesis, Pool, check_count, check_size
+
+VERSION = 1
+MAX_RECORD_CHARACTERS = 32_000_000
+
+# JSON allows these inside strings, but tools that split with `splitlines` would cut the record.
+_LINE_BREAKS = "\x85\u2028\u2029"
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class PoolWriter:
+    """Appends records to an open pool file."""
+
+    def __init__(self, stream: BinaryIO, path: StrPath):
+        self._stream = stream
+        self._path = path
+
+    def write(
+        self,
+        decision: Decision,
+        *,
+        signature: str,
+        total: int | None = None,
+        abstained: bool = False,
+    ) -> None:
+        pool, confidence = decision.pool, decision.confidence
+        record = _present(
+            version=VERSION,
+            id=pool.id,
+            total=total,
+            source=pool.source,
+            output=decision.output,
+            confidence=_present(
+                best=confidence.best, mean=confidence.mean, disagreement=confidence.disagreement
+            ),
+            abstained=abstained,
+            hypotheses=list(map(_entry, pool.hypotheses, decision.utilities)),
+            references=pool.references and list(map(_entry, pool.references)),
+            signature=signature,
+        )
+        line = json.dumps(record, ensure_ascii=False, allow_nan=False)
+        for character in _LINE_BREAKS:
+            line = line.replace(character, f"\\u{ord(character):04x}")
+        self.write_line(line)
+
+    def write_line(self, line: str) -> None:
+        """Append a record that is already JSON."""
+        with _writing(self._path):
+            self._stream.write(f"{line}\n".encode())
+
+
+@contextmanager
+def pool_writer(path: StrPath) -> Iterator[PoolWriter]:
+    """Write a pool file that gets its name only if the block ends without an error."""
+    with atomic_path(path) as temporary, ExitStack() as files:
+        stream: BinaryIO = files.enter_context(temporary.open("wb"))
+        if os.fspath(path).endswith(".gz"):
+            # No name or time in the header, so that the same run gives the same bytes.
+            compressed = gzip.GzipFile("", "wb", compresslevel=4, fileobj=stream, mtime=0)
+            stream = cast(BinaryIO, files.enter_context(compressed))
+        try:
+            yield PoolWriter(stream, path)
+        except BaseException:
+            # On a full disk closing fails too, which would hide the first error.
+            with suppress(OSError):
+                files.close()
+            raise
+        with _writing(path):
+            files.close()
+
+
+def read_pool_file(path: StrPath) -> Iterator[Record]:
+    """The records in id order. An id that is missing or repeated is an error."""
+    lines = read_lines(path, MAX_RECORD_CHARACTERS)
+    return in_id_order(record for record, _ in parse_pool_file(lines, display_name(path)))
+
+
+def parse_pool_file(lines: Iterable[str], file: str) -> Iterator[tuple[Record, str]]:
+    """Each record, in the file's order, with the line that held it."""
+    for number, line in enumerate(lines, 1):
+        if line and not line.isspace():
+            yield _parse_record(line, file, number), line
+
+
+@contextmanager
+def _writing(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WumbrError(f"cannot write {path}: {error.strerror}; free some space") from None
+
+
+def _present(**fields: object) -> dict[str, object]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _entry(hypothesis: Hypothesis, utility: float | None = None) -> dict[str, object]:
+    entry: dict[str, object] = {"text": hypothesis.text, "member": hypothesis.member}
+    numbers = ("logprob", hypothesis.logprob), ("score", hypothesis.score), ("utility", utility)
+    for key, value in numbers:
+        # JSON has no infinity; the number is then left out, like one that is not known.
+        if value is not None and math.isfinite(value):
+            entry[key] = value
+    return entry
+
+
+def _parse_record(line: str, file: str, number: int) -> Record:
+    where = f"{file}, line {number}"
+    try:
+        fields = json.loads(line)
+        if _ESCAPED_SURROGATE.search(line):
+            json.dumps(fields, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise WumbrError(f"{where}: a \\u escape is half of a character; mend the text") from None
+    except (RecursionError, ValueError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise WumbrError(
+            f"{where}: not a whole JSON object; a pool file has one on each line, so this one "
+            "is cut short or of another format"
+        )
+    try:
+        if (version := _count(fields, "version") or VERSION) > VERSION:
+            raise WumbrError(
+                f"{where}: pool format version {version} is newer than version {VERSION}, which "
+                "this release reads; upgrade fairseq_wumbr"
+            )
+        return _record(fields, file, number, where)
+    except TypeError as error:
+        raise WumbrError(f"{where}: {error}; mend the record") from None
+
+
+def _record(fields: dict[str, Any], file: str, number: int, where: str) -> Record:
+    identifier = _count(fields, "id")
+    hypotheses = _hypotheses(fields, "hypotheses", where)
+    if identifier is None or hypotheses is None:
+        raise TypeError('"id" and "hypotheses" are required')
+    references = _hypotheses(fields, "references", where)
+    utilities = tuple(_number(entry, "utility") for entry in fields["hypotheses"])
+    return Record(
+        Pool(identifier, hypotheses, _typed(fields, "source", str), references),
+        file,
+        number,
+        total=_count(fields, "total"),
+        signature=_typed(fields, "signature", str),
+        output=_typed(fields, "output", str),
+        confidence=_confidence(_typed(fields, "confidence", dict) or {}),
+        abstained=bool(_typed(fields, "abstained", bool)),
+        utilities=None if None in utilities else cast(tuple[float, ...], utilities),
+    )
+
+
+def _hypotheses(fields: dict[str, Any], key: str, where: str) -> Sequence[Hypothesis] | None:
+    entries = _typed(fields, key, list)
+    if entries is None:
+        return None
+    check_count(len(entries), where)
+    hypotheses = []
+    for entry in entries:
+        if type(entry) is not dict or type(text := entry.get("text")) is not str:
+            raise TypeError(f'each of "{key}" must be an object with a string "text"')
+        member = _count(entry, "member") or 0
+        if member >= MAX_MEMBERS:
+            raise TypeError(f'"member" must be below the limit of {MAX_MEMBERS:,}')
+        hypotheses.append(
+            Hypothesis(text, member, _number(entry, "logprob"), _number(entry, "score"))
+        )
+    check_size(hypotheses, where)
+    return tuple(hypotheses)
+
+
+def _confidence(fields: dict[str, Any]) -> Confidence | None:
+    best, mean = _number(fields, "best"), _number(fields, "mean")
+    if best is None or mean is None:
+        return None
+    return Confidence(best, mean, _number(fields, "disagreement"))
+
+
+def _typed(fields: dict[str, Any], key: str, kind: type) -> Any:
+    value = fields.get(key)
+    if value is not None and type(value) is not kind:
+        names = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
+        raise TypeError(f'"{key}" must be {names[kind]}')
+    return value
+
+
+def _count(fields: dict[str, Any], key: str) -> int | None:
+    value = fields.get(key)
+    if value is not None and (type(value) is not int or value < 0):
+        raise TypeError(f'"{key}" must be a whole number, 0 or more')
+    return value
+
+
+def _number(fields: dict[str, Any], key: str) -> float | None:
+    value = fields.get(key)
+    if value is not None and not (type(value) in (float, int) and -1e308 < value < 1e308):
+        raise TypeError(f'"{key}" must be a finite number')
+    return value

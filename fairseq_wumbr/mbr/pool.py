@@ -1,0 +1,80 @@
+"""The hypotheses of one source sentence, and how large a pool may be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fairseq_wumbr.errors import WumbrError
+
+# Together these keep a lexical utility within 2 GB.
+MAX_HYPOTHESES = 10_000
+MAX_MEMBERS = 1_024
+MAX_TEXT_CHARACTERS = 20_000
+MAX_POOL_CHARACTERS = 5_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Hypothesis:
+    """One translation.
+
+    `member` numbers the search that produced it. `logprob` is the natural log of the whole
+    sequence's probability. `score` is what the search ranked by, usually `logprob` normalised
+    by length.
+    """
+
+    text: str
+    member: int = 0
+    logprob: float | None = None
+    score: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """A multiset of hypotheses. They are their own references unless `references` is given."""
+
+    id: int
+    hypotheses: Sequence[Hypothesis]
+    source: str | None = None
+    references: Sequence[Hypothesis] | None = None
+
+
+def by_member(hypotheses: Sequence[Hypothesis]) -> dict[int, list[Hypothesis]]:
+    """Each member's hypotheses in their order, by rising member number."""
+    groups: dict[int, list[Hypothesis]] = {}
+    for hypothesis in hypotheses:
+        groups.setdefault(hypothesis.member, []).append(hypothesis)
+    return dict(sorted(groups.items()))
+
+
+def check_count(count: int, where: str) -> None:
+    """Refuse too many hypotheses. Readers call this as a pool grows, so they stop early."""
+    if count > MAX_HYPOTHESES:
+        raise WumbrError(
+            f"{where}: the pool has more than the limit of {MAX_HYPOTHESES:,} hypotheses; use fewer"
+        )
+
+
+def check_length(characters: int, where: str) -> None:
+    """Refuse a text that is too long to be a translation."""
+    if characters > MAX_TEXT_CHARACTERS:
+        raise WumbrError(
+            f"{where}: a text of {characters:,} characters is over the limit of "
+            f"{MAX_TEXT_CHARACTERS:,}; split the input into shorter segments"
+        )
+
+
+def check_size(hypotheses: Sequence[Hypothesis], where: str) -> None:
+    """Refuse a list that is empty or past any limit. `where` opens the message."""
+    if not hypotheses:
+        raise WumbrError(f"{where}: a pool needs at least one hypothesis, and one reference")
+    check_count(len(hypotheses), where)
+    lengths = [len(hypothesis.text) for hypothesis in hypotheses]
+    check_length(max(lengths), where)
+    if sum(lengths) > MAX_POOL_CHARACTERS:
+        raise WumbrError(
+            f"{where}: the pool has more than the limit of {MAX_POOL_CHARACTERS:,} characters; "
+            "use fewer hypotheses"
+        )
+    if len(hypotheses) > MAX_MEMBERS and len(by_member(hypotheses)) > MAX_MEMBERS:
+        raise WumbrError(
+            f"{where}: the pool has more than the limit of {MAX_MEMBERS:,} members; use fewer"
+        )

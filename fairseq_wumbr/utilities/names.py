@@ -1,0 +1,56 @@
+"""The grammar of utility names: `chrf`, `bleu:0.5,chrf:0.5`, `module:callable`, `none`."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fairseq_wumbr.errors import WumbrError
+
+BUILT_IN = ("bleu", "chrf", "chrf++", "comet", "exact")
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_TERM = re.compile(
+    rf"(?P<name>{'|'.join(map(re.escape, BUILT_IN))}|{_DOTTED}:{_DOTTED})(?::(?P<weight>[^:]+))?"
+)
+
+
+@dataclass(frozen=True)
+class Term:
+    """One utility of a mix. `function` is set when the caller passed the callable itself."""
+
+    name: str
+    weight: float = 1.0
+    function: Callable[..., Any] | None = None
+
+
+def parse_utility(utility: str | Callable[..., Any], flag: str) -> tuple[Term, ...]:
+    """The terms of a utility, sorted by name; none for `none`. Errors name `flag`."""
+    if callable(utility):
+        named = utility if hasattr(utility, "__qualname__") else type(utility)
+        return (Term(f"{named.__module__}:{named.__qualname__}", function=utility),)
+    if utility == "none":
+        return ()
+    terms = [_parse_term(text.strip(), flag) for text in utility.split(",")]
+    if len({term.name for term in terms}) < len(terms):
+        raise WumbrError(f"{flag} {utility} names a utility twice; give each once")
+    if not any(term.weight for term in terms):
+        raise WumbrError(f"{flag} {utility} is always zero; give a weight that is not")
+    return tuple(sorted(terms, key=lambda term: term.name))
+
+
+def _parse_term(text: str, flag: str) -> Term:
+    match = _TERM.fullmatch(text)
+    if match is None:
+        raise WumbrError(
+            f"{flag}: unknown utility {text!r}; use {', '.join(BUILT_IN)}, a mix such as "
+            "bleu:0.5,chrf:0.5, module:callable, or none"
+        )
+    try:
+        weight = float(match["weight"] or 1)
+    except ValueError:
+        weight = math.nan
+    if not math.isfinite(weight):
+        raise WumbrError(f"{flag}: the weight in {text!r} must be a finite number")
+    return Term(match["name"], weight)

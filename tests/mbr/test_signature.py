@@ -1,0 +1,39 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.mbr.signature import (
+    build_signature,
+    decoding_facts,
+    differences,
+    parse_signature,
+)
+
+
+def signature(decoding=None, samples=20, **settings):
+    return build_signature(Settings(**settings), members=2, samples=samples, decoding=decoding)
+
+
+def test_signature_names_every_setting():
+    facts = {"search": "sampling", "temperature": 1.0, "topk": None}
+    assert signature(facts, utility="chrf:0.5,bleu:0.5", member_weights=[3, 1]) == (
+        "utility:bleu:0.5,chrf:0.5|tok:13a|estimator:pooled|weighting:uniform|weights:0.75,0.25"
+        "|M:2|N:20|search:sampling|temperature:1|v:1"
+    )
+
+
+def test_equivalent_settings_have_one_signature():
+    assert signature(utility="bleu:1", member_weights=[2, 2], flag_prefix="--mbr-") == signature()
+
+
+@given(st.text())
+def test_decoding_facts_survive_reranking(value):
+    first = signature({"search": value}, utility="chrf", samples=5)
+    assert parse_signature(first)["search"] == value
+    assert signature(decoding_facts(first)) == signature({"search": value})
+
+
+def test_differences_ignore_only_what_is_incidental():
+    first = signature({"seed": 1, "search": "beam"})
+    assert differences(first, signature({"seed": 2, "search": "beam"})) == {}
+    assert differences(first, signature(samples=5)) == {"N": ("20", "5"), "search": ("beam", None)}
