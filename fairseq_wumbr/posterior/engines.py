@@ -5,10 +5,10 @@ from dataclasses import astuple, dataclass
 from typing import Protocol
 
 import torch
-from fairseq_wumbr_native import ivon as kernel
 from torch import Tensor
 
 from fairseq_wumbr.posterior.noise import fill_normal, noise_key
+from fairseq_wumbr_native import ivon as kernel
 
 
 @dataclass(frozen=True, eq=False)

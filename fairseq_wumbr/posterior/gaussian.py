@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from fairseq_wumbr_native import ivon as kernel
 from torch import Tensor
 
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.posterior.noise import noise_key
+from fairseq_wumbr.posterior.shadow import drop_shadows
+from fairseq_wumbr_native import ivon as kernel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +25,11 @@ class Posterior:
     tied: Mapping[str, str] = field(default_factory=dict)  # each further name → the first
     initial_share: float | None = None  # of the Hessian that is still its initial value, if known
     edited: bool = False  # whether the mean was changed after training, as by averaging
+
+    def __post_init__(self) -> None:
+        for name, log_sigma in self.log_sigma.items():
+            if name not in self.mean or self.mean[name].shape != log_sigma.shape:
+                raise WumbrError(f"the variance of {name} fits no weight of that name and shape")
 
     def draw(
         self, seed: int, index: int, temperature: float = 1.0, component: int = 0
@@ -50,6 +56,17 @@ def check_temperature(temperature: float) -> None:
             f"--posterior-temperature multiplies a variance, so it cannot be {temperature};"
             " give a finite number of 0 or more"
         )
+
+
+def fp32_weights(
+    model: Mapping[str, Tensor], tied: Mapping[str, str] | None = None
+) -> dict[str, Tensor]:
+    """A state dict as a `Posterior` holds it. Tensors that are in that form are not copied."""
+    weights = {
+        name: tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None)
+        for name, tensor in drop_shadows(model).items()
+    }
+    return weights | {name: weights[first] for name, first in (tied or {}).items()}
 
 
 def log_sigma_from_hessian(name: str, hess: Tensor, ess: float, weight_decay: float) -> Tensor:

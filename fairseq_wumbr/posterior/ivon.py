@@ -12,10 +12,9 @@ from torch import Tensor
 
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.posterior.engines import Rule, Slot, choose_engine
+from fairseq_wumbr.posterior.learned import STATE_VERSION
 from fairseq_wumbr.posterior.noise import noise_key
 from fairseq_wumbr.posterior.settings import Settings
-
-STATE_VERSION = 1
 
 
 class IVON(torch.optim.Optimizer):
@@ -191,7 +190,7 @@ class IVON(torch.optim.Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take over what was learned. The settings stay this optimizer's own, but for `hess_init`."""
+        """Take over what was learned. Of the settings, only `hess_init` is the saved one."""
         saved = {name: hess.shape for name, hess in state_dict["hess"].items()}
         trained = {slot.name: slot.hess.shape for slot in self.slots}
         if saved != trained:

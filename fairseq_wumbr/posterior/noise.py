@@ -3,6 +3,7 @@
 import hashlib
 
 import torch
+
 from fairseq_wumbr_native import ivon as kernel
 
 

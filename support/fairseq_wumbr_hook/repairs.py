@@ -103,13 +103,11 @@ def finish_fairseq(module: ModuleType) -> Iterator[None]:
     yield
     import torch
 
-    # Plain data only: building one of these runs no code that a file could choose.
-    torch.serialization.add_safe_globals(
-        [
-            argparse.Namespace,
-            module.distributed_utils._TensorPlaceholder,  # sent between ranks on resume
-        ]
-    )
+    from fairseq_wumbr_hook.plain_data import allow_plain_data
+
+    allow_plain_data()
+    # A record of one number, sent between ranks on resume.
+    torch.serialization.add_safe_globals([module.distributed_utils._TensorPlaceholder])
     # A program that imported the core first gets no second chance from --user-dir.
     if PLUGIN in sys.modules:
         importlib.import_module(f"{PLUGIN}.plugin")

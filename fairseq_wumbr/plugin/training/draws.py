@@ -7,17 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fairseq_wumbr.posterior.shadow import shadow_names
-
-# Marks the criterion's own parameters, which are trained but are no part of the model.
-CRITERION = "criterion:"
-
-
-def freeze_shadows(model: Any) -> None:
-    """Keep 0.12.2's shadow weights from the optimizer, and from DDP, which would wait for them."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for name in shadow_names(parameters):
-        parameters[name].requires_grad_(False)
+from fairseq_wumbr.posterior.learned import CRITERION
 
 
 def bind_optimizer(trainer: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from fairseq.trainer import Trainer
 
 from fairseq_wumbr.errors import exit_on_error
-from fairseq_wumbr.plugin.training import draws, saving
+from fairseq_wumbr.plugin.training import draws, saving, shadows
 
 
 def patch_trainer() -> None:
@@ -32,7 +32,7 @@ def _attach(trainer: Any) -> None:
         stock = getattr(type(owner), method).__get__(owner)
         setattr(owner, method, exit_on_error()(partial(wrapper, trainer, stock)))
 
-    draws.freeze_shadows(trainer.get_model())
+    shadows.freeze_shadows(trainer.get_model())
     wrap(trainer, "_build_optimizer", _build_optimizer)
     wrap(trainer, "zero_grad", draws.discard_draws)
     wrap(trainer.task, "train_step", draws.sampled_train_step)

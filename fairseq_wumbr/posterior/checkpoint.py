@@ -1,0 +1,115 @@
+"""Reads checkpoints without trusting them, and the posterior in them."""
+
+import functools
+import os
+import re
+import stat
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.posterior.foreign import is_ivon_opt_state, state_from_flat_layout
+from fairseq_wumbr.posterior.gaussian import Posterior
+from fairseq_wumbr.posterior.learned import LearnedState, is_own_state, state_by_name
+from fairseq_wumbr.posterior.slim import SLIM_KEY, posterior_from_slim
+from fairseq_wumbr_hook.plain_data import allow_plain_data
+
+Path = str | os.PathLike[str]
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """A fairseq checkpoint as saved, with its tensors on the CPU and mapped from the file."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise WumbrError(f"{path} is a folder, pipe or device; name a checkpoint file")
+        with open(path, "rb") as file:
+            is_zip = file.read(2) == b"PK"  # torch before 1.6 wrote a format that cannot be mapped
+    except OSError as error:
+        raise WumbrError(f"cannot read the checkpoint {path}: {error.strerror}") from None
+
+    allow_plain_data()
+    try:
+        if is_zip:
+            _verify_checksums(os.path.realpath(path), status.st_size, status.st_mtime_ns)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch remarks on a foreign pickle before refusing it
+            state = torch.load(os.fspath(path), "cpu", weights_only=True, mmap=is_zip)
+    except MemoryError:
+        raise
+    except Exception as error:  # damaged bytes can raise anything in an unpickler
+        if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise WumbrError(
+                f"{path} was not loaded, because it names {named[1]}, which could run code;"
+                " a checkpoint may hold only tensors and plain data"
+            ) from None
+        raise WumbrError(
+            f"{path} is cut short, damaged or not a checkpoint; copy it again or use an earlier one"
+        ) from None
+
+    model = state.get("model") if isinstance(state, dict) else None
+    if not (isinstance(model, dict) and model and all(map(torch.is_tensor, model.values()))):
+        raise WumbrError(f"{path} is not a fairseq checkpoint: it has no weights under 'model'")
+    return state
+
+
+@functools.lru_cache(maxsize=256)
+def _verify_checksums(path: str, *_version: int) -> None:
+    """torch writes a checksum for each tensor but never checks one. A file is read through once."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if entry.CRC:  # 0 if the writer switched them off
+                with archive.open(entry) as stream:
+                    while stream.read(1 << 20):
+                        pass
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name `path` in whatever goes wrong while its contents are interpreted."""
+    try:
+        yield
+    except WumbrError as error:
+        raise WumbrError(f"{path}: {error}") from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise WumbrError(
+            f"{path} has a missing or malformed entry ({error!r}); use the file as it was saved"
+        ) from None
+
+
+def has_posterior(state: Mapping[str, Any]) -> bool:
+    optimizer = state.get("last_optimizer_state")
+    return SLIM_KEY in state or is_own_state(optimizer) or is_ivon_opt_state(optimizer)
+
+
+def learned_state(state: Mapping[str, Any]) -> LearnedState | None:
+    """IVON's state in a full checkpoint, in either layout."""
+    optimizer = state.get("last_optimizer_state")
+    if is_own_state(optimizer):
+        return state_by_name(state["last_optimizer_state"], state["model"])
+    if is_ivon_opt_state(optimizer):
+        return state_from_flat_layout(state)
+    return None
+
+
+def posterior_in(state: Mapping[str, Any], path: Path) -> Posterior:
+    """The posterior in `state`, which was read from `path`."""
+    with blaming(path):
+        if SLIM_KEY in state:
+            return posterior_from_slim(state)
+        if learned := learned_state(state):
+            return learned.posterior(state["model"])
+    raise WumbrError(
+        f"{path} holds no posterior: it was not trained with --optimizer ivon, or was saved without"
+        " its optimizer's state; it can serve only as a mean (--posterior-samples 0)"
+    )
+
+
+def load_posterior(path: Path) -> Posterior:
+    """The posterior in an IVON checkpoint or a slim export. Raises `WumbrError` if it has none."""
+    return posterior_in(read_checkpoint(path), path)

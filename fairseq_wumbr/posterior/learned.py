@@ -1,0 +1,68 @@
+"""What a saved IVON optimizer knows about a model's parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.posterior.fingerprint import fingerprint
+from fairseq_wumbr.posterior.gaussian import Posterior, fp32_weights, log_sigma_from_hessian
+
+STATE_VERSION = 1
+
+# Starts the names of a criterion's own parameters, which are trained but are no part of the model.
+CRITERION = "criterion:"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LearnedState:
+    """Tensors are by parameter name, a tied parameter's under its first name only."""
+
+    hess: Mapping[str, Tensor]
+    momentum: Mapping[str, Tensor]  # empty if it was not saved
+    tied: Mapping[str, str]
+    group: Mapping[str, Any]  # ess and weight_decay; with the momentum, also beta1 and clip_radius
+    steps: int
+    initial_share: float | None
+    edited: bool = False
+
+    def posterior(self, model: Mapping[str, Tensor]) -> Posterior:
+        """The Gaussian around the state dict `model`."""
+        ess, weight_decay = float(self.group["ess"]), float(self.group["weight_decay"])
+        log_sigma = {
+            name: log_sigma_from_hessian(name, hess, ess, weight_decay)
+            for name, hess in self.hess.items()
+        }
+        mean = fp32_weights(model, self.tied)
+        return Posterior(mean, log_sigma, self.tied, self.initial_share, self.edited)
+
+
+def is_own_state(optimizer: object) -> bool:
+    return isinstance(optimizer, dict) and "ivon_version" in optimizer
+
+
+def check_version(found: object, known: int) -> None:
+    if found != known:
+        raise WumbrError(
+            f"its format is version {found}, and this fairseq_wumbr reads version {known};"
+            " upgrade fairseq_wumbr"
+        )
+
+
+def state_by_name(optimizer: Mapping[str, Any], model: Mapping[str, Tensor]) -> LearnedState:
+    """Read the state that `--optimizer ivon` saved beside the state dict `model`."""
+    check_version(optimizer["ivon_version"], STATE_VERSION)
+    names = [name for name in optimizer["hess"] if not name.startswith(CRITERION)]
+    if missing := [name for name in names if name not in model]:
+        raise WumbrError(f"it has a Hessian for {missing[0]}, but no such weight")
+    return LearnedState(
+        hess={name: optimizer["hess"][name] for name in names},
+        momentum={name: optimizer["momentum"][name] for name in names},
+        tied=dict(optimizer["tied"]),
+        group=optimizer["settings"],
+        steps=int(optimizer["steps"]),
+        initial_share=float(optimizer["initial_share"]),
+        edited=optimizer["fingerprint"] != fingerprint(model[name] for name in names),
+    )

@@ -1,0 +1,25 @@
+"""The classes in fairseq's checkpoints that torch's restricted loader does not know."""
+
+import argparse
+
+import numpy as np
+import torch
+
+
+def allow_plain_data() -> None:
+    """Building one of these calls no function that a file could choose."""
+    # --eval-bleu leaves NumPy values in the saved meters, under module names that NumPy 2 changed.
+    builders = (np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0])
+    torch.serialization.add_safe_globals(
+        [
+            argparse.Namespace,
+            np.ndarray,
+            np.dtype,
+            *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),
+            *(
+                (builder, f"numpy.{core}.multiarray.{builder.__name__}")  # type: ignore[union-attr]
+                for builder in builders
+                for core in ("core", "_core")
+            ),
+        ]
+    )
