@@ -49,7 +49,7 @@ def with_extras_in_id_order(
                 yield pickle.load(spill)
                 wanted += 1
 
-    advice = "if the run was sharded, join all the shards first; otherwise finish it"
+    advice = "finish the run, or join all its shards (`wumbr merge` for pools, `cat` for logs)"
     if waiting:
         after = min(waiting)
         raise WumbrError(

@@ -1,0 +1,69 @@
+"""`wumbr merge`: the pool files of a sharded run as one, in id order."""
+
+import argparse
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.lines import display_name, read_lines
+from fairseq_wumbr.formats.order import with_extras_in_id_order
+from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, parse_pool_file, pool_writer
+from fairseq_wumbr.formats.printing import print_lines
+from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.mbr.pool import Pool
+from fairseq_wumbr.mbr.signature import parse_signature
+
+logger = logging.getLogger(__name__)
+
+# These follow each pool's size, so they vary within one run over ragged lists.
+_SIZES = ("M", "N", "refs")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shards", nargs="+", metavar="SHARD", help="pool files, in any order")
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="write here instead of printing, and only if nothing is missing; .gz is compressed",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    count, sized = 0, False
+    with pool_writer(args.output) if args.output else nullcontext() as writer:
+        # Lines are passed on as they are, so that keys we do not know survive.
+        for record, line in with_extras_in_id_order(_of_one_run(args.shards)):
+            count, sized = count + 1, sized or record.total is not None
+            if writer:
+                writer.write_line(line)
+            else:
+                print_lines([line])
+        if count == 0:
+            raise WumbrError(f"no records in {', '.join(args.shards)}; give the shards' pool files")
+    if not sized:
+        logger.warning('no record has a "total", so any ids after %d would go unnoticed', count - 1)
+
+
+def _of_one_run(shards: Sequence[str]) -> Iterator[tuple[Record, str]]:
+    first = None
+    for path in shards:
+        lines = read_lines(path, MAX_RECORD_CHARACTERS)
+        for record, line in parse_pool_file(lines, display_name(path)):
+            first = first or record
+            if record.signature != first.signature:
+                _check_settings(record, first)
+            # The line holds the hypotheses already, so they need not wait on disk twice.
+            yield replace(record, pool=Pool(record.pool.id, ()), utilities=None), line
+
+
+def _check_settings(record: Record, first: Record) -> None:
+    ours, theirs = (parse_signature(each.signature or "") for each in (record, first))
+    decoded_by_us = "input" not in theirs
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key) and (decoded_by_us or key not in _SIZES):
+            raise WumbrError(
+                f"{record.where}: {key} is {ours.get(key, 'not set')}, but "
+                f"{theirs.get(key, 'not set')} in {first.where}; merge only the shards of one run"
+            )

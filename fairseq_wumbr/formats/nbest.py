@@ -1,0 +1,63 @@
+"""Moses and Marian n-best lists: `id ||| text ||| features ||| score`."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.mbr.pool import Hypothesis, Pool, check_count, check_length
+
+_ID = re.compile(r"\s*[0-9]{1,18}\s*")
+_MARIAN_LOG = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]")
+# Marian puts these between the text and the features when asked for them.
+_MARIAN_EXTRA = re.compile(r"\s*(WordScores=|\d+-\d+(\s|$)|[\d.e-]+,[\d.e-]+)")
+# With one model, Marian's only feature is the log-probability, before length normalisation.
+# Anything else is a weighted mixture of features, which is no probability.
+_MARIAN_LOGPROB = re.compile(r"\s*F0= (\S+)\s*")
+
+
+def parse_nbest(lines: Iterable[str], file: str) -> Iterator[Record]:
+    """One record for each run of lines with the same id."""
+    entries = (
+        (number, *_parse_line(line, f"{file}, line {number}"))
+        for number, line in enumerate(lines, 1)
+        if line.strip() and not _MARIAN_LOG.match(line)
+    )
+    for identifier, group in groupby(entries, key=lambda entry: entry[1]):
+        hypotheses: list[Hypothesis] = []
+        for number, _, hypothesis in group:
+            if not hypotheses:
+                first = number
+            hypotheses.append(hypothesis)
+            check_count(len(hypotheses), f"{file}, line {number}")
+        yield Record(Pool(identifier, tuple(hypotheses)), file, first, signature="input:nbest")
+
+
+def _parse_line(line: str, where: str) -> tuple[int, Hypothesis]:
+    fields = line.split("|||")
+    # The score is the first number after the features; Moses may put alignments behind it.
+    at = next((i for i in range(3, len(fields)) if _number(fields[i]) is not None), None)
+    if at is None or not _ID.fullmatch(fields[0]):
+        raise WumbrError(
+            f"{where}: expected `id ||| text ||| features ||| score`; the list is cut short, or "
+            "needs another --format"
+        )
+    # Marian does not escape the separator, so whatever is no extra field belongs to the text.
+    end = at - 1
+    while end > 2 and (not fields[end - 1].strip() or _MARIAN_EXTRA.match(fields[end - 1])):
+        end -= 1
+    text = "|||".join(fields[1:end]).strip(" ")
+    check_length(len(text), where)
+    marian = _MARIAN_LOGPROB.fullmatch(fields[at - 1])
+    logprob = _number(marian[1]) if marian else None
+    return int(fields[0]), Hypothesis(text, 0, logprob, _number(fields[at]))
+
+
+def _number(text: str) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return None if math.isnan(value) else value

@@ -1,0 +1,25 @@
+"""Plain text: the same number of consecutive lines for each source."""
+
+from collections.abc import Iterable, Iterator
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.mbr.pool import MAX_TEXT_CHARACTERS, Hypothesis, Pool, check_length
+
+
+def parse_plain_text(lines: Iterable[str], file: str, size: int, flag: str) -> Iterator[Record]:
+    """Pools of `size` lines, as `flag` asked. An empty line is an empty hypothesis."""
+    hypotheses: list[Hypothesis] = []
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_TEXT_CHARACTERS:
+            check_length(len(line), f"{file}, line {number}")
+        hypotheses.append(Hypothesis(line))
+        if len(hypotheses) == size:
+            pool = Pool(number // size - 1, tuple(hypotheses))
+            yield Record(pool, file, number - size + 1, signature="input:text")
+            hypotheses.clear()
+    if hypotheses:
+        raise WumbrError(
+            f"{file}, line {number}: the file ends here, and {flag} {size} does not divide its "
+            f"{number} lines; check {flag}, and that the file is whole"
+        )

@@ -1,0 +1,76 @@
+"""Decisions as lines on standard output, which always stay aligned with the source."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from itertools import cycle, islice
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.mbr.decision import Decision
+
+logger = logging.getLogger(__name__)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Write UTF-8 and `\\n`, whatever the locale."""
+    try:
+        sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # Otherwise Python would try again at exit, and complain a second time.
+        sys.stdout = sys.stderr
+        raise WumbrError(f"cannot write to standard output: {error.strerror}") from None
+
+
+class Layout:
+    """The lines for one sentence, in a style of `wumbr rerank --print`.
+
+    For `hypotheses`, `size` is their number for each source; by default, the first pool's.
+    """
+
+    def __init__(self, style: str, nbest: int, size: int | None = None):
+        self._style = style
+        self._nbest = nbest
+        self._size = size
+        self._warned: set[str] = set()
+
+    def lines(self, decision: Decision, abstained: bool, where: str) -> list[str]:
+        texts = [each.text for each in decision.pool.hypotheses]
+        ranking = decision.ranking[: 1 if abstained else self._nbest]
+        best = ["" if abstained else texts[index] for index in ranking]
+        if self._style == "hypotheses":
+            lines = self._fixed_size(texts, where)
+        elif self._style == "nbest":
+            utilities = (f"{decision.utilities[index]:.6f}" for index in ranking)
+            lines = [
+                f"{decision.pool.id} ||| {text} ||| utility= {utility} ||| {utility}"
+                for text, utility in zip(best, utilities, strict=True)
+            ]
+        else:
+            if len(best) < self._nbest and not abstained:
+                self._warn(
+                    where, f"fewer than {self._nbest} distinct candidates; repeating the last"
+                )
+            lines = best + best[-1:] * (self._nbest - len(best))
+        if any("\n" in line for line in lines):
+            self._warn(where, "a hypothesis holds a line break; printing a space for it")
+            lines = [line.replace("\r\n", " ").replace("\n", " ") for line in lines]
+        return lines
+
+    def _fixed_size(self, texts: list[str], where: str) -> list[str]:
+        self._size = self._size or len(texts)
+        if len(texts) > self._size:
+            raise WumbrError(
+                f"{where}: this pool has {len(texts)} hypotheses and the first had {self._size}; "
+                "set their number with --samples"
+            )
+        if len(texts) < self._size:
+            self._warn(where, f"fewer than {self._size} hypotheses; repeating them in turn")
+        return list(islice(cycle(texts), self._size))
+
+    def _warn(self, where: str, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s: %s, here and wherever else it happens", where, message)

@@ -1,0 +1,59 @@
+"""MBR over lists of strings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.mbr.decision import Decision
+from fairseq_wumbr.mbr.pool import Hypothesis, Pool
+from fairseq_wumbr.mbr.reranker import Reranker
+from fairseq_wumbr.mbr.settings import DEFAULT_COMET_MODEL, Settings
+
+Member = Sequence[str | Hypothesis]
+
+
+def rerank(
+    *members: Member,
+    source: str | None = None,
+    references: Member | None = None,
+    utility: str | Callable[..., Any] = "bleu",
+    estimator: str = "pooled",
+    weighting: str = "uniform",
+    member_weights: Sequence[float] | None = None,
+    tokenize: str = "13a",
+    comet_model: str = DEFAULT_COMET_MODEL,
+) -> Decision:
+    """Choose among the translations of one sentence, given as one list for each member.
+
+    Keep duplicates: they are votes. Model weighting needs `Hypothesis` objects with a `logprob`
+    in place of strings. The options are those of `wumbr rerank`. The utility is built on each
+    call, so for COMET or for many sentences use a `Reranker`.
+
+    >>> rerank(["Thanks", "Thank you", "Thank you"]).output
+    'Thank you'
+    """
+    settings = Settings(
+        utility, estimator, weighting, member_weights, tokenize, comet_model, flag_prefix=""
+    )
+    hypotheses = [
+        replace(hypothesis, member=number)
+        for number, member in enumerate(members)
+        for hypothesis in _hypotheses(member, f"member {number}")
+    ]
+    separate = None if references is None else _hypotheses(references, "references")
+    count = max((each.member + 1 for each in separate or hypotheses), default=0)
+    if member_weights is not None and len(member_weights) != count:
+        raise WumbrError(f"member_weights needs one weight for each of {count} member(s)")
+    return Reranker(settings).decide([Pool(0, hypotheses, source, separate)])[0]
+
+
+def _hypotheses(member: Member, name: str) -> list[Hypothesis]:
+    # A string is a sequence too, and would pass as a list of letters.
+    items = [] if isinstance(member, str) else list(member)
+    if not items or not all(isinstance(item, str | Hypothesis) for item in items):
+        raise WumbrError(
+            f"{name} must be a list of one or more strings; pass several members as "
+            "rerank(first, second), and call once for each sentence"
+        )
+    return [Hypothesis(item) if isinstance(item, str) else item for item in items]
