@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -141,7 +141,8 @@ class FusedEngine:
         numbers = (*astuple(rule), torch.get_num_threads())
         for slot, grad in zip(slots, grads, strict=True):
             tensors = (slot.mean, slot.momentum, slot.hess, grad.contiguous(), slot.correlation)
-            kernel.update(*(tensor.numpy() for tensor in tensors), *numbers)
+            arrays: list[Any] = [tensor.numpy() for tensor in tensors]
+            kernel.update(*arrays, *numbers)
 
 
 def choose_engine(slots: Sequence[Slot]) -> Engine:

@@ -28,6 +28,11 @@ class Member:
     weights: Callable[[], dict[str, Tensor]] = field(repr=False, compare=False)
 
 
+def check_samples(samples: int | None) -> None:
+    if samples is not None and not 0 <= samples <= MAX_SAMPLES:
+        raise WumbrError(f"--posterior-samples must be between 0 and {MAX_SAMPLES}, not {samples}")
+
+
 def plan_members(
     paths: Sequence[Path], samples: int | None, temperature: float | None, seed: int
 ) -> list[Member]:
@@ -37,8 +42,7 @@ def plan_members(
     """
     if not paths:
         raise WumbrError("no checkpoint was given; name one with --path")
-    if samples is not None and not 0 <= samples <= MAX_SAMPLES:
-        raise WumbrError(f"--posterior-samples must be between 0 and {MAX_SAMPLES}, not {samples}")
+    check_samples(samples)
     if temperature is not None:
         check_temperature(temperature)
     states = [read_checkpoint(path) for path in paths]

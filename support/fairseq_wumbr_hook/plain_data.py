@@ -1,6 +1,7 @@
 """The classes in fairseq's checkpoints that torch's restricted loader does not know."""
 
 import argparse
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch
 def allow_plain_data() -> None:
     """Building one of these calls no function that a file could choose."""
     # --eval-bleu leaves NumPy values in the saved meters, under module names that NumPy 2 changed.
-    builders = (np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0])
+    builders: Any = (np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0])
     torch.serialization.add_safe_globals(
         [
             argparse.Namespace,
@@ -17,7 +18,7 @@ def allow_plain_data() -> None:
             np.dtype,
             *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),
             *(
-                (builder, f"numpy.{core}.multiarray.{builder.__name__}")  # type: ignore[union-attr]
+                (builder, f"numpy.{core}.multiarray.{builder.__name__}")
                 for builder in builders
                 for core in ("core", "_core")
             ),

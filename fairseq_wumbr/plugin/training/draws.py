@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
+from fairseq.distributed import LegacyDistributedDataParallel
 from torch import Tensor
 
 from fairseq_wumbr.posterior.learned import CRITERION
@@ -27,6 +28,12 @@ def discard_draws(trainer: Any, zero_grad: Callable[[], None]) -> None:
     """fairseq drops the gradients before each update, and after an overflow or lack of memory."""
     zero_grad()
     trainer.optimizer.optimizer.discard()
+    # legacy_ddp's no_sync() is never undone if a batch runs out of memory inside it, and that rank
+    # would stop exchanging gradients for good.
+    if hasattr(trainer.model, "all_reduce_grads"):
+        for module in trainer.model.modules():
+            if isinstance(module, LegacyDistributedDataParallel):
+                module.accumulate_grads = False
 
 
 def sampled_train_step(
@@ -47,8 +54,7 @@ def sampled_train_step(
     """
     ivon = optimizer.optimizer
     draws = trainer.cfg.optimizer.mc_samples
-    # pytorch_ddp would exchange gradients after every draw. legacy_ddp does so once in any case,
-    # and its no_sync() is never undone if the batch runs out of memory.
+    # pytorch_ddp would exchange gradients after every draw; legacy_ddp does so once in any case.
     delay_exchange = trainer.use_distributed_wrapper and not hasattr(model, "all_reduce_grads")
     total_size = 0
     for draw in range(1, draws + 1):

@@ -1,8 +1,13 @@
 """What an IVON run adds to fairseq's checkpoints."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
+from fairseq.file_io import PathManager
+
+from fairseq_wumbr.plugin.training import patience
+from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import tied_names
 from fairseq_wumbr.posterior.shadow import shadow_names
@@ -11,6 +16,7 @@ from fairseq_wumbr.posterior.shadow import shadow_names
 def state_with_posterior(trainer: Any, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """fairseq's checkpoint, with the fp32 mean as its model and without shadow weights."""
     state = state_dict()
+    patience.save(state["extra_state"])
     model = state["model"]
     for name in shadow_names(model):
         del model[name]
@@ -23,3 +29,26 @@ def state_with_posterior(trainer: Any, state_dict: Callable[[], dict[str, Any]])
             model[name] = masters.get(ivon["tied"].get(name, name), model[name])
         ivon["fingerprint"] = fingerprint(model[name] for name in ivon["hess"] if name in model)
     return state
+
+
+def save_and_warn(trainer: Any, save: Callable[..., Any], filename: str, *args: Any) -> Any:
+    result = save(filename, *args)
+    warn_if_unlearned(trainer.optimizer.optimizer.initial_share, filename)
+    return result
+
+
+class AtomicPathManager(PathManager):
+    """fairseq writes a checkpoint's first name atomically, but copies it to the others in place.
+
+    One of those is usually checkpoint_last.pt, which a kill during the copy would destroy.
+    """
+
+    @staticmethod
+    def copy(src_path: str, dst_path: str, overwrite: bool = False) -> bool:
+        if not PathManager.supports_rename(dst_path):
+            return PathManager.copy(src_path, dst_path, overwrite)
+        # fairseq's own temporary name: the next save reuses what a killed one left behind.
+        copied = PathManager.copy(src_path, dst_path + ".tmp", overwrite=True)
+        if copied:
+            os.replace(dst_path + ".tmp", dst_path)
+        return copied

@@ -1,4 +1,4 @@
-"""Our one patch to fairseq's Trainer. It changes nothing unless the optimizer is IVON.
+"""Where IVON attaches to fairseq's training. Nothing here changes a run with another optimizer.
 
 No registered extension point can do this job: an optimizer sees neither the model nor the forward
 pass, and a task of our own would rule out every other task.
@@ -8,37 +8,60 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+from fairseq import checkpoint_utils
+from fairseq.distributed import utils as distributed_utils
 from fairseq.trainer import Trainer
 
 from fairseq_wumbr.errors import exit_on_error
-from fairseq_wumbr.plugin.training import draws, saving, shadows
+from fairseq_wumbr.plugin.training import draws, resuming, saving, shadows
+from fairseq_wumbr.plugin.training.modes import check_modes, uses_ivon
+from fairseq_wumbr.plugin.training.monitor import Monitor
 
 
 def patch_trainer() -> None:
-    stock_init = Trainer.__init__
+    stock_call_main, stock_init = distributed_utils.call_main, Trainer.__init__
+
+    # Some modes fail on a missing library before the Trainer is built, and here a refusal is
+    # printed once, before workers are spawned. hydra loads --user-dir too late to pass this way.
+    @wraps(stock_call_main)
+    def call_main(cfg: Any, *args: Any, **kwargs: Any) -> None:
+        _refuse_unsupported(cfg)
+        stock_call_main(cfg, *args, **kwargs)
 
     @wraps(stock_init)
-    def init(trainer: Any, cfg: Any, task: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(trainer, cfg, task, *args, **kwargs)
-        if getattr(trainer.cfg.optimizer, "_name", None) == "ivon":
+    def init(trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
+        _refuse_unsupported(cfg)
+        stock_init(trainer, cfg, *args, **kwargs)
+        if uses_ivon(trainer.cfg):
             _attach(trainer)
 
-    Trainer.__init__ = init
+    distributed_utils.call_main, Trainer.__init__ = call_main, init
+
+
+@exit_on_error()
+def _refuse_unsupported(cfg: Any) -> None:
+    if uses_ivon(cfg):
+        check_modes(cfg)
 
 
 def _attach(trainer: Any) -> None:
     def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
         """On this instance alone, make `method` call `wrapper(trainer, stock method, ...)`."""
         stock = getattr(type(owner), method).__get__(owner)
-        setattr(owner, method, exit_on_error()(partial(wrapper, trainer, stock)))
+        setattr(owner, method, partial(wrapper, trainer, stock))
 
     shadows.freeze_shadows(trainer.get_model())
     wrap(trainer, "_build_optimizer", _build_optimizer)
     wrap(trainer, "zero_grad", draws.discard_draws)
     wrap(trainer.task, "train_step", draws.sampled_train_step)
+    wrap(trainer.task, "optimizer_step", Monitor().optimizer_step)
     wrap(trainer, "state_dict", saving.state_with_posterior)
+    wrap(trainer, "save_checkpoint", saving.save_and_warn)
+    wrap(trainer, "load_checkpoint", exit_on_error()(resuming.load_checkpoint))
+    checkpoint_utils.PathManager = saving.AtomicPathManager
 
 
 def _build_optimizer(trainer: Any, build: Callable[[], None]) -> None:
     build()
     draws.bind_optimizer(trainer)
+    resuming.allow_change_of_precision(trainer)

@@ -1,0 +1,130 @@
+"""Checks a checkpoint before training continues from it, and reports the flags that changed."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from fairseq.file_io import PathManager
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.plugin.training import patience
+from fairseq_wumbr.posterior.checkpoint import blaming, learned_state, read_checkpoint
+from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
+from fairseq_wumbr.posterior.learned import is_own_state
+from fairseq_wumbr.posterior.settings import flag
+
+logger = logging.getLogger(__name__)
+
+OVERRIDABLE = ("lr", "ess", "beta1", "beta2", "weight_decay", "clip_radius")
+
+
+def load_checkpoint(
+    trainer: Any,
+    load: Callable[..., dict[str, Any] | None],
+    filename: str,
+    reset_optimizer: bool = False,
+    reset_lr_scheduler: bool = False,
+    optimizer_overrides: Mapping[str, Any] | None = None,
+    reset_meters: bool = False,
+) -> dict[str, Any] | None:
+    arguments = (filename, reset_optimizer, reset_lr_scheduler, optimizer_overrides, reset_meters)
+    exists = PathManager.isfile(filename)
+    resuming = exists and not reset_optimizer
+    _check_overrides(optimizer_overrides or {}, resuming)
+    # Every rank reads the file, so that all of them stop and none waits for the others.
+    state = read_checkpoint(PathManager.get_local_path(filename)) if exists else {}
+    with blaming(filename):
+        if resuming:
+            _check_resumable(trainer, state)
+        extra_state = _explain_mismatch(load, *arguments)
+        if resuming:
+            _report_changes(trainer, state)
+            if not reset_meters:
+                patience.restore(state["extra_state"])
+        elif is_own_state(state.get("last_optimizer_state")):
+            logger.info("only the mean is taken from %s: the Hessian starts again", filename)
+
+    if max_update := trainer.cfg.optimization.max_update:
+        ivon = trainer.optimizer.optimizer
+        remaining = max(0, max_update - trainer.get_num_updates())
+        final_share = ivon.initial_share * ivon.settings.beta2**remaining
+        warn_if_unlearned(final_share, f"at --max-update {max_update}")
+    return extra_state
+
+
+def allow_change_of_precision(trainer: Any) -> None:
+    """fairseq resumes only under the same wrapper class, but our state is the same under each."""
+    if trainer._optim_history:
+        trainer._optim_history[-1]["optimizer_name"] = type(trainer.optimizer).__name__
+
+
+def _check_overrides(overrides: Mapping[str, Any], resuming: bool) -> None:
+    for name, value in overrides.items():
+        if name not in OVERRIDABLE or not isinstance(value, int | float):
+            raise WumbrError(
+                f"--optimizer-overrides cannot set {name} to {value!r};"
+                f" IVON takes numbers for {', '.join(OVERRIDABLE)}"
+            )
+    if overrides and not resuming:
+        logger.warning("--optimizer-overrides has no effect: no optimizer is being restored")
+
+
+def _check_resumable(trainer: Any, state: Mapping[str, Any]) -> None:
+    if not is_own_state(state.get("last_optimizer_state")):
+        raise WumbrError(
+            "it holds no state of --optimizer ivon, so that run cannot be resumed; to start from"
+            " its weights, give it as --finetune-from-model, with a new --save-dir"
+        )
+    learned_state(state)  # refuses a newer format
+    saved = state["optimizer_history"][-1]["criterion_name"]
+    if saved != type(trainer.get_criterion()).__name__:
+        raise WumbrError(
+            f"its Hessian is that of another --criterion ({saved}); keep that criterion, or add"
+            " --reset-optimizer to keep the weights and learn a new Hessian"
+        )
+
+
+def _explain_mismatch(load: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return load(*arguments)
+    except Exception as error:
+        # fairseq raises a bare Exception here, whose context lists the weights that do not fit.
+        if not str(error).startswith("Cannot load model parameters"):
+            raise
+        detail = str(error.__context__).splitlines()[:2][-1].strip()[:200]
+        raise WumbrError(
+            f"its weights do not fit this model ({detail}); use the architecture flags and the"
+            " dictionaries that it was trained with"
+        ) from None
+
+
+def _report_changes(trainer: Any, state: Mapping[str, Any]) -> None:
+    """The command line wins over the saved optimizer, where stock fairseq would ignore it."""
+    cfg, saved_cfg = trainer.cfg, state["cfg"]
+    before = {
+        **state["last_optimizer_state"]["settings"],
+        "mc_samples": saved_cfg["optimizer"]["mc_samples"],
+        "lr": list(saved_cfg["optimization"]["lr"]),
+        "sentence_avg": saved_cfg["optimization"]["sentence_avg"],
+    }
+    now = {
+        **asdict(trainer.optimizer.optimizer.settings),
+        "hess_init": cfg.optimizer.hess_init,
+        "mc_samples": cfg.optimizer.mc_samples,
+        "lr": list(cfg.optimization.lr),
+        "sentence_avg": cfg.optimization.sentence_avg,
+    }
+    remarks = {
+        "hess_init": "this has no effect on a Hessian that is restored",
+        "sentence_avg": "the new value applies, but the saved Hessian is on the old scale",
+    }
+    if cfg.lr_scheduler._name == "reduce_lr_on_plateau":
+        remarks["lr"] = (
+            "this scheduler goes on from the saved rate; set it with"
+            " --optimizer-overrides \"{'lr': RATE}\""
+        )
+    for name, value in now.items():
+        if value != before[name]:
+            remark = remarks.get(name, "the new value applies")
+            logger.warning("%s was %s and is now %s: %s", flag(name), before[name], value, remark)
