@@ -1,0 +1,299 @@
+"""Real COMET models with a tiny random encoder and XLM-R's tokenizer, against `model.predict`."""
+
+import json
+import logging
+import os
+import shutil
+import sys
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from fairseq_wumbr.cli.main import main
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.mbr.pool import Hypothesis, Pool
+from fairseq_wumbr.mbr.reranker import Reranker
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.utilities import comet as comet_module
+from fairseq_wumbr.utilities.comet import Comet
+from fairseq_wumbr.utilities.protocol import Comparison
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:::pytorch_lightning"),
+    pytest.mark.filterwarnings("ignore:pkg_resources is deprecated"),
+]
+
+SOURCE = "Ein Hund rennt über die Wiese."
+LONG = "A dog runs, and " * 20
+CANDIDATES = ["A dog runs.", "", "一只狗跑过草地。", LONG + "stops.", "a <pad> b </s> c", "Dogs"]
+REFERENCES = ["Dogs", LONG + "barks.", "A dog is running across the meadow.", " "]
+TOLERANCE = {"atol": 1e-3, "rtol": 0}  # on a scale of 100, in single precision
+
+# The settings of Unbabel/wmt22-comet-da, but for the sizes.
+COMET_22 = {"layer": "mix", "layer_transformation": "sparsemax", "layer_norm": False, "pool": "avg"}
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    from transformers import AutoTokenizer, XLMRobertaConfig
+
+    folder = tmp_path_factory.mktemp("encoder")
+    tokenizer = AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
+    tokenizer.save_pretrained(folder)
+    XLMRobertaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=8,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=66,  # so that LONG is truncated
+        initializer_range=0.5,
+    ).save_pretrained(folder)
+    return folder
+
+
+def build(folder, encoder, kind="regression_metric", **settings):
+    """Make a model, and save it as COMET-22 is: by Lightning 1.8, with a stale buffer."""
+    from comet.models import str2model
+
+    torch.manual_seed(0)
+    if kind != "ranking_metric":
+        settings["hidden_sizes"] = [12, 6]
+    model = str2model[kind](
+        encoder_model="XLM-RoBERTa",
+        pretrained_model=str(encoder),
+        load_pretrained_weights=False,
+        **settings,
+    )
+    if model.layerwise_attention:
+        for weight in model.layerwise_attention.scalar_parameters:
+            weight.data.normal_()
+    hparams = {**model.hparams, "class_identifier": kind}
+    del hparams["load_pretrained_weights"], hparams["local_files_only"]
+    stale = {"encoder.model.embeddings.position_ids": torch.arange(66)[None]}
+    checkpoint = {
+        "pytorch-lightning_version": "1.8.3.post1",
+        "state_dict": {**model.state_dict(), **stale},
+        "hparams_name": "kwargs",
+        "hyper_parameters": hparams,
+    }
+    (folder / "checkpoints").mkdir(parents=True)
+    torch.save(checkpoint, folder / "checkpoints/model.ckpt")
+    (folder / "hparams.yaml").write_text(yaml.safe_dump(hparams))
+    return model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, encoder):
+    folder = tmp_path_factory.mktemp("comet")
+    build(folder, encoder, **COMET_22)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    from comet import load_from_checkpoint
+
+    return load_from_checkpoint(folder / "checkpoints/model.ckpt")
+
+
+@pytest.fixture(scope="module")
+def comet(folder):
+    return Comet(str(folder), "cpu")
+
+
+@pytest.fixture
+def copy(folder, tmp_path):
+    return shutil.copytree(folder, tmp_path / "copy")
+
+
+@pytest.fixture(autouse=True)
+def own_logger(monkeypatch):
+    # `main` keeps our messages from the root logger, where pytest listens.
+    monkeypatch.setattr(logging.getLogger("fairseq_wumbr"), "propagate", True)
+    monkeypatch.setattr(logging.getLogger("fairseq_wumbr"), "handlers", [])
+
+
+def predict(model, triples):
+    samples = [{"src": source, "mt": text, "ref": reference} for source, text, reference in triples]
+    return 100 * np.array(model.predict(samples, gpus=0, progress_bar=False).scores)
+
+
+def predict_matrix(model, each):
+    triples = product([each.source], each.candidates, each.references)
+    return predict(model, triples).reshape(len(each.candidates), -1)
+
+
+def assert_equals_predict(comet, model, batch):
+    for each, matrix in zip(batch, comet.matrices(batch), strict=True):
+        expected = predict_matrix(model, each)
+        assert np.ptp(expected) > 50 * TOLERANCE["atol"], "the model tells nothing apart"
+        np.testing.assert_allclose(matrix, expected, **TOLERANCE)
+
+
+def rewrite(folder, change):
+    path = folder / "checkpoints/model.ckpt"
+    checkpoint = torch.load(path, weights_only=True)
+    change(checkpoint)
+    torch.save(checkpoint, path)
+
+
+@pytest.mark.parametrize("tokens, pairs", [(512, 1024), (20, 9)])
+def test_matrices_equal_predict_however_they_are_batched(comet, oracle, monkeypatch, tokens, pairs):
+    monkeypatch.setitem(comet_module.BATCH_TOKENS, "cpu", tokens)
+    monkeypatch.setattr(comet_module, "HEAD_PAIRS", pairs)
+    batch = [
+        Comparison(CANDIDATES, REFERENCES, SOURCE),
+        Comparison(REFERENCES, REFERENCES, SOURCE),
+        Comparison(CANDIDATES, ["Dogs"], ""),
+    ]
+    assert_equals_predict(comet, oracle, batch)
+
+
+def test_each_distinct_string_is_encoded_once(comet):
+    rows = []
+    hook = comet._model.encoder.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    comet.matrices([Comparison(texts, texts, SOURCE) for texts in (CANDIDATES, REFERENCES)])
+    hook.remove()
+    assert sum(rows) == len({SOURCE, *CANDIDATES, *REFERENCES})
+
+
+@pytest.mark.parametrize(
+    "kind, settings, message",
+    [
+        ("regression_metric", {"pool": "max", "layer_norm": True, "final_activation": "Tanh"}, ""),
+        ("ranking_metric", {}, "pair by pair"),
+        ("unified_metric", {}, "pair by pair"),
+        ("xcomet_metric", {"word_layer": 2}, "pair by pair"),
+        ("referenceless_regression_metric", {}, "reads no references"),
+    ],
+)
+def test_other_models_equal_predict(tmp_path, encoder, caplog, kind, settings, message):
+    model = build(tmp_path, encoder, kind, **settings)
+    comet = Comet(str(tmp_path / "checkpoints/model.ckpt"), "cpu")
+    warnings = [each.message for each in caplog.records if each.name == comet_module.__name__]
+    assert [message in warning for warning in warnings] == [True] * bool(message)
+    assert_equals_predict(comet, model, [Comparison(CANDIDATES, REFERENCES, SOURCE)])
+
+
+def test_reranker_picks_what_predict_would(folder, oracle):
+    texts = [*CANDIDATES, "Dogs"]
+    reranker = Reranker(Settings(utility="comet", comet_model=str(folder)), device="cpu")
+    (decision,) = reranker.decide([Pool(0, [Hypothesis(text) for text in texts], SOURCE)])
+    expected = predict_matrix(oracle, Comparison(texts, texts, SOURCE)).mean(axis=1)
+    np.testing.assert_allclose(decision.utilities, expected, **TOLERANCE)
+
+
+def test_evaluate_gives_the_mean_over_sentences_and_references(
+    folder, oracle, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("fairseq_wumbr.evaluation.metrics.CHUNK", 12)
+    monkeypatch.chdir(tmp_path)
+    files = {
+        "src": [SOURCE, "Hunde", "Ja.", "Nein."],
+        "a": CANDIDATES[:4],
+        "b": CANDIDATES[2:],
+        "r1": REFERENCES,
+        "r2": CANDIDATES[1:5],
+    }
+    for name, lines in files.items():
+        (tmp_path / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    flags = ["--source", "src", "-r", "r1", "-r", "r2", "--metrics", "comet", "--json"]
+    main(["evaluate", "a", "b", *flags, "--comet-model", str(folder)])
+    result = json.loads(capsys.readouterr().out)
+
+    for row in result["systems"]:
+        triples = zip(
+            2 * files["src"], 2 * files[row["file"]], files["r1"] + files["r2"], strict=True
+        )
+        expected = predict(oracle, triples).mean()
+        assert row["scores"]["comet"]["score"] == pytest.approx(expected, abs=TOLERANCE["atol"])
+    assert result["signatures"]["comet"].startswith(f"nrefs:2|model:{folder}|version:")
+
+
+def test_a_hub_name_is_found_in_the_cache(folder, oracle, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    repository = tmp_path / "models--lab--comet"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(40 * "a")
+    shutil.copytree(folder, repository / "snapshots" / (40 * "a"), copy_function=os.symlink)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    # Sessions made earlier do not know that we are offline.
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", offline)
+    assert_equals_predict(Comet("lab/comet"), oracle, [Comparison(CANDIDATES, ["Dogs"], SOURCE)])
+    with pytest.raises(WumbrError, match=r"COMET model lab/absent: there is no such file"):
+        Comet("lab/absent")
+
+
+def offline(*_args, **_kwargs):
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    raise OfflineModeIsEnabled
+
+
+def test_old_callback_state_and_the_softmax_mark_load_as_in_comet(copy, comet):
+    from comet import load_from_checkpoint
+    from pytorch_lightning.callbacks import ModelCheckpoint
+
+    (copy / "hparams.yaml").write_text(
+        "class_identifier: regression_metric\nlayer_transformation: sparsemax_patch\n"
+    )
+    model = load_from_checkpoint(copy / "checkpoints/model.ckpt")
+    rewrite(copy, lambda checkpoint: checkpoint.update(callbacks={ModelCheckpoint: {"best": 1}}))
+    each = Comparison(CANDIDATES, REFERENCES, SOURCE)
+    assert not np.allclose(comet.matrices([each])[0], predict_matrix(model, each), **TOLERANCE)
+    assert_equals_predict(Comet(str(copy)), model, [each])
+
+
+def test_a_checkpoint_cannot_run_code(copy, tmp_path, monkeypatch):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    # This makes torch unpickle anything, unless the caller says otherwise.
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    rewrite(copy, lambda checkpoint: checkpoint.update(callbacks=Trap()))
+    with pytest.raises(WumbrError, match=f"{copy}: .* could run code"):
+        Comet(str(copy))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda at: (at / "hparams.yaml").unlink(), "hparams.yaml"),
+        (lambda at: (at / "hparams.yaml").write_text("a: b"), "needs a class_identifier"),
+        (lambda at: os.truncate(at / "checkpoints/model.ckpt", 5000), "checkpoint is damaged"),
+        (lambda at: rewrite(at, dict.clear), "not a checkpoint that COMET saved"),
+        (
+            lambda at: rewrite(at, lambda saved: saved["state_dict"].pop("estimator.ff.0.bias")),
+            "lacks 1 weights, such as estimator.ff.0.bias",
+        ),
+    ],
+)
+def test_a_broken_model_is_an_error_that_names_it(copy, damage, message):
+    damage(copy)
+    with pytest.raises(WumbrError, match=f"^cannot load the COMET model {copy}: .*{message}"):
+        Comet(str(copy))
+
+
+def test_a_missing_extra_or_device_is_named(folder, monkeypatch):
+    with pytest.raises(WumbrError, match="cannot use the device cuda:99"):
+        Comet(str(folder), "cuda:99")
+    monkeypatch.setitem(sys.modules, "comet.models", None)
+    with pytest.raises(WumbrError, match=r"pip install 'fairseq_wumbr\[comet\]'"):
+        Comet(str(folder))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["regression_metric", "unified_metric"])
+def test_the_gpu_is_the_default_and_equals_predict(tmp_path, encoder, kind):
+    model = build(tmp_path, encoder, kind)
+    comet = Comet(str(tmp_path))
+    assert comet._model.device.type == "cuda"
+    assert_equals_predict(comet, model, [Comparison(CANDIDATES, REFERENCES, SOURCE)])
