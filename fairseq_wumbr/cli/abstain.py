@@ -1,0 +1,155 @@
+"""`wumbr abstain`: quality against coverage, and thresholds for `--abstain` and `--mbr-abstain`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import os
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from fairseq_wumbr.atomic import atomic_path
+from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
+from fairseq_wumbr.evaluation.table import format_table
+from fairseq_wumbr.mbr.threshold import SIGNS
+
+if TYPE_CHECKING:
+    from fairseq_wumbr.evaluation.metrics import Scores
+    from fairseq_wumbr.evaluation.systems import System
+
+logger = logging.getLogger(__name__)
+
+JSON_VERSION = 1
+DEFAULT_CONFIDENCE = 0.95
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    summaries = {
+        "curve": "show quality against coverage, for each confidence score and baseline",
+        "fit": "fit a threshold on a dev pool, for a coverage or for a minimum mean quality",
+    }
+    curve, fit = (
+        actions.add_parser(name, help=text, description=text) for name, text in summaries.items()
+    )
+
+    curve.add_argument("--plot", metavar="FILE", help="also draw the curves: .png, .pdf or .svg")
+    curve.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+    goal = fit.add_mutually_exclusive_group(required=True)
+    goal.add_argument(
+        "--coverage", type=float, metavar="SHARE", help="the share of inputs to answer, such as 0.8"
+    )
+    goal.add_argument(
+        "--min-quality",
+        type=float,
+        metavar="SCORE",
+        help="the least mean sentence score that the answers may have; needs --reference",
+    )
+    fit.add_argument(
+        "--confidence",
+        type=float,
+        metavar="LEVEL",
+        help=f"how sure --min-quality must be (default: {DEFAULT_CONFIDENCE})",
+    )
+    fit.add_argument(
+        "--score", choices=SIGNS, default="mean", help="the score to cut (default: %(default)s)"
+    )
+    fit.add_argument("--output", required=True, metavar="FILE", help="the threshold file to write")
+
+    for action in (curve, fit):
+        action.add_argument("pool", metavar="POOL", help="a pool file, or - for standard input")
+        action.add_argument("--metric", choices=METRICS, help="the quality (default: bleu)")
+        add_metric_arguments(action)
+
+
+def run(args: argparse.Namespace) -> None:
+    (_curve if args.action == "curve" else _fit)(args)
+
+
+def _curve(args: argparse.Namespace) -> None:
+    from fairseq_wumbr.evaluation.coverage import PERCENTS, curves
+    from fairseq_wumbr.evaluation.plot import draw_curves, saved_axes
+    from fairseq_wumbr.evaluation.signals import NEEDS, mixed_settings, scored_records, signals
+    from fairseq_wumbr.evaluation.systems import read_system
+
+    options = metric_options(args, [args.metric or "bleu"])
+    with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:
+        system = read_system(args.pool)
+        records = scored_records(system)
+        if mixed := mixed_settings(records):
+            logger.warning("%s", mixed)
+        available = signals(records)
+        for name, needs in NEEDS.items():
+            if name not in available:
+                logger.info("there is no curve for %s, which needs %s", name, needs)
+        scores = _score(args, system, options)
+        result = curves(available, scores)
+        if axes is not None:
+            draw_curves(axes, result, METRICS[scores.metric])
+
+    if args.json:
+        fields = {
+            "version": JSON_VERSION,
+            "sentences": len(records),
+            "metric": scores.metric,
+            "signatures": {scores.metric: scores.signature, "pool": records[0].signature},
+            "coverage": [percent / 100 for percent in PERCENTS],
+            "curves": {
+                name: {"area": curve.area, "quality": curve.quality.tolist()}
+                for name, curve in result.items()
+            },
+        }
+        print(json.dumps(fields))
+        return
+    shown = PERCENTS[9::10]
+    rows = [
+        [name, *(f"{curve.at(percent):.1f}" for percent in shown), f"{curve.area:.2f}"]
+        for name, curve in result.items()
+    ]
+    print(format_table([["coverage", *(f"{percent}%" for percent in shown), "area"], *rows]))
+    print(f"\n{METRICS[scores.metric]}: {scores.signature}")
+
+
+def _fit(args: argparse.Namespace) -> None:
+    from fairseq_wumbr.evaluation.fitting import DevSet
+    from fairseq_wumbr.evaluation.signals import scored_records
+    from fairseq_wumbr.evaluation.systems import read_system
+
+    _check_fit_flags(args)
+    options = metric_options(args, [args.metric or "bleu"] if args.coverage is None else [])
+    with atomic_path(args.output) as temporary:
+        system = read_system(args.pool)
+        dev = DevSet.of(scored_records(system), args.score)
+        if args.coverage is not None:
+            threshold, facts = dev.fit_coverage(args.coverage)
+        else:
+            scores, level = _score(args, system, options), args.confidence or DEFAULT_CONFIDENCE
+            threshold, facts = dev.fit_quality(scores, args.min_quality, level)
+        temporary.write_text(threshold.to_json(facts), encoding="utf-8")
+
+
+def _check_fit_flags(args: argparse.Namespace) -> None:
+    for name, most in (("coverage", 1), ("confidence", 1), ("min_quality", 100)):
+        if (value := getattr(args, name)) is not None and not 0 < value < most:
+            raise WumbrError(
+                f"--{name.replace('_', '-')} must be above 0 and below {most}, not {value:g}"
+            )
+    for name in ("confidence", "metric", "reference", "source"):
+        if args.coverage is not None and getattr(args, name):
+            raise WumbrError(f"--{name} has no effect with --coverage; drop it")
+    inputs = filter(None, [args.pool, args.source, *args.reference])
+    if os.path.realpath(args.output) in map(os.path.realpath, inputs):
+        raise WumbrError(f"--output {args.output} would replace an input; name another file")
+
+
+def _score(args: argparse.Namespace, system: System, options: MetricOptions) -> Scores:
+    from fairseq_wumbr.evaluation.metrics import make_scorer
+    from fairseq_wumbr.evaluation.systems import read_aligned, read_sources
+
+    references = [read_aligned(path, system) for path in args.reference]
+    sources = read_sources(args.source, [system])
+    return make_scorer(args.metric or "bleu", references, sources, options)([system.outputs])[0]

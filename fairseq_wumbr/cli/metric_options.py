@@ -1,0 +1,62 @@
+"""The flags that `wumbr evaluate` and `wumbr abstain` share."""
+
+import argparse
+from collections.abc import Collection
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.evaluation.options import MetricOptions
+
+# The metrics that each option bears on.
+_USED_BY = {
+    "tokenize": {"bleu", "diversity"},
+    "lowercase": {"bleu", "chrf", "chrf++", "diversity"},
+    "comet_model": {"comet"},
+    "labse_model": {"labse"},
+    "device": {"comet", "labse"},
+}
+
+
+def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("scoring").add_argument
+    add(
+        "-r",
+        "--reference",
+        action="append",
+        default=[],
+        metavar="REF",
+        help="reference translations, one on each line; repeat the flag for several",
+    )
+    add(
+        "--source",
+        metavar="FILE",
+        help="source sentences for comet and labse (default: those in a pool file)",
+    )
+    add("--tokenize", default="13a", metavar="NAME", help="BLEU's tokenizer (default: 13a)")
+    add("--lowercase", action="store_true", help="ignore case in BLEU and chrF")
+    add(
+        "--comet-model",
+        default=MetricOptions.comet_model,
+        metavar="MODEL",
+        help="hub name, folder or checkpoint (default: %(default)s)",
+    )
+    add(
+        "--labse-model",
+        default=MetricOptions.labse_model,
+        metavar="MODEL",
+        help="hub name or folder (default: %(default)s)",
+    )
+    add("--device", help="where comet and labse run (default: a GPU if there is one)")
+
+
+def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> MetricOptions:
+    """The options, each of which must matter to one of the `metrics` that will be computed."""
+    for name, users in _USED_BY.items():
+        if getattr(args, name) != getattr(MetricOptions, name) and users.isdisjoint(metrics):
+            raise WumbrError(
+                f"--{name.replace('_', '-')} applies only to {', '.join(sorted(users))}; "
+                "ask for such a metric, or drop the flag"
+            )
+    for metric in metrics:
+        if metric not in ("labse", "diversity") and not args.reference:
+            raise WumbrError(f"the metric {metric} needs references: give --reference")
+    return MetricOptions(**{name: getattr(args, name) for name in _USED_BY})

@@ -1,0 +1,59 @@
+"""Where to cut a confidence score, from a dev set. Inputs at or above the cut are answered."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from fairseq_wumbr.evaluation.metrics import Floats
+
+# Confidences this close are one value up to rounding, and must fall on one side of the cut.
+SLACK = 1e-4
+# The cuts tried for a minimum quality keep 1/20, 2/20, ... of the dev set.
+CUTS = 20
+# Standard deviations of sentence scores that the test's stakes suit. They affect only its power.
+SPREADS = np.array([5.0, 10.0, 20.0, 40.0])
+
+
+def cut_for_coverage(confidence: Floats, coverage: float) -> float:
+    """Keep the top ⌈coverage · n⌉, and whatever ties with the last of them."""
+    # In floating point 0.07 * 100 is above 7.
+    kept = math.ceil(Fraction(str(coverage)) * len(confidence))
+    return float(np.sort(confidence)[-kept]) - SLACK
+
+
+def cut_for_quality(
+    confidence: Floats, quality: Floats, minimum: float, level: float
+) -> float | None:
+    """The lowest cut at which the expected quality of an answer is shown to exceed `minimum`.
+
+    Over dev sets drawn like the future inputs, the chance of returning a cut that falls short is at
+    most 1 − `level`, for any distribution of `quality` ≥ 0. None means that no cut could be shown.
+
+    Picking among cuts is a multiple test, so each has 1/CUTS of the risk (Bonferroni), which needs
+    no assumption that quality rises with confidence. A cut lies just above one dev sentence, and
+    that sentence is left out: given it, those above are a fair sample of what the cut lets through.
+    """
+    size = len(confidence)
+    ordered = np.sort(confidence)
+    needed = math.log(CUTS / (1 - level))
+    for step in range(CUTS):
+        cut = float(ordered[step * size // CUTS]) + SLACK
+        if log_evidence(quality[confidence >= cut], minimum, needed) >= needed:
+            return cut
+    return None
+
+
+def log_evidence(quality: Floats, minimum: float, needed: float) -> float:
+    """The log of an e-value against "the expected quality is `minimum` or less".
+
+    It is the wealth W = ∏ (1 + λ (qᵢ − minimum)) of a bettor, averaged over a few stakes λ. With
+    q ≥ 0 and λ < 1 / minimum, W is positive; under the hypothesis E[W] ≤ 1; so by Markov's
+    inequality W reaches 1/δ with a chance of at most δ. The stakes must not look at `quality`:
+    each is the one that reaches exp(`needed`) soonest for one of the SPREADS.
+    """
+    if len(quality) == 0:
+        return 0.0
+    stakes = np.minimum(math.sqrt(2 * needed / len(quality)) / SPREADS, 0.9 / minimum)
+    log_wealth = np.log1p(stakes[:, None] * (quality - minimum)).sum(axis=1)
+    return float(np.logaddexp.reduce(log_wealth) - math.log(len(stakes)))

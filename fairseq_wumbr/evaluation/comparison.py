@@ -1,0 +1,92 @@
+"""Scores systems side by side. The result is what `wumbr evaluate --json` prints."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.evaluation.diversity import diversity
+from fairseq_wumbr.evaluation.metrics import Lines, make_scorer
+from fairseq_wumbr.evaluation.options import MetricOptions
+from fairseq_wumbr.evaluation.significance import MAX_RESAMPLED_LINES, paired_bootstrap
+from fairseq_wumbr.evaluation.systems import System, member_outputs
+
+
+@dataclass(frozen=True)
+class Result:
+    score: float
+    interval: float | None = None  # half the width of the 95% confidence interval
+    p_value: float | None = None  # against the first system
+
+
+@dataclass(frozen=True)
+class Row:
+    file: str
+    scores: dict[str, Result]  # by metric
+
+
+@dataclass(frozen=True)
+class Diversity:
+    files: list[str]
+    members: int
+    score: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    sentences: int
+    systems: list[Row]
+    diversity: list[Diversity]
+    signatures: dict[str, str]
+
+
+def evaluate(
+    systems: Sequence[System],
+    references: Sequence[Lines],
+    sources: Lines | None,
+    metrics: Sequence[str],
+    options: MetricOptions,
+    resamples: int,
+) -> Evaluation:
+    """With several systems and `resamples` above 0, each is tested against the first."""
+    size = len(systems[0].outputs)
+    scored = [name for name in metrics if name != "diversity"]
+    tested = len(systems) > 1 and resamples > 0 and bool(scored)
+    if tested and resamples * size > MAX_RESAMPLED_LINES:
+        raise WumbrError(
+            f"{resamples:,} resamples of {size:,} sentences are over the limit of "
+            f"{MAX_RESAMPLED_LINES:,} in all; give --resamples {MAX_RESAMPLED_LINES // size} or "
+            "fewer (0 skips the test)"
+        )
+    # Whatever can fail comes before the long work.
+    ensembles = list(_ensembles(systems)) if "diversity" in metrics else []
+    scorers = {name: make_scorer(name, references, sources, options) for name in scored}
+
+    result = Evaluation(size, [Row(system.name, {}) for system in systems], [], {})
+    for name, scorer in scorers.items():
+        scores = scorer([system.outputs for system in systems])
+        result.signatures[name] = scores[0].signature
+        cells = [Result(each.corpus) for each in scores]
+        if tested:
+            tests, test_signature = paired_bootstrap(scores, resamples)
+            cells = [Result(each.corpus, *test) for each, test in zip(scores, tests, strict=True)]
+        for row, cell in zip(result.systems, cells, strict=True):
+            row.scores[name] = cell
+    for files, members in ensembles:
+        score, result.signatures["diversity"] = diversity(members, options)
+        result.diversity.append(Diversity(files, len(members), score))
+    if tested:
+        result.signatures["bootstrap"] = test_signature
+    return result
+
+
+def _ensembles(systems: Sequence[System]) -> Iterator[tuple[list[str], list[list[str]]]]:
+    """File names and members' outputs. A pool file is an ensemble; the text files form another."""
+    ensembles = [([each.name], member_outputs(each.records)) for each in systems if each.records]
+    if texts := [each for each in systems if each.records is None]:
+        ensembles.append(([each.name for each in texts], [each.outputs for each in texts]))
+    if all(len(members) < 2 for _, members in ensembles):
+        raise WumbrError(
+            "the metric diversity needs two members or more: give a pool file that has them, "
+            "or one text file for each member"
+        )
+    return (each for each in ensembles if len(each[1]) > 1)

@@ -1,0 +1,57 @@
+"""What a pool file offers to rank its outputs by. For every signal, higher is more confident."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.evaluation.metrics import Floats
+from fairseq_wumbr.evaluation.systems import Summary, System
+from fairseq_wumbr.mbr.signature import differences
+from fairseq_wumbr.mbr.threshold import SIGNS
+
+# Why a pool file may lack a signal.
+NEEDS = {
+    "disagreement": "several members in every pool, and the pooled estimator",
+    "logprob": "the log-probability of every output",
+}
+
+
+def scored_records(system: System) -> list[Summary]:
+    """The records, which must all have confidence scores."""
+    advice = "write one with `wumbr rerank --output` or `fairseq-generate --mbr-output`"
+    if system.records is None:
+        raise WumbrError(f"{system.name} is not a pool file; {advice}")
+    for each in system.records:
+        if each.confidence is None:
+            raise WumbrError(f'{each.where}: a pool with "confidence" is needed; {advice}')
+    return system.records
+
+
+def mixed_settings(records: Sequence[Summary]) -> str | None:
+    """Where the records stop sharing their settings, as those of ragged n-best lists do."""
+    first = records[0]
+    for each in records:
+        if changed := differences(first.signature or "", each.signature or ""):
+            return (
+                f"{each.where}: the settings ({', '.join(changed)}) differ from those in "
+                f"{first.where}, so confidence scores are not quite comparable"
+            )
+    return None
+
+
+def signals(records: Sequence[Summary]) -> dict[str, Floats]:
+    """The confidence scores and the baselines that every record has."""
+    found: dict[str, Floats] = {}
+    for name, sign in SIGNS.items():
+        values = [getattr(each.confidence, name) for each in records]
+        if None not in values:
+            found[name] = sign * np.array(values, dtype=float)
+    # Characters, since a pool file has no tokens and some scripts have no spaces.
+    lengths = np.array([len(each.output) for each in records], dtype=float)
+    logprobs = [each.logprob for each in records]
+    if None not in logprobs:
+        found["logprob"] = np.array(logprobs, dtype=float)
+        found["logprob/char"] = found["logprob"] / (lengths + 1)
+    found["length"] = -lengths
+    return found
