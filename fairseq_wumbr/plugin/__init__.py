@@ -1,3 +1,3 @@
 """The only code that imports fairseq. Importing it registers the optimizer, flags and task."""
 
-import fairseq_wumbr.plugin.training  # noqa: F401
+from fairseq_wumbr.plugin import generation, training  # noqa: F401

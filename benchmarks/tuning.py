@@ -1,0 +1,128 @@
+"""IVON against Adam on Multi30k, at equal updates and with equal tuning effort.
+
+    python benchmarks/tuning.py PREPARED REFERENCE OUT [--jobs 2]
+
+PREPARED is the output of examples/stages/binarize.py, and REFERENCE the raw English test set.
+Each optimizer tries as many learning rates with seed 1. The one with the lowest validation loss
+is run with two more seeds. Finished runs are kept in OUT and not repeated.
+"""
+
+import argparse
+import json
+import math
+import os
+import re
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import sacrebleu
+
+SHARED = """
+    --arch transformer --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 128
+    --encoder-ffn-embed-dim 512 --encoder-attention-heads 4 --decoder-attention-heads 4
+    --share-all-embeddings --max-tokens 2048 --lr-scheduler inverse_sqrt --warmup-updates 200
+    --num-workers 0 --log-format json --log-interval 50
+"""
+MODELS = {
+    "pre-norm": "--encoder-normalize-before --decoder-normalize-before --dropout 0 --max-epoch 6",
+    "post-norm": "--dropout 0.1 --max-epoch 3",
+}
+OPTIMIZERS = {"adam": "--optimizer adam --adam-betas (0.9,0.98)", "ivon": "--optimizer ivon"}
+RATES = {
+    ("pre-norm", "adam"): (0.0015, 0.003, 0.006),
+    ("pre-norm", "ivon"): (0.075, 0.15, 0.3),
+    ("post-norm", "adam"): (0.0015, 0.003, 0.006),
+    ("post-norm", "ivon"): (0.075, 0.15, 0.3),
+}
+SEEDS = (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    optimizer: str
+    rate: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Result:
+    updates: int
+    loss: float
+    bleu: float
+
+
+def fairseq(command: str, *args: object) -> str:
+    """One thread a run, so that the figures do not depend on --jobs."""
+    words = [sys.executable, "-m", f"fairseq_cli.{command}", *map(str, args)]
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    return subprocess.run(words, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def measure(run: Run, args: argparse.Namespace) -> Result:
+    folder = args.out / f"{run.model}-{run.optimizer}-{run.rate}-{run.seed}"
+    saved = folder / "result.json"
+    if not saved.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        data, log = args.prepared / "bin", folder / "train.log"
+        flags = f"{SHARED} {MODELS[run.model]} {OPTIMIZERS[run.optimizer]}".split()
+        flags += ["--user-dir", args.user_dir] if run.optimizer == "ivon" else []
+        flags += ["--lr", run.rate, "--seed", run.seed, "--save-dir", folder, "--log-file", log]
+        fairseq("train", data, *flags)
+        valid = json.loads(re.findall(r'\{.*"valid_loss".*\}', log.read_text())[-1])
+
+        flags = ["--path", folder / "checkpoint_last.pt", "--remove-bpe", "sentencepiece"]
+        printed = fairseq("generate", data, *flags, "--beam", 5, "--max-tokens", 2048)
+        found = {int(i): text for i, text in re.findall(r"^D-(\d+)\t.*\t(.*)$", printed, re.M)}
+        references = args.reference.read_text(encoding="utf-8-sig").splitlines()
+        bleu = sacrebleu.corpus_bleu([found[i] for i in range(len(references))], [references])
+
+        nats = float(valid["valid_loss"]) * math.log(2)
+        partial = saved.with_suffix(".partial")
+        partial.write_text(json.dumps([int(valid["valid_num_updates"]), nats, bleu.score]))
+        partial.replace(saved)
+    return Result(*json.loads(saved.read_text()))
+
+
+def spread(values: list[float], digits: int) -> str:
+    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    for name in ("prepared", "reference", "out"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once")
+    parser.add_argument("--user-dir", default="fairseq_wumbr")
+    args = parser.parse_args()
+
+    with ThreadPoolExecutor(args.jobs) as pool:
+
+        def measure_all(runs: list[Run]) -> dict[Run, Result]:
+            return dict(zip(runs, pool.map(lambda run: measure(run, args), runs), strict=True))
+
+        grid = measure_all([Run(*arm, rate, SEEDS[0]) for arm in RATES for rate in RATES[arm]])
+        best = {
+            arm: min(rates, key=lambda rate: grid[Run(*arm, rate, SEEDS[0])].loss)
+            for arm, rates in RATES.items()
+        }
+        final = measure_all([Run(*arm, best[arm], seed) for arm in RATES for seed in SEEDS])
+
+    print("| Model | Optimizer | Validation loss by learning rate, seed 1 |\n|---|---|---|")
+    for arm, rates in RATES.items():
+        losses = ", ".join(f"{r}: {grid[Run(*arm, r, SEEDS[0])].loss:.3f}" for r in rates)
+        print(f"| {arm[0]} | {arm[1]} | {losses} |")
+    print("\n| Model | Optimizer | lr | Updates | Validation loss | Test BLEU |")
+    print("|---|---|---|---|---|---|")
+    for arm in RATES:
+        results = [final[Run(*arm, best[arm], seed)] for seed in SEEDS]
+        loss, bleu = spread([r.loss for r in results], 3), spread([r.bleu for r in results], 2)
+        print(f"| {arm[0]} | {arm[1]} | {best[arm]} | {results[0].updates} | {loss} | {bleu} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The decoder's operations as C++ kernels, for float32 on a CPU. `ops.Ops` has the shapes.
+
+They serve one group at a time: on a CPU, stacking groups saves no work and wastes the cache.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fairseq_wumbr.decoding.ops import Affine, Attention
+from fairseq_wumbr.decoding.rules import StepRules
+from fairseq_wumbr.decoding.workspace import Workspace
+from fairseq_wumbr_native import decoder as native
+
+# Logits are made and used a block of rows at a time, so that they stay in the cache. A block has
+# about this many floats, but enough rows to pay for reading the output layer's weights.
+BLOCK_FLOATS = 2**21
+BLOCK_ROWS = 144
+
+
+class CpuOps:
+    stacked_members = 1
+    rows_per_token = 4
+
+    def __init__(self, work: Workspace, instruction_set: int = -1) -> None:
+        self.work = work
+        self._kernels = native.SUPPORTED[instruction_set]
+        self._threads = torch.get_num_threads()
+
+    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """[out, in] -> [panels, in, PANEL], so that the kernel reads each panel straight through."""
+        extra = -len(weight) % self._kernels.PANEL
+        if extra:
+            weight, bias = F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra))
+        return weight.unflatten(0, (-1, self._kernels.PANEL)).mT, bias
+
+    def linear(
+        self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
+    ) -> Tensor:
+        arrays = x.numpy(), layer.weight.flatten(2).numpy(), layer.bias.numpy(), out.numpy()
+        self._kernels.linear(*arrays, relu, add, self._threads)
+        return out
+
+    def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
+        arrays = x.numpy(), layer.weight.numpy(), layer.bias.numpy(), out.numpy()
+        self._kernels.norm(*arrays, epsilon, self._threads)
+        return out
+
+    def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
+        slots = np.arange(real.numel(), dtype=np.int32).reshape(real.shape)
+        slots[~real.numpy()] = -1
+        return self.prefix_attention(torch.from_numpy(slots[sentences.numpy()]))
+
+    def prefix_attention(self, slots: Tensor) -> Attention:
+        def attend(query: Tensor, memory: Tensor, heads: int) -> Tensor:
+            out = self.work.get("context", *query.shape)
+            arrays = query.numpy(), memory.numpy(), slots.numpy(), out.numpy()
+            self._kernels.attend(*arrays, heads, self._threads)
+            return out
+
+        return attend
+
+    def draw(
+        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        tokens, scores = torch.empty_like(rows), torch.empty_like(uniform)
+        arrays = rows.numpy(), uniform.numpy(), tokens.numpy(), scores.numpy()
+        for block, logits in self._logits(x, output, rules, together=1):
+            self._kernels.draw(logits, _native(rules, len(x)), block.start, *arrays, self._threads)
+        return tokens, scores
+
+    def extend(
+        self, x: Tensor, output: Affine, rules: StepRules, totals: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        _, batch, beams = totals.shape
+        scores, indices = (
+            torch.empty(1, batch, count),
+            torch.empty(1, batch, count, dtype=torch.long),
+        )
+        arrays = totals.numpy(), scores.numpy(), indices.numpy()
+        for block, logits in self._logits(x, output, rules, together=beams):
+            parts = (array[0, block] for array in arrays)
+            self._kernels.extend(logits, _native(rules, len(x)), *parts, self._threads)
+        return scores, indices
+
+    def _logits(
+        self, x: Tensor, output: Affine, rules: StepRules, together: int
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Blocks of logits, each with its slice of the runs of `together` rows that it holds."""
+        members, rows, _ = x.shape
+        columns = rules.vocabulary.size + -rules.vocabulary.size % self._kernels.SPAN
+        runs = max(BLOCK_FLOATS // (members * columns), BLOCK_ROWS) // together
+        runs = max(1, runs + -runs % self._threads)
+        for start in range(0, rows // together, runs):
+            part = x[:, start * together : (start + runs) * together]
+            logits = self.work.get("logits", members, part.shape[1], columns)
+            yield slice(start, start + runs), self.linear(part, output, logits).numpy()
+
+
+def _native(rules: StepRules, members: int) -> native.Rules:
+    vocabulary, truncation = rules.vocabulary, rules.truncation
+    return native.Rules(
+        vocabulary.size,
+        vocabulary.pad,
+        vocabulary.unk,
+        vocabulary.eos,
+        rules.temperature,
+        rules.unk_penalty,
+        rules.may_end,
+        rules.must_end,
+        truncation.top_k,
+        truncation.top_p,
+        truncation.epsilon,
+        rules.log_shares(members),
+    )

@@ -1,0 +1,47 @@
+"""What the scheduler needs from a decoder, be it ours or fairseq's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from fairseq_wumbr.decoding.found import Found
+from fairseq_wumbr.decoding.rules import Search
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`source` [B, S] is padded. `prefix` and `constraints` are fairseq's, by sentence."""
+
+    ids: Tensor
+    source: Tensor
+    prefix: Tensor | None = None
+    constraints: Tensor | None = None
+
+    def __getitem__(self, sentences: list[int]) -> "Batch":
+        extras = (None if t is None else t[sentences] for t in (self.prefix, self.constraints))
+        return Batch(self.ids[sentences], self.source[sentences], *extras)
+
+
+# Some groups with their weights in place. Returns what they found, by group and sentence.
+Loaded = Callable[[Batch, Search], list[list[Found]]]
+
+
+class Engine(Protocol):
+    """Members come in groups of `group_size`. Each group runs one search on its mean probability."""
+
+    groups: int
+    group_size: int
+    #: The memory for the weights of the largest group.
+    group_bytes: int
+    #: How many groups are best run as one.
+    stacked_groups: int
+    #: A chunk holds this many hypothesis tokens for each token of --max-tokens.
+    rows_per_token: int
+
+    def load(self, groups: Sequence[int]) -> Loaded:
+        """Compute and arrange the weights of `groups`, at most `stacked_groups` of them."""
+
+    def reset(self, limit: float) -> None:
+        """Free the search's buffers, and from now on raise `MemoryError` past `limit` bytes."""

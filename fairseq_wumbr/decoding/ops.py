@@ -1,0 +1,72 @@
+"""The few operations that the tuned decoder is made of.
+
+Shapes, here and in the rest of this package: G groups of members, each running its own search;
+M members in all, ordered by group; B sentences of S source tokens; R rows in each group, a row
+being one prefix of one sentence; A live samples; K beams; D model width; V vocabulary.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from fairseq_wumbr.decoding.rules import StepRules
+from fairseq_wumbr.decoding.workspace import Workspace
+
+# (query [M, R, D], keys and values [M, slots, 2 D], heads) -> context [M, R, D]
+Attention = Callable[[Tensor, Tensor, int], Tensor]
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The members' weights [M, ...] and biases [M, 1, ...] of a linear layer or a norm."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+class Ops(Protocol):
+    work: Workspace
+    #: The most members to stack when they belong to different groups.
+    stacked_members: int
+    #: A chunk holds this many hypothesis tokens for each token of --max-tokens.
+    rows_per_token: int
+
+    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """One member's weight [out, in] and bias [out], in the layout that `linear` reads."""
+
+    def linear(
+        self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
+    ) -> Tensor:
+        """Write x [M, R, in] Wᵀ + b to `out` [M, R, out], or add it there. Returns `out`."""
+
+    def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
+        """Layer normalisation of x [M, R, D] into `out`, which may be x. Returns `out`."""
+
+    def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
+        """Each row attends to the tokens of its sentence that are `real` [B, S], not padding.
+
+        `sentences` [G, R] is sorted, names a sentence at most `most` times, and is B in unused
+        rows. Token s of sentence b is in slot b S + s.
+        """
+
+    def prefix_attention(self, slots: Tensor) -> Attention:
+        """Each row attends to its `slots` [G, R, T], an int32 tensor."""
+
+    def draw(
+        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, uniform: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Tokens [G, A] and their log-probabilities, from the features x [M, R, D].
+
+        Each sample inverts the CDF of its row, in the sorted `rows` [G, A], at `uniform` [G, A].
+        A row that is not finite gives the end of the sentence, with log-probability -inf.
+        """
+
+    def extend(
+        self, x: Tensor, output: Affine, rules: StepRules, totals: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """The `count` best continuations of the beams whose scores are `totals` [G, B, K].
+
+        Returns their scores [G, B, count], best first, and their indices, beam V + token.
+        """

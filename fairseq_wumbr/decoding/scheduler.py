@@ -1,0 +1,109 @@
+"""Runs every group's searches over a batch, in pieces that fit in memory."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import torch
+
+from fairseq_wumbr.decoding.engine import Batch, Engine, Loaded
+from fairseq_wumbr.decoding.found import Found
+from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.errors import WumbrError
+
+logger = logging.getLogger(__name__)
+
+# Without a budget, members' weights stay in memory up to this size on a CPU, where a job's share
+# of the machine is unknown, and up to half of the free memory on a GPU.
+DEFAULT_WEIGHT_BYTES = 4e9
+
+
+class Scheduler:
+    """`budget` is the most bytes for the members' weights and the search's buffers together.
+
+    Groups whose weights do not fit in half of it are loaded again for each batch.
+    """
+
+    def __init__(
+        self, engine: Engine, device: torch.device, max_tokens: int, budget: float | None = None
+    ) -> None:
+        self._engine = engine
+        self._chunk_tokens = max_tokens * engine.rows_per_token
+        if budget is not None:
+            allowance = budget / 2
+        elif device.type == "cuda":
+            allowance = torch.cuda.mem_get_info(device)[0] / 2
+        else:
+            allowance = DEFAULT_WEIGHT_BYTES
+        fitting = min(engine.groups, max(1, int(allowance // engine.group_bytes)))
+        self._limit = (budget or math.inf) - fitting * engine.group_bytes
+        if self._limit <= 0:
+            raise WumbrError(
+                f"the weights of one search take {engine.group_bytes / 1e9:.3g} GB; raise"
+                " --mbr-memory, or use --mbr-aggregation seq, which needs one member at a time"
+            )
+        engine.reset(self._limit)
+
+        size = min(engine.stacked_groups, fitting)
+        self._stacks = [range(engine.groups)[i : i + size] for i in range(0, engine.groups, size)]
+        kept = len(self._stacks) if fitting == engine.groups else fitting // size - 1
+        if kept < len(self._stacks):
+            logger.info(
+                "the weights of %d of the %d searches stay in memory; the others are computed again"
+                " for each batch (see --mbr-memory)",
+                kept * size,
+                engine.groups,
+            )
+        self._resident = {stack: engine.load(stack) for stack in self._stacks[:kept]}
+
+    @torch.no_grad()
+    def run(self, batch: Batch, searches: Sequence[Search]) -> list[list[list[Found]]]:
+        """What was found, by search, sentence and group."""
+        results: list[list[list[Found]]] = [[[] for _ in batch.ids] for _ in searches]
+        for stack in self._stacks:
+            loaded = self._resident.get(stack) or self._engine.load(stack)
+            for search, result in zip(searches, results, strict=True):
+                self._run_in_chunks(loaded, len(stack), batch, search, result)
+            del loaded  # before the next stack's weights are made
+        return results
+
+    def _run_in_chunks(
+        self, loaded: Loaded, groups: int, batch: Batch, search: Search, result: list[list[Found]]
+    ) -> None:
+        lengths = (batch.source != search.vocabulary.pad).sum(1).tolist()
+        waiting = sorted(range(len(lengths)), key=lambda sentence: -lengths[sentence])
+        rows = search.size * groups * self._engine.group_size
+        failed_alone = False
+        while waiting:
+            cost = rows * lengths[waiting[0]]
+            chunk = waiting[: max(1, self._chunk_tokens // cost)]
+            found = _unless_out_of_memory(loaded, batch[chunk], search)
+            if found is None:
+                # A lone sentence gets a second try, with the buffers of earlier chunks freed.
+                if failed_alone:
+                    raise WumbrError(
+                        f"sentence {int(batch.ids[chunk[0]])} alone does not fit in memory with"
+                        f" {rows} hypotheses at once; lower --beam, --posterior-samples or"
+                        " --max-len-b" + (", or raise --mbr-memory" * (self._limit < math.inf))
+                    )
+                failed_alone = len(chunk) == 1
+                self._chunk_tokens = min(self._chunk_tokens, len(chunk) * cost // 2)
+                self._engine.reset(self._limit)
+                logger.info("out of memory with %d sentences at once; splitting", len(chunk))
+                continue
+            for by_sentence in found:
+                for sentence, one in zip(chunk, by_sentence, strict=True):
+                    result[sentence].append(one)
+            waiting, failed_alone = waiting[len(chunk) :], False
+
+
+def _unless_out_of_memory(loaded: Loaded, batch: Batch, search: Search) -> list[list[Found]] | None:
+    """Returning drops the traceback, which holds the tensors of the failed search."""
+    try:
+        return loaded(batch, search)
+    except (MemoryError, torch.OutOfMemoryError):
+        return None
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):
+            raise
+        return None

@@ -1,0 +1,93 @@
+"""Several members' weights, stacked along a first axis, under fairseq's names."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fairseq_wumbr.decoding.ops import Affine, Ops
+
+Weights = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Side:
+    """What the weights do not say about an encoder or a decoder.
+
+    `activation` is None for ReLU, which is fused into the product before it. `sinusoids` is the
+    table of fixed positions [P, D], if those are used.
+    """
+
+    layers: int
+    heads: int
+    width: int
+    hidden: int
+    pre_norm: bool
+    epsilon: float
+    embedding_scale: float
+    activation: Callable[[Tensor], Tensor] | None
+    sinusoids: Tensor | None = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Members can be stacked if their architectures are equal. `shapes` is by parameter name."""
+
+    encoder: Side
+    decoder: Side
+    shapes: Mapping[str, tuple[int, ...]]
+
+
+class Stack:
+    """The weights of `groups` groups of members. Members are read one at a time, to save memory."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        members: Sequence[Callable[[], Weights]],
+        groups: int,
+        ops: Ops,
+    ) -> None:
+        self.architecture, self.members, self.groups = architecture, len(members), groups
+        self._tensors: dict[str, Tensor] = {}
+        for index, member in enumerate(members):
+            for name, tensor in _arranged(member(), architecture, ops):
+                if index == 0:
+                    self._tensors[name] = torch.empty(
+                        len(members), *tensor.shape, device=ops.work.device, dtype=ops.work.dtype
+                    )
+                self._tensors[name][index] = tensor
+
+    def __contains__(self, module: str) -> bool:
+        return f"{module}.weight" in self._tensors
+
+    def __getitem__(self, module: str) -> Affine:
+        return Affine(self._tensors[f"{module}.weight"], self._tensors[f"{module}.bias"])
+
+    def table(self, module: str) -> Tensor:
+        """An embedding table [M, entries, D]."""
+        return self._tensors[f"{module}.weight"]
+
+
+def _arranged(
+    weights: Weights, architecture: Architecture, ops: Ops
+) -> Iterator[tuple[str, Tensor]]:
+    """One member's tensors as the decoder reads them. Keys and values become one `kv_proj`."""
+    for name in architecture.shapes:
+        module, _, kind = name.rpartition(".")
+        if kind != "weight" or module.endswith("v_proj"):
+            continue
+        weight = weights[name]
+        if module.endswith(("embed_tokens", "embed_positions")):
+            yield name, weight
+            continue
+        bias = weights.get(f"{module}.bias", weight.new_zeros(len(weight)))
+        if module.endswith("k_proj"):
+            attention = module.removesuffix("k_proj")
+            weight = torch.cat([weight, weights[f"{attention}v_proj.weight"]])
+            bias = torch.cat([bias, weights[f"{attention}v_proj.bias"]])
+            module = f"{attention}kv_proj"
+        weight, bias = (weight[None], bias) if weight.ndim == 1 else ops.pack(weight, bias)
+        yield f"{module}.weight", weight
+        yield f"{module}.bias", bias[None]

@@ -1,0 +1,65 @@
+"""The tuned decoder, as an engine for the scheduler."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from fairseq_wumbr.decoding.beam import beam_search
+from fairseq_wumbr.decoding.cpu_ops import CpuOps
+from fairseq_wumbr.decoding.engine import Batch, Loaded
+from fairseq_wumbr.decoding.found import Found
+from fairseq_wumbr.decoding.ops import Ops
+from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.sampling import sample
+from fairseq_wumbr.decoding.stack import Architecture, Stack, Weights
+from fairseq_wumbr.decoding.streams import sample_keys
+from fairseq_wumbr.decoding.torch_ops import TorchOps
+from fairseq_wumbr.decoding.transformer import Transformer
+from fairseq_wumbr.decoding.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Group:
+    """Members of one architecture. Each computes its weights when it is called."""
+
+    architecture: Architecture
+    members: Sequence[Callable[[], Weights]]
+
+
+def best_ops(device: torch.device, dtype: torch.dtype) -> Ops:
+    work = Workspace(device, dtype)
+    return CpuOps(work) if device.type == "cpu" and dtype == torch.float32 else TorchOps(work)
+
+
+class TunedEngine:
+    def __init__(self, groups: Sequence[Group], ops: Ops) -> None:
+        self._groups, self._ops = groups, ops
+        self.groups, self.group_size = len(groups), len(groups[0].members)
+        weights = max(sum(map(math.prod, g.architecture.shapes.values())) for g in groups)
+        self.group_bytes = weights * self.group_size * ops.work.dtype.itemsize
+        alike = all(group.architecture == groups[0].architecture for group in groups)
+        self.stacked_groups = max(1, ops.stacked_members // self.group_size) if alike else 1
+        self.rows_per_token = ops.rows_per_token
+
+    def load(self, groups: Sequence[int]) -> Loaded:
+        members = [member for group in groups for member in self._groups[group].members]
+        stack = Stack(self._groups[groups[0]].architecture, members, len(groups), self._ops)
+        return partial(self._run, stack, torch.tensor(groups, device=self._ops.work.device))
+
+    def reset(self, limit: float) -> None:
+        self._ops.work.clear()
+        self._ops.work.limit = limit
+
+    def _run(
+        self, stack: Stack, groups: torch.Tensor, batch: Batch, search: Search
+    ) -> list[list[Found]]:
+        # Positions count real tokens only, so columns that are all padding change nothing.
+        source = batch.source[:, (batch.source != search.vocabulary.pad).any(0)]
+        model = Transformer(stack, self._ops, source, search)
+        if not search.sampling:
+            return beam_search(model, search)
+        keys = sample_keys(search.seed, search.stream, groups, batch.ids, search.size)
+        return sample(model, search, keys)

@@ -1,0 +1,44 @@
+"""Buffers that are reused from step to step, within a memory limit."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+class Workspace:
+    """Named buffers that only grow. Fresh memory would cost a page fault for every 4 kB.
+
+    Growing past `limit` bytes raises `MemoryError`, as if the machine had no more.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, limit: float = math.inf) -> None:
+        self.device, self.dtype, self.limit = device, dtype, limit
+        self._buffers: dict[str, Tensor] = {}
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        """A contiguous tensor with undefined contents, valid until `name` is asked for again."""
+        size = math.prod(shape)
+        if name not in self._buffers or self._buffers[name].numel() < size:
+            self._buffers.pop(name, None)
+            self._allocate(name, size + size // 4)
+        return self._buffers[name][:size].view(shape)
+
+    def table(self, name: str, members: int, rows: int, columns: int, keep: int) -> Tensor:
+        """A tensor [members, at least `rows`, columns] whose first `keep` rows are as they were."""
+        old = self._buffers.get(name)
+        if old is None or old.shape[::2] != (members, columns) or old.shape[1] < rows:
+            grown = self._allocate(name, members, rows + rows // 2, columns)
+            if old is not None and keep:
+                grown[:, :keep] = old[:, :keep]
+        return self._buffers[name]
+
+    def clear(self) -> None:
+        self._buffers.clear()
+
+    def _allocate(self, name: str, *shape: int) -> Tensor:
+        held = sum(buffer.nbytes for buffer in self._buffers.values())
+        if held + math.prod(shape) * self.dtype.itemsize > self.limit:
+            raise MemoryError(f"the search needs more than {self.limit / 1e9:.3g} GB")
+        self._buffers[name] = torch.empty(shape, device=self.device, dtype=self.dtype)
+        return self._buffers[name]

@@ -1,0 +1,157 @@
+"""Splits the members into groups, and picks the engine that runs them.
+
+The three aggregations are one mechanism: probabilities are averaged inside a group, and
+hypotheses are pooled across groups.
+"""
+
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.mbr.settings import Settings, parse_weights
+from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
+from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
+from fairseq_wumbr.plugin.generation.request import Request, spelled
+from fairseq_wumbr.plugin.generation.stock import StockEngine
+from fairseq_wumbr.posterior.checkpoint import read_checkpoint
+from fairseq_wumbr.posterior.members import Member, plan_members
+from fairseq_wumbr.posterior.shadow import drop_shadows
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """`across` weighs the groups and `within` the members of each; None weighs them equally."""
+
+    paths: Sequence[str]
+    groups: Sequence[Sequence[Member]]
+    across: tuple[float, ...] | None
+    within: tuple[float, ...] | None
+    facts: dict[str, object]
+
+
+def plan_ensemble(paths: Sequence[str], cfg: MbrTranslationConfig) -> Ensemble:
+    aggregation = str(cfg.mbr_aggregation or "seq")
+    members = plan_members(paths, cfg.posterior_samples, cfg.posterior_temperature, cfg.mbr_seed)
+    draws = 0 if members[0].draw is None else len(members) // len(paths)
+    if aggregation == "hier" and not draws:
+        raise WumbrError(
+            "--mbr-aggregation hier averages each checkpoint's draws, but none are taken;"
+            " add --posterior-samples, or use seq"
+        )
+    size = {"seq": 1, "hier": draws, "tok": len(members)}[aggregation]
+    groups = [members[start : start + size] for start in range(0, len(members), size)]
+
+    across = within = None
+    if (weights := parse_weights(cfg.mbr_member_weights, "--mbr-member-weights")) is not None:
+        if len(weights) != len(paths):
+            raise WumbrError(
+                f"--mbr-member-weights has {len(weights)} weights for {len(paths)} checkpoints;"
+                " give one for each"
+            )
+        Settings(member_weights=weights, flag_prefix="--mbr-")  # refuses impossible values
+        if aggregation != "tok":
+            across = tuple(weights[group[0].checkpoint] for group in groups)
+        elif len(set(weights)) > 1:
+            within = tuple(weights[member.checkpoint] for member in members)
+
+    temperature = 1.0 if cfg.posterior_temperature is None else cfg.posterior_temperature
+    facts = {
+        "aggregation": aggregation,
+        "checkpoints": len(paths),
+        "draws": draws,
+        "posterior-temperature": temperature if draws else None,
+        "mixture": within and ",".join(f"{weight / sum(within):g}" for weight in within),
+    }
+    return Ensemble(paths, groups, across, within, facts)
+
+
+def why_stock(
+    ensemble: Ensemble, models: Sequence[Any], request: Request, cfg: MbrTranslationConfig
+) -> str | None:
+    """Why fairseq's generator has to run, if it has to. Refuses what that one cannot honour."""
+    reason = _obstacle(ensemble, models, request, cfg)
+    if reason is None:
+        return None
+    largest = max(s.size for s in (request.candidates, request.references) if s)
+    unsupported = {
+        "--mbr-memory": cfg.mbr_memory is not None,
+        "--mbr-member-weights under tok": ensemble.within is not None,
+        "more hypotheses than the dictionary has symbols": (
+            largest >= request.candidates.vocabulary.size
+        ),
+    }
+    for option, used in unsupported.items():
+        if used:
+            raise WumbrError(
+                f"fairseq's generator runs because {reason}, and it cannot honour {option};"
+                " drop one of the two"
+            )
+    return reason
+
+
+def _obstacle(
+    ensemble: Ensemble, models: Sequence[Any], request: Request, cfg: MbrTranslationConfig
+) -> str | None:
+    if cfg.mbr_decoder == "stock":
+        return "--mbr-decoder is stock"
+    if request.stock_only:
+        return f"{spelled(next(iter(request.stock_only)))} is set"
+    for path, model in zip(ensemble.paths, models, strict=True):
+        if reason := obstacle(model):
+            return f"{reason} ({path})"
+        # Draws keep the names in the file, which fairseq changes in old or pruned models.
+        if ensemble.facts["draws"] and not _names_match(path, model):
+            return f"fairseq renamed parameters while loading {path}"
+    architectures = [describe(model) for model in models]
+    for first, *others in ensemble.groups:
+        if any(architectures[m.checkpoint] != architectures[first.checkpoint] for m in others):
+            return "the members of one search differ in architecture"
+    return None
+
+
+def _names_match(path: str, model: Any) -> bool:
+    return (
+        drop_shadows(read_checkpoint(path)["model"]).keys()
+        == drop_shadows(model.state_dict()).keys()
+    )
+
+
+def tuned_engine(ensemble: Ensemble, models: Sequence[Any]) -> TunedEngine:
+    architectures, parameter = [describe(model) for model in models], next(models[0].parameters())
+    groups = [
+        Group(
+            architectures[group[0].checkpoint],
+            [models[m.checkpoint].state_dict if m.draw is None else m.weights for m in group],
+        )
+        for group in ensemble.groups
+    ]
+    return TunedEngine(groups, best_ops(parameter.device, parameter.dtype))
+
+
+def stock_engine(
+    ensemble: Ensemble,
+    models: Sequence[Any],
+    generation: Any,
+    blank_model: Callable[[Any], tuple[Any, Any]],
+    build_generator: Callable[[list[Any], Namespace], Any],
+) -> StockEngine:
+    """`blank_model(model)` builds a model like it, with the configuration that it was built from."""
+
+    def model_of(member: Member) -> Any:
+        loaded = models[member.checkpoint]
+        if member.draw is None:
+            return loaded
+        # Not a copy: preparing for inference removed weight norm, and with it the draw's names.
+        model, config = blank_model(loaded)
+        model.load_state_dict(member.weights(), model_cfg=config)
+        model.to(next(loaded.parameters()))
+        model.prepare_for_inference_(Namespace(generation=generation))
+        return model
+
+    groups = [[partial(model_of, member) for member in group] for group in ensemble.groups]
+    size = max(sum(parameter.nbytes for parameter in model.parameters()) for model in models)
+    return StockEngine(groups, size if ensemble.facts["draws"] else 1, build_generator, generation)

@@ -1,0 +1,112 @@
+"""fairseq's own generator on our members, as an engine for the scheduler."""
+
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq import search as stock_search
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fairseq_wumbr.decoding import streams, torch_ops
+from fairseq_wumbr.decoding.engine import Batch, Loaded
+from fairseq_wumbr.decoding.found import Found, without_unk_penalty
+from fairseq_wumbr.decoding.rules import Search
+
+
+class KeyedSampling(stock_search.Search):
+    """fairseq's sampling draws by batch, lacks epsilon, and raises when a forced EOS underflows."""
+
+    def __init__(self, dictionary: Any, search: Search, group: int) -> None:
+        super().__init__(dictionary)
+        self._search, self._group = search, group
+
+    def step(
+        self, step: int, lprobs: Tensor, scores: Tensor, _tokens: Tensor, ids: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores, tokens and beams [B, N], from `lprobs` [B, N, V] and `scores` [B, N, step]."""
+        search, (batch, size, _) = self._search, lprobs.shape
+        group = ids.new_tensor([self._group])
+        keys = streams.sample_keys(search.seed, search.stream, group, ids, size)[0]
+        beams = torch.arange(size, device=ids.device).repeat(batch, 1)
+        uniform = streams.uniform(keys, step)
+        tokens, totals = torch_ops.draw(lprobs, search.truncation, self.eos, beams, uniform)
+        return (totals + scores[:, :, -1] if step else totals), tokens, beams
+
+
+class StockEngine:
+    """`groups` holds a function for each member that gives its model, ready for inference.
+
+    `build(models, flags)` is the translation task's own `build_generator`.
+    """
+
+    stacked_groups = 1
+    rows_per_token = 4
+
+    def __init__(
+        self,
+        groups: Sequence[Sequence[Callable[[], Any]]],
+        model_bytes: int,
+        build: Callable[[list[Any], Namespace], Any],
+        generation: Any,
+    ) -> None:
+        self._groups, self._build, self._flags = groups, build, dict(generation)
+        self.groups, self.group_size = len(groups), len(groups[0])
+        self.group_bytes = model_bytes * self.group_size
+
+    def load(self, groups: Sequence[int]) -> Loaded:
+        (group,) = groups
+        return partial(self._run, [member() for member in self._groups[group]], group)
+
+    def reset(self, limit: float) -> None:
+        """fairseq keeps no buffers between batches, and takes no limit."""
+
+    def _run(
+        self, models: list[Any], group: int, batch: Batch, search: Search
+    ) -> list[list[Found]]:
+        flags = {**self._flags, "beam": search.size}
+        if search.sampling:  # references are sampled whatever search finds the candidates
+            flags |= {"sampling": True, "match_source_len": False}
+            flags |= {"diverse_beam_groups": -1, "diversity_rate": -1}
+        generator = self._build(models, Namespace(**flags))
+        if search.sampling:
+            generator.search = KeyedSampling(generator.tgt_dict, search, group)
+        lengths = (batch.source != search.vocabulary.pad).sum(1)
+        sample = {
+            "id": batch.ids,
+            "net_input": {"src_tokens": batch.source, "src_lengths": lengths},
+        }
+        constraints = None if search.sampling else batch.constraints
+        lists = generator.generate(
+            models, sample, prefix_tokens=batch.prefix, constraints=constraints
+        )
+
+        found = []
+        for sentence, hypotheses in zip(batch.ids.tolist(), lists, strict=True):
+            # fairseq sorts samples by score, and then the first few are no fair subset.
+            if search.sampling:
+                shuffler = np.random.default_rng([search.seed % 2**64, group, sentence])
+                hypotheses = [hypotheses[i] for i in shuffler.permutation(len(hypotheses))]
+            found.append(_found([h for h in hypotheses if h["score"].isfinite()], search))
+        return [found]
+
+
+def _found(hypotheses: list[dict[str, Any]], search: Search) -> Found:
+    if not hypotheses:
+        return Found(*(np.empty(0) for _ in range(5)))
+    tokens, token_scores = (
+        pad_sequence([h[key] for h in hypotheses], batch_first=True).cpu().numpy()
+        for key in ("tokens", "positional_scores")
+    )
+    totals = token_scores.sum(1, dtype=np.float64)
+    return Found(
+        tokens,
+        token_scores,
+        np.array([len(h["tokens"]) for h in hypotheses]),
+        np.array([float(h["score"]) for h in hypotheses]),
+        without_unk_penalty(totals, tokens == search.vocabulary.unk, search),
+        [h["alignment"] for h in hypotheses],
+    )

@@ -1,0 +1,217 @@
+"""The `translation_mbr` task: fairseq's translation task with our generator in it."""
+
+import logging
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.tasks import register_task
+from fairseq.tasks.translation import TranslationTask
+
+from fairseq_wumbr.decoding.engine import Engine
+from fairseq_wumbr.decoding.rules import Vocabulary
+from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.mbr.pool import check_count
+from fairseq_wumbr.mbr.reranker import Reranker
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.mbr.signature import build_signature
+from fairseq_wumbr.mbr.threshold import Threshold
+from fairseq_wumbr.plugin.generation import ensemble
+from fairseq_wumbr.plugin.generation.batches import Batches, check_shard
+from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries, checkpoint_paths
+from fairseq_wumbr.plugin.generation.flags import TASK, MbrTranslationConfig
+from fairseq_wumbr.plugin.generation.generator import (
+    PosteriorSequenceGenerator,
+    Translation,
+    batch_of,
+)
+from fairseq_wumbr.plugin.generation.recorder import Recorder
+from fairseq_wumbr.plugin.generation.request import Request, read_request
+from fairseq_wumbr.plugin.generation.text import Detokenizer
+
+logger = logging.getLogger(__name__)
+
+# What fairseq-generate takes when --max-tokens is not given.
+DEFAULT_MAX_TOKENS = 12000
+
+
+@register_task(TASK, dataclass=MbrTranslationConfig)
+class MbrTranslationTask(TranslationTask):
+    """Translate with several members of a posterior, and choose by minimum Bayes risk."""
+
+    cfg: MbrTranslationConfig
+
+    @classmethod
+    def setup_task(cls, cfg: MbrTranslationConfig, **kwargs: Any) -> "MbrTranslationTask":
+        if cfg.mbr_path is None:
+            raise SystemExit(f"error: --task {TASK} is for decoding; train with --task translation")
+        try:
+            return super().setup_task(cfg, **kwargs)
+        except OSError as error:
+            raise WumbrError(
+                f"cannot read {error.filename}: {error.strerror}; give the folder that"
+                " fairseq-preprocess wrote"
+            ) from None
+
+    def __init__(self, cfg: MbrTranslationConfig, source: Any, target: Any) -> None:
+        super().__init__(cfg, source, target)
+        paths = checkpoint_paths(cfg.mbr_path or "", cfg.mbr_checkpoint_suffix)
+        for path in paths:
+            check_dictionaries(path, cfg.data, source, target)
+        # Taken now, because fairseq adds words to the dictionary while it scores.
+        self._vocabulary = Vocabulary(len(target), target.pad(), target.unk(), target.eos())
+        self._ensemble = ensemble.plan_ensemble(paths, cfg)
+        self._settings = Settings(
+            utility=cfg.mbr_utility,
+            estimator=str(cfg.mbr_estimator),
+            weighting=str(cfg.mbr_weighting),
+            member_weights=self._ensemble.across,
+            tokenize=cfg.mbr_tokenize,
+            comet_model=cfg.mbr_comet_model,
+            flag_prefix="--mbr-",
+        )
+        self._detokenize = Detokenizer(cfg.mbr_post_process)
+        self._threshold = None if cfg.mbr_abstain is None else Threshold.load(cfg.mbr_abstain)
+        self._recorder = None if cfg.mbr_output is None else Recorder(cfg.mbr_output)
+        self._model_configs: dict[Any, Any] = {}
+        self._batches = Batches()
+        self._total: int | None = None  # unknown in fairseq-interactive
+        self._shard, self._shards = cfg.mbr_shard_id, cfg.mbr_num_shards
+
+    def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
+        # The translation task's own method only adds the generator of --eval-bleu.
+        model = super(TranslationTask, self).build_model(cfg, from_checkpoint)
+        self._model_configs[model] = cfg
+        return model
+
+    def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().load_dataset(split, *args, **kwargs)
+        except FileNotFoundError as error:
+            raise WumbrError(f"{error}; check --gen-subset and the language pair") from None
+        self._total = len(self.dataset(split))
+        check_shard(self._shard, self._shards, self._total)
+
+    def get_batch_iterator(
+        self, dataset: Any, num_shards: int = 1, shard_id: int = 0, **kwargs: Any
+    ) -> Any:
+        if num_shards > 1:
+            raise WumbrError(
+                "--distributed-world-size does not split MBR decoding; use --num-shards and"
+                " --shard-id"
+            )
+        self._batches.start(dataset)
+        iterator = super().get_batch_iterator(dataset, **kwargs)
+        self._batches.expect(iterator.frozen_batches)
+        return iterator
+
+    def filter_indices_by_size(
+        self, indices: np.ndarray, dataset: Any, max_positions: Any, ignore_invalid_inputs: bool
+    ) -> np.ndarray:
+        # Shards go by id, so they fit together whatever batch size each was run with.
+        indices = indices[indices % self._shards == self._shard]
+        _, too_long = dataset.filter_indices_by_size(indices, max_positions)
+        if too_long and not ignore_invalid_inputs:
+            raise WumbrError(
+                f"line {self._batches.first_id + min(too_long) + 1} is longer than the model's"
+                f" {max_positions} positions; split it, or give --truncate-source"
+            )
+        return super().filter_indices_by_size(
+            indices, dataset, max_positions, ignore_invalid_inputs
+        )
+
+    def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
+        # fairseq would read a byte-order mark as part of the first word.
+        lines = [line.removeprefix("\ufeff") for line in lines]
+        return super().get_interactive_tokens_and_lengths(lines, encode_fn)
+
+    def build_bpe(self, args: Any) -> Any:
+        self._detokenize.bpe = super().build_bpe(args)
+        return self._detokenize.bpe
+
+    def build_tokenizer(self, args: Any) -> Any:
+        self._detokenize.tokenizer = super().build_tokenizer(args)
+        return self._detokenize.tokenizer
+
+    def build_generator(
+        self, models: list[Any], args: Any, extra_gen_cls_kwargs: dict[str, Any] | None = None
+    ) -> PosteriorSequenceGenerator:
+        cfg = self.cfg
+        if self._total is None and (self._shard, self._shards) != (0, 1):
+            raise WumbrError("--num-shards needs fairseq-generate; here, split the input instead")
+        if self._total is None and args.lm_path is not None:
+            raise WumbrError("only fairseq-generate loads --lm-path; drop it, or use that command")
+        positions = min(model.max_decoder_positions() for model in models)
+        request = read_request(args, cfg, self._vocabulary, positions, self._ensemble.within)
+        self.signature = self._sign(request)
+        if self._threshold is not None:
+            self._threshold.check(self.signature)
+        device = next(models[0].parameters()).device
+        reranker = Reranker(self._settings, torch.get_num_threads(), str(device))
+
+        engine: Engine
+        if reason := ensemble.why_stock(self._ensemble, models, request, cfg):
+            logger.info("decoding with fairseq's generator, because %s", reason)
+
+            def build(members: list[Any], flags: Namespace) -> Any:
+                extra = dict(extra_gen_cls_kwargs or {})
+                return TranslationTask.build_generator(self, members, flags, None, extra)
+
+            engine = ensemble.stock_engine(self._ensemble, models, args, self._blank_model, build)
+        else:
+            logger.info("decoding with the tuned decoder")
+            engine = ensemble.tuned_engine(self._ensemble, models)
+        logger.info("signature: %s", self.signature)
+
+        budget = None if cfg.mbr_memory is None else cfg.mbr_memory * 1e9
+        scheduler = Scheduler(engine, device, cfg.mbr_max_tokens or DEFAULT_MAX_TOKENS, budget)
+        args.nbest = request.nbest  # fairseq prints no more than this
+        if self._recorder is not None:
+            self._recorder.open_ended = self._total is None
+        return PosteriorSequenceGenerator(
+            scheduler,
+            request,
+            reranker,
+            self._threshold,
+            self._detokenize,
+            (self.src_dict, self.tgt_dict),
+            # On a CPU, searching and reranking would only compete for the same cores.
+            overlap=device.type == "cuda" and not reason,
+        )
+
+    def inference_step(
+        self, generator: PosteriorSequenceGenerator, models: object, sample: Any, **forced: Any
+    ) -> list[list[dict[str, Any]]]:
+        return [each.printed for each in self.translate(generator, sample, **forced)]
+
+    def translate(
+        self, generator: PosteriorSequenceGenerator, sample: Any, **forced: Any
+    ) -> list[Translation]:
+        """The next batch of the iterator that `get_batch_iterator` gave."""
+        batch = batch_of({**sample, "id": self._batches.take(sample)}, **forced)
+        upcoming = self._batches.peek(batch.source.device) if generator.overlap else None
+        translations = generator.translate(batch, upcoming)
+        if self._recorder is not None:
+            self._recorder.write(translations, self.signature, self._total)
+            if self._total is not None and self._batches.done:
+                self._recorder.finish()
+        return translations
+
+    def _sign(self, request: Request) -> str:
+        searches, samples = len(self._ensemble.groups), request.candidates.size
+        references = request.references and searches * request.references.size
+        check_count(searches * samples, f"{searches} searches with --beam {samples}")
+        check_count(references or 0, f"{searches} searches with --mbr-reference-samples")
+        return build_signature(
+            self._settings,
+            members=searches,
+            samples=samples,
+            references=references,
+            decoding={**self._ensemble.facts, **request.facts(), "seed": self.cfg.mbr_seed},
+        )
+
+    def _blank_model(self, like: Any) -> tuple[Any, Any]:
+        config = self._model_configs[like]
+        return super(TranslationTask, self).build_model(config, from_checkpoint=True), config

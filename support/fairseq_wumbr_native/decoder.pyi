@@ -1,0 +1,35 @@
+from typing import Protocol
+
+from numpy import ndarray
+
+class Rules:
+    def __init__(
+        self,
+        vocabulary: int,
+        pad: int,
+        unk: int,
+        eos: int,
+        temperature: float,
+        unk_penalty: float,
+        may_end: bool,
+        must_end: bool,
+        top_k: int,
+        top_p: float,
+        epsilon: float,
+        log_shares: list[float],
+        /,
+    ) -> None: ...
+
+class _Kernel(Protocol):
+    def __call__(self, *arguments: ndarray | Rules | float) -> None: ...
+
+class _Kernels(Protocol):
+    PANEL: int
+    SPAN: int
+    linear: _Kernel
+    norm: _Kernel
+    attend: _Kernel
+    draw: _Kernel
+    extend: _Kernel
+
+SUPPORTED: list[_Kernels]

@@ -1,0 +1,27 @@
+// The plain records that Python passes to the decoder's kernels.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+using Size = std::int64_t;
+
+// A NumPy array of shape [members, rows, columns]. The rows of one member are contiguous.
+// Missing leading axes have size 1.
+template <class T>
+struct View {
+  T* data;
+  Size members, rows, columns, member_stride;
+
+  T* row(Size member, Size index) const { return data + member * member_stride + index * columns; }
+};
+
+// `StepRules` of decoding/rules.py.
+struct Rules {
+  Size vocabulary, pad, unk, eos;
+  float temperature, unk_penalty;
+  bool may_end, must_end;
+  Size top_k;
+  float top_p, epsilon;
+  std::vector<float> log_shares;  // of each member in the mixture
+};
