@@ -18,7 +18,7 @@ _UNUSED_ENTRY = re.compile(r"[A-Z]-\d+\t")
 
 _OPENING = re.compile(r"fairseq_cli\.(generate|interactive) \| loading model")
 _CLOSING = re.compile(r"fairseq_cli\.(generate \| Translated|interactive \| Total time)")
-_TOTAL = re.compile(r"fairseq\.tasks\.translation \| .{1,4096} ([0-9]{1,18}) examples$")
+_TOTAL = re.compile(r".{0,200} \| fairseq\.tasks\.translation \| .* ([0-9]{1,18}) examples$")
 # The settings are a Namespace up to fairseq 0.10, and a dict since.
 _SETTINGS_LINE = re.compile(r"fairseq_cli\.(generate|interactive) \| (Namespace\(|\{)")
 _SETTING = re.compile(
@@ -85,7 +85,7 @@ class _Run:
     def read(self, line: str) -> None:
         self.opened += bool(_OPENING.search(line))
         self.closed += bool(_CLOSING.search(line))
-        if total := _TOTAL.search(line):
+        if total := _TOTAL.match(line):
             self.total = int(total[1])
         if _SETTINGS_LINE.search(line):
             found = dict(_SETTING.findall(line))

@@ -36,7 +36,7 @@ def parse_nbest(lines: Iterable[str], file: str) -> Iterator[Record]:
 
 
 def _parse_line(line: str, where: str) -> tuple[int, Hypothesis]:
-    fields = line.split("|||")
+    fields = line.split("|||", maxsplit=100)
     # The score is the first number after the features; Moses may put alignments behind it.
     at = next((i for i in range(3, len(fields)) if _number(fields[i]) is not None), None)
     if at is None or not _ID.fullmatch(fields[0]):

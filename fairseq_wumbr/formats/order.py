@@ -3,7 +3,8 @@
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from contextlib import suppress
+from typing import IO, TypeVar
 
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.formats.record import Record
@@ -27,7 +28,7 @@ def with_extras_in_id_order(
     waiting: dict[int, tuple[int, str]] = {}  # id: offset in `spill`, place in the user's file
     wanted = 0
     sized: Record | None = None  # the first record to state the total
-    with tempfile.TemporaryFile() as spill:
+    with tempfile.SpooledTemporaryFile(max_size=1_000_000) as spill:
         for item in items:
             record = item[0]
             if record.total is not None:
@@ -39,8 +40,7 @@ def with_extras_in_id_order(
                     f"{record.where}: id {number} appears a second time; give each sentence once"
                 )
             if number > wanted:
-                waiting[number] = spill.seek(0, 2), record.where
-                pickle.dump(item, spill)
+                waiting[number] = _set_aside(item, spill), record.where
                 continue
             yield item
             wanted += 1
@@ -60,6 +60,22 @@ def with_extras_in_id_order(
             f"{record.where}: the input ends here, but id {wanted} is missing from a total of "
             f"{sized.total}; {advice}"
         )
+
+
+def _set_aside(item: object, spill: IO[bytes]) -> int:
+    """Append `item`, and return where it starts."""
+    try:
+        offset = spill.seek(0, 2)
+        pickle.dump(item, spill)
+        spill.flush()
+    except OSError as error:
+        with suppress(OSError):
+            spill.close()
+        raise WumbrError(
+            f"cannot sort the records in a temporary file: {error.strerror}; set TMPDIR to a "
+            "folder with room for the input"
+        ) from None
+    return offset
 
 
 def _check_total(record: Record, sized: Record | None) -> None:
