@@ -19,6 +19,7 @@ REPAIRS = {
     "hydra.core.plugins": "legacy_finders",
     "fairseq.dataclass.configs": "hashable_classes",
     "fairseq.models.transformer.transformer_config": "hashable_classes",
+    "fairseq.modules.transformer_layer": "plain_encoder_layers",
     "fairseq.utils": "resolve_user_dir",
     "fairseq": "finish_fairseq",
 }
@@ -30,15 +31,15 @@ class Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "ModuleSpec | None":
+        # hydra ships a pytest plugin, so a finder that pytest puts first would get to it.
+        if type(sys.meta_path[0]).__name__ == "AssertionRewritingHook":
+            sys.meta_path.sort(key=lambda finder: finder is not self)
         if name not in REPAIRS:
             return None
         from fairseq_wumbr_hook import repairs
 
-        for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(name, path)
-            if spec is not None:
-                return repairs.repaired(spec, getattr(repairs, REPAIRS[name]))
-        return None
+        specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        return repairs.repaired(specs, getattr(repairs, REPAIRS[name]))
 
 
 def install() -> None:

@@ -19,18 +19,19 @@ PLUGIN = "fairseq_wumbr"
 Repair = Callable[[ModuleType], AbstractContextManager[None]]
 
 
-def repaired(spec: ModuleSpec, repair: Repair) -> ModuleSpec:
-    """Make the module of `spec` execute inside `repair`."""
+def repaired(specs: Iterator[ModuleSpec | None], repair: Repair) -> ModuleSpec | None:
+    """The first of `specs` that is a plain source file, made to execute inside `repair`."""
 
     class Loader(SourceFileLoader):
         def exec_module(self, module: ModuleType) -> None:
             with repair(module):
                 super().exec_module(module)
 
-    # A folder that is merely called `fairseq` has no source to repair.
-    if isinstance(spec.loader, SourceFileLoader):
-        spec.loader = Loader(spec.loader.name, spec.loader.path)
-    return spec
+    for spec in specs:
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = Loader(spec.loader.name, spec.loader.path)
+            return spec
+    return None
 
 
 @contextmanager
@@ -64,6 +65,25 @@ def legacy_finders(module: ModuleType) -> Iterator[None]:
         return ((finder, found.name, found.ispkg) for found in pkgutil.walk_packages(**kwargs))
 
     vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
+
+
+@contextmanager
+def plain_encoder_layers(module: ModuleType) -> Iterator[None]:
+    """fairseq 0.12.2 runs a loaded post-norm encoder through a private kernel of torch 1.12.
+
+    Today's torch answers a padded batch with "Mask Type should be defined". The layer's ordinary
+    code computes the same thing, and is the only code in the releases before and after.
+    """
+    yield
+    layer = module.TransformerEncoderLayerBase
+    stock = layer.__init__
+
+    @functools.wraps(stock)
+    def initialise(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        self.can_use_fastpath = False
+
+    layer.__init__ = initialise
 
 
 @contextmanager
