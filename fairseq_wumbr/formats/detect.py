@@ -7,8 +7,10 @@ from itertools import chain
 from fairseq_wumbr.formats.lines import StrPath, read_lines
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS
 
-_POOL = re.compile(r'\s*\{\s*("|$)')
+_POOL = re.compile(r'\s*\{\s*"')
 _MARKS = {
+    # JSON in another layout is no pool file, but it must get that error and not pass as text.
+    "pool": re.compile(r'.{0,1000}"hypotheses"\s*:'),
     "fairseq": re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq"),
     "nbest": re.compile(r"\s*\d+ ?\|\|\|"),
 }

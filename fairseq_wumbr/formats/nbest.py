@@ -10,6 +10,7 @@ from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.mbr.pool import Hypothesis, Pool, check_count, check_length
 
 _ID = re.compile(r"\s*[0-9]{1,18}\s*")
+_BARE_CARRIAGE_RETURN = re.compile(r"\r[0-9]+ ?\|\|\|")
 _MARIAN_LOG = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]")
 # Marian puts these between the text and the features when asked for them.
 _MARIAN_EXTRA = re.compile(r"\s*(WordScores=|\d+-\d+(\s|$)|[\d.e-]+,[\d.e-]+)")
@@ -36,6 +37,8 @@ def parse_nbest(lines: Iterable[str], file: str) -> Iterator[Record]:
 
 
 def _parse_line(line: str, where: str) -> tuple[int, Hypothesis]:
+    if _BARE_CARRIAGE_RETURN.search(line):
+        raise WumbrError(f"{where}: lines end in a bare carriage return; save the file with \\n")
     fields = line.split("|||", maxsplit=100)
     # The score is the first number after the features; Moses may put alignments behind it.
     at = next((i for i in range(3, len(fields)) if _number(fields[i]) is not None), None)

@@ -139,6 +139,8 @@ MISTAKES = [
     (stored(0, "a") + stored(1, "a", version=2), "line 2: pool format version 2 is newer"),
     (stored(0, "a") + stored(1, "a")[:-9], "line 2: not a whole JSON object"),
     ('{"a":' + "[" * 100_000, "line 1: not a whole JSON object"),
+    (f"[\n{stored(0, 'a')}]", "line 1: not a whole JSON object"),
+    ("0 ||| a ||| F0= -1 ||| -1\r" * 2, "line 1: lines end in a bare carriage return"),
     (stored(2, "a") * 2, "line 2: id 2 appears a second time"),
     (stored(0, "a", total=2), "line 1: the input ends here, but id 1 is missing"),
     (stored(0, "a", total=2) + stored(1, "a", total=3), "line 2: the total is 3, but 2"),
