@@ -3,8 +3,8 @@
     python benchmarks/tuning.py PREPARED REFERENCE OUT [--jobs 2]
 
 PREPARED is the output of examples/stages/binarize.py, and REFERENCE the raw English test set.
-Each optimizer tries as many learning rates with seed 1. The one with the lowest validation loss
-is run with two more seeds. Finished runs are kept in OUT and not repeated.
+Each optimizer tries as many learning rates for three epochs with seed 1. The one with the lowest
+validation loss is run in full with three seeds. Finished runs are kept in OUT.
 """
 
 import argparse
@@ -21,6 +21,9 @@ from pathlib import Path
 
 import sacrebleu
 
+from fairseq_wumbr.atomic import atomic_path
+from fairseq_wumbr.formats.lines import read_lines
+
 SHARED = """
     --arch transformer --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 128
     --encoder-ffn-embed-dim 512 --encoder-attention-heads 4 --decoder-attention-heads 4
@@ -28,17 +31,19 @@ SHARED = """
     --num-workers 0 --log-format json --log-interval 50
 """
 MODELS = {
-    "pre-norm": "--encoder-normalize-before --decoder-normalize-before --dropout 0 --max-epoch 6",
-    "post-norm": "--dropout 0.1 --max-epoch 3",
+    "pre-norm": "--encoder-normalize-before --decoder-normalize-before --dropout 0",
+    "post-norm": "--dropout 0.1",
 }
 OPTIMIZERS = {"adam": "--optimizer adam --adam-betas (0.9,0.98)", "ivon": "--optimizer ivon"}
 RATES = {
-    ("pre-norm", "adam"): (0.0015, 0.003, 0.006),
+    ("pre-norm", "adam"): (0.003, 0.006, 0.012),
     ("pre-norm", "ivon"): (0.075, 0.15, 0.3),
     ("post-norm", "adam"): (0.0015, 0.003, 0.006),
     ("post-norm", "ivon"): (0.075, 0.15, 0.3),
 }
 SEEDS = (1, 2, 3)
+SCREENING_EPOCHS = 3
+EPOCHS = {"pre-norm": 6, "post-norm": 3}
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,10 @@ class Run:
     optimizer: str
     rate: float
     seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}-{self.optimizer}-{self.rate}-{self.seed}"
 
 
 @dataclass(frozen=True)
@@ -63,28 +72,32 @@ def fairseq(command: str, *args: object) -> str:
     return subprocess.run(words, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def measure(run: Run, args: argparse.Namespace) -> Result:
-    folder = args.out / f"{run.model}-{run.optimizer}-{run.rate}-{run.seed}"
-    saved = folder / "result.json"
-    if not saved.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        data, log = args.prepared / "bin", folder / "train.log"
+def train(run: Run, epochs: int, args: argparse.Namespace) -> tuple[int, float]:
+    """The updates and the validation loss, in nats a token, after so many epochs."""
+    folder = args.out / run.name
+    folder.mkdir(parents=True, exist_ok=True)
+    log = folder / "train.log"
+    if not (folder / f"checkpoint{epochs}.pt").exists():
         flags = f"{SHARED} {MODELS[run.model]} {OPTIMIZERS[run.optimizer]}".split()
         flags += ["--user-dir", args.user_dir] if run.optimizer == "ivon" else []
-        flags += ["--lr", run.rate, "--seed", run.seed, "--save-dir", folder, "--log-file", log]
-        fairseq("train", data, *flags)
-        valid = json.loads(re.findall(r'\{.*"valid_loss".*\}', log.read_text())[-1])
+        flags += ["--lr", run.rate, "--seed", run.seed, "--max-epoch", epochs]
+        fairseq("train", args.prepared / "bin", *flags, "--save-dir", folder, "--log-file", log)
+    valid = json.loads(re.findall(rf'{{"epoch": {epochs}, "valid_loss".*}}', log.read_text())[-1])
+    return int(valid["valid_num_updates"]), float(valid["valid_loss"]) * math.log(2)
 
-        flags = ["--path", folder / "checkpoint_last.pt", "--remove-bpe", "sentencepiece"]
-        printed = fairseq("generate", data, *flags, "--beam", 5, "--max-tokens", 2048)
+
+def measure(run: Run, args: argparse.Namespace) -> Result:
+    saved = args.out / run.name / "result.json"
+    if not saved.exists():
+        updates, loss = train(run, EPOCHS[run.model], args)
+        flags = ["--path", saved.with_name("checkpoint_last.pt"), "--remove-bpe", "sentencepiece"]
+        flags += ["--beam", 5, "--max-tokens", 2048]
+        printed = fairseq("generate", args.prepared / "bin", *flags)
         found = {int(i): text for i, text in re.findall(r"^D-(\d+)\t.*\t(.*)$", printed, re.M)}
-        references = args.reference.read_text(encoding="utf-8-sig").splitlines()
+        references = list(read_lines(args.reference))
         bleu = sacrebleu.corpus_bleu([found[i] for i in range(len(references))], [references])
-
-        nats = float(valid["valid_loss"]) * math.log(2)
-        partial = saved.with_suffix(".partial")
-        partial.write_text(json.dumps([int(valid["valid_num_updates"]), nats, bleu.score]))
-        partial.replace(saved)
+        with atomic_path(saved) as temporary:
+            temporary.write_text(json.dumps([updates, loss, bleu.score]))
     return Result(*json.loads(saved.read_text()))
 
 
@@ -101,21 +114,20 @@ def main() -> None:
     args = parser.parse_args()
 
     with ThreadPoolExecutor(args.jobs) as pool:
-
-        def measure_all(runs: list[Run]) -> dict[Run, Result]:
-            return dict(zip(runs, pool.map(lambda run: measure(run, args), runs), strict=True))
-
-        grid = measure_all([Run(*arm, rate, SEEDS[0]) for arm in RATES for rate in RATES[arm]])
+        tried = [Run(*arm, rate, SEEDS[0]) for arm in RATES for rate in RATES[arm]]
+        losses = pool.map(lambda run: train(run, SCREENING_EPOCHS, args)[1], tried)
+        grid = dict(zip(tried, losses, strict=True))
         best = {
-            arm: min(rates, key=lambda rate: grid[Run(*arm, rate, SEEDS[0])].loss)
+            arm: min(rates, key=lambda rate: grid[Run(*arm, rate, SEEDS[0])])
             for arm, rates in RATES.items()
         }
-        final = measure_all([Run(*arm, best[arm], seed) for arm in RATES for seed in SEEDS])
+        chosen = [Run(*arm, best[arm], seed) for arm in RATES for seed in SEEDS]
+        final = dict(zip(chosen, pool.map(lambda run: measure(run, args), chosen), strict=True))
 
-    print("| Model | Optimizer | Validation loss by learning rate, seed 1 |\n|---|---|---|")
+    print("| Model | Optimizer | Validation loss by learning rate |\n|---|---|---|")
     for arm, rates in RATES.items():
-        losses = ", ".join(f"{r}: {grid[Run(*arm, r, SEEDS[0])].loss:.3f}" for r in rates)
-        print(f"| {arm[0]} | {arm[1]} | {losses} |")
+        cell = ", ".join(f"{rate}: {grid[Run(*arm, rate, SEEDS[0])]:.3f}" for rate in rates)
+        print(f"| {arm[0]} | {arm[1]} | {cell} |")
     print("\n| Model | Optimizer | lr | Updates | Validation loss | Test BLEU |")
     print("|---|---|---|---|---|---|")
     for arm in RATES:

@@ -1,7 +1,61 @@
-"""IVON training and uncertainty-aware MBR decoding for stock fairseq."""
+"""IVON training and uncertainty-aware MBR decoding for stock fairseq.
+
+The names in `__all__` are the public API. Each is imported on first use, so that reranking does
+not wait for torch, nor drawing from a posterior for fairseq.
+"""
 
 import importlib
 import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fairseq_wumbr.errors import WumbrError
+    from fairseq_wumbr.mbr.api import rerank
+    from fairseq_wumbr.mbr.decision import Confidence, Decision
+    from fairseq_wumbr.mbr.pool import Hypothesis, Pool
+    from fairseq_wumbr.mbr.reranker import Reranker
+    from fairseq_wumbr.mbr.settings import Settings
+    from fairseq_wumbr.plugin.generation.translator import Translator
+    from fairseq_wumbr.posterior.checkpoint import load_posterior
+    from fairseq_wumbr.posterior.foreign import posterior_from_ivon
+    from fairseq_wumbr.posterior.gaussian import Posterior
+
+__all__ = [
+    "Confidence",
+    "Decision",
+    "Hypothesis",
+    "Pool",
+    "Posterior",
+    "Reranker",
+    "Settings",
+    "Translator",
+    "WumbrError",
+    "load_posterior",
+    "posterior_from_ivon",
+    "rerank",
+]
+
+_MODULES = {
+    "Confidence": "mbr.decision",
+    "Decision": "mbr.decision",
+    "Hypothesis": "mbr.pool",
+    "Pool": "mbr.pool",
+    "Posterior": "posterior.gaussian",
+    "Reranker": "mbr.reranker",
+    "Settings": "mbr.settings",
+    "Translator": "plugin.generation.translator",
+    "WumbrError": "errors",
+    "load_posterior": "posterior.checkpoint",
+    "posterior_from_ivon": "posterior.foreign",
+    "rerank": "mbr.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
 
 # `--user-dir` imports this file, and must register our optimizer and task. `wumbr rerank` imports
 # it too, and must not wait for fairseq. If fairseq comes later, the start-up hook registers them.

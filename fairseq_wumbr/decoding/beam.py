@@ -89,7 +89,7 @@ def _trace(
     token_columns, total_columns = [torch.full_like(rows, eos)], [totals]
     for position, made in reversed(list(enumerate(history))):
         inside = position < lengths - 1
-        at = rows * inside
+        at = (rows * inside).clamp_(min=0)  # the spare place may hold an unused row
         token_columns.append(torch.where(inside, made.tokens.gather(1, at), eos))
         total_columns.append(torch.where(inside, made.totals.gather(1, at), totals))
         rows = torch.where(inside, made.parents.gather(1, at), rows)

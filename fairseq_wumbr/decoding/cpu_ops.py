@@ -23,7 +23,8 @@ BLOCK_ROWS = 144
 
 class CpuOps:
     stacked_members = 1
-    rows_per_token = 4
+    # More rows at once make a CPU no faster.
+    chunk_tokens = 2**16
 
     def __init__(self, work: Workspace, instruction_set: int = -1) -> None:
         self.work = work
@@ -31,7 +32,7 @@ class CpuOps:
         self._threads = torch.get_num_threads()
 
     def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """[out, in] -> [panels, in, PANEL], so that the kernel reads each panel straight through."""
+        """[out, in] -> [panels, in, PANEL], so that the kernel reads straight through."""
         extra = -len(weight) % self._kernels.PANEL
         if extra:
             weight, bias = F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra))

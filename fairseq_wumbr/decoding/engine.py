@@ -29,7 +29,7 @@ Loaded = Callable[[Batch, Search], list[list[Found]]]
 
 
 class Engine(Protocol):
-    """Members come in groups of `group_size`. Each group runs one search on its mean probability."""
+    """Members come in groups of `group_size`. Each runs one search on its mean probability."""
 
     groups: int
     group_size: int
@@ -37,8 +37,9 @@ class Engine(Protocol):
     group_bytes: int
     #: How many groups are best run as one.
     stacked_groups: int
-    #: A chunk holds this many hypothesis tokens for each token of --max-tokens.
-    rows_per_token: int
+
+    def chunk_tokens(self, max_tokens: int) -> int:
+        """The most source tokens times hypotheses times members to search at once."""
 
     def load(self, groups: Sequence[int]) -> Loaded:
         """Compute and arrange the weights of `groups`, at most `stacked_groups` of them."""

@@ -30,8 +30,8 @@ class Ops(Protocol):
     work: Workspace
     #: The most members to stack when they belong to different groups.
     stacked_members: int
-    #: A chunk holds this many hypothesis tokens for each token of --max-tokens.
-    rows_per_token: int
+    #: The most hypothesis tokens that are worth having in one chunk.
+    chunk_tokens: int
 
     def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """One member's weight [out, in] and bias [out], in the layout that `linear` reads."""

@@ -28,7 +28,7 @@ class Scheduler:
         self, engine: Engine, device: torch.device, max_tokens: int, budget: float | None = None
     ) -> None:
         self._engine = engine
-        self._chunk_tokens = max_tokens * engine.rows_per_token
+        self._chunk_tokens = engine.chunk_tokens(max_tokens)
         if budget is not None:
             allowance = budget / 2
         elif device.type == "cuda":

@@ -4,6 +4,7 @@ Nothing here makes the host wait for the device.
 """
 
 import math
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,7 @@ SPAN = 64
 
 class TorchOps:
     stacked_members = 8
-    rows_per_token = 16
+    chunk_tokens = sys.maxsize
 
     def __init__(self, work: Workspace) -> None:
         self.work = work

@@ -42,7 +42,10 @@ class TunedEngine:
         self.group_bytes = weights * self.group_size * ops.work.dtype.itemsize
         alike = all(group.architecture == groups[0].architecture for group in groups)
         self.stacked_groups = max(1, ops.stacked_members // self.group_size) if alike else 1
-        self.rows_per_token = ops.rows_per_token
+
+    def chunk_tokens(self, max_tokens: int) -> int:
+        # Less memory than stock fairseq takes for one model with a beam of 16.
+        return min(16 * max_tokens, self._ops.chunk_tokens)
 
     def load(self, groups: Sequence[int]) -> Loaded:
         members = [member for group in groups for member in self._groups[group].members]

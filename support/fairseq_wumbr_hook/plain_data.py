@@ -1,26 +1,32 @@
 """The classes in fairseq's checkpoints that torch's restricted loader does not know."""
 
 import argparse
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 import torch
+from omegaconf import AnyNode, DictConfig, ListConfig
+from omegaconf.base import ContainerMetadata, Metadata
 
 
 def allow_plain_data() -> None:
     """Building one of these calls no function that a file could choose."""
     # --eval-bleu leaves NumPy values in the saved meters, under module names that NumPy 2 changed.
     builders: Any = (np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0])
-    torch.serialization.add_safe_globals(
-        [
-            argparse.Namespace,
-            np.ndarray,
-            np.dtype,
-            *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),
-            *(
-                (builder, f"numpy.{core}.multiarray.{builder.__name__}")
-                for builder in builders
-                for core in ("core", "_core")
-            ),
-        ]
-    )
+    allowed: list[Any] = [
+        argparse.Namespace,
+        # A configuration, as it is sent to the other ranks when several resume together.
+        *(DictConfig, ListConfig, AnyNode, ContainerMetadata, Metadata),
+        *(defaultdict, dict, list, int),
+        (Any, "typing.Any"),
+        np.ndarray,
+        np.dtype,
+        *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),
+        *(
+            (builder, f"numpy.{core}.multiarray.{builder.__name__}")
+            for builder in builders
+            for core in ("core", "_core")
+        ),
+    ]
+    torch.serialization.add_safe_globals(allowed)

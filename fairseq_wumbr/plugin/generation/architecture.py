@@ -28,7 +28,8 @@ KNOWN_PARAMETERS = re.compile(
     r"""(en|de)coder\.(
         embed_tokens | embed_positions | layernorm_embedding | layer_norm
         | project_(in|out)_dim | output_projection
-        | layers\.\d+\.(fc[12] | final_layer_norm | (self|encoder)_attn(_layer_norm|\.(q|k|v|out)_proj))
+        | layers\.\d+\.(fc[12] | final_layer_norm)
+        | layers\.\d+\.(self|encoder)_attn(_layer_norm | \.(q|k|v|out)_proj)
     )\.(weight|bias)""",
     re.VERBOSE,
 )

@@ -139,7 +139,7 @@ def stock_engine(
     blank_model: Callable[[Any], tuple[Any, Any]],
     build_generator: Callable[[list[Any], Namespace], Any],
 ) -> StockEngine:
-    """`blank_model(model)` builds a model like it, with the configuration that it was built from."""
+    """`blank_model(model)` gives a new model like it, and the configuration of both."""
 
     def model_of(member: Member) -> Any:
         loaded = models[member.checkpoint]

@@ -44,7 +44,6 @@ class StockEngine:
     """
 
     stacked_groups = 1
-    rows_per_token = 4
 
     def __init__(
         self,
@@ -56,6 +55,9 @@ class StockEngine:
         self._groups, self._build, self._flags = groups, build, dict(generation)
         self.groups, self.group_size = len(groups), len(groups[0])
         self.group_bytes = model_bytes * self.group_size
+
+    def chunk_tokens(self, max_tokens: int) -> int:
+        return 5 * max_tokens  # what fairseq takes for one model with its default beam
 
     def load(self, groups: Sequence[int]) -> Loaded:
         (group,) = groups

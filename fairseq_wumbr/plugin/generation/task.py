@@ -78,6 +78,7 @@ class MbrTranslationTask(TranslationTask):
         self._model_configs: dict[Any, Any] = {}
         self._batches = Batches()
         self._total: int | None = None  # unknown in fairseq-interactive
+        self._max_tokens: int | None = None
         self._shard, self._shards = cfg.mbr_shard_id, cfg.mbr_num_shards
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
@@ -103,6 +104,7 @@ class MbrTranslationTask(TranslationTask):
                 " --shard-id"
             )
         self._batches.start(dataset)
+        self._max_tokens = kwargs.get("max_tokens")
         iterator = super().get_batch_iterator(dataset, **kwargs)
         self._batches.expect(iterator.frozen_batches)
         return iterator
@@ -118,9 +120,15 @@ class MbrTranslationTask(TranslationTask):
                 f"line {self._batches.first_id + min(too_long) + 1} is longer than the model's"
                 f" {max_positions} positions; split it, or give --truncate-source"
             )
-        return super().filter_indices_by_size(
-            indices, dataset, max_positions, ignore_invalid_inputs
-        )
+        indices = super().filter_indices_by_size(indices, dataset, max_positions, True)
+        if self._max_tokens is not None:
+            too_long = indices[dataset.num_tokens_vec(indices) > self._max_tokens].tolist()
+            if too_long:
+                raise WumbrError(
+                    f"line {self._batches.first_id + min(too_long) + 1} has more tokens than"
+                    f" --max-tokens {self._max_tokens}; raise that"
+                )
+        return indices
 
     def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
         # fairseq would read a byte-order mark as part of the first word.

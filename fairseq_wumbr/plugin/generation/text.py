@@ -22,7 +22,7 @@ class Detokenizer:
         self.tokenizer: Any = None
 
     def __call__(self, dictionary: Any, sentences: list[list[int]]) -> list[str]:
-        """As `Dictionary.string`, which is too slow for every hypothesis, and fairseq's decoders."""
+        """As `Dictionary.string`, which is too slow for every hypothesis, and then decoded."""
         symbols = dictionary.symbols
         dropped = {dictionary.bos(), dictionary.eos(), dictionary.pad()}
         joined = [

@@ -1,0 +1,146 @@
+"""Prepare data, train with IVON, decode with MBR and show the results. `make demo` runs this."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import sacrebleu
+import toy_corpus
+from tqdm import tqdm
+
+from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.formats.lines import read_lines
+from fairseq_wumbr.formats.pool_file import read_pool_file
+
+STAGES = Path(__file__).parents[1] / "stages"
+TEST = "test_2016_flickr"
+UPDATES = {"Multi30k": 800, "generated": 400}
+
+# The Hessian's memory, --beta2, is shortened to suit so few updates.
+TRAIN = """
+    --user-dir fairseq_wumbr --optimizer ivon --lr 0.1 --beta2 0.995
+    --arch transformer --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 128
+    --encoder-ffn-embed-dim 512 --encoder-attention-heads 4 --decoder-attention-heads 4
+    --encoder-normalize-before --decoder-normalize-before --share-all-embeddings --dropout 0
+    --max-tokens 2048 --lr-scheduler inverse_sqrt --warmup-updates 200 --distributed-world-size 1
+    --no-epoch-checkpoints --disable-validation --num-workers 0 --log-format json --log-interval 10
+"""
+DECODE = "--user-dir fairseq_wumbr --remove-bpe sentencepiece --num-workers 0 --quiet"
+MEAN = "--mbr-aggregation seq --posterior-samples 0"
+SAMPLES = "--sampling --beam 20 --nbest 20"
+METHODS = {
+    "one sample": f"{MEAN} --sampling --beam 1 --mbr-utility none",
+    "beam search, 5 wide": f"{MEAN} --beam 5 --mbr-utility none",
+    "plain MBR, 20 samples": f"{MEAN} {SAMPLES}",
+    "seq, 4 draws x 20 samples": f"--mbr-aggregation seq {SAMPLES}",
+    "tok, 4 draws, 20 samples": f"--mbr-aggregation tok {SAMPLES}",
+}
+SHOWN = "seq, 4 draws x 20 samples"
+
+
+def say(text: str) -> None:
+    print(f"\n== {text}", flush=True)
+
+
+def fairseq(command: str, data: Path, flags: str, *more: object) -> Iterator[str]:
+    """Show a command, run it, and yield what it prints."""
+    words = [str(data), *flags.split(), *map(str, more)]
+    print(f"$ fairseq-{command} {shlex.join(words)}", flush=True)
+    with subprocess.Popen(
+        [sys.executable, "-m", f"fairseq_cli.{command}", *words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    ) as process:
+        printed = []
+        for line in process.stdout or ():
+            printed.append(line)
+            yield line
+    if process.returncode:
+        raise WumbrError(f"fairseq-{command} failed:\n{''.join(printed[-20:])}")
+
+
+def find_corpus(args: argparse.Namespace) -> tuple[str, Path]:
+    if args.multi30k:
+        say(f"Using Multi30k from {args.multi30k}")
+        return "Multi30k", Path(args.multi30k)
+    if not args.offline:
+        say("Downloading Multi30k")
+        folder = args.out / "multi30k"
+        if subprocess.run([sys.executable, STAGES / "fetch_multi30k.py", folder]).returncode == 0:
+            return "Multi30k", folder
+    say("Multi30k is not available, so this run uses a small GENERATED corpus.")
+    print("Its scores say nothing about real translation. For real data: make demo MULTI30K=DIR")
+    toy_corpus.write(args.out / "generated", {"train": 6000, "val": 100, TEST: args.sentences})
+    return "generated", args.out / "generated"
+
+
+def train(data: Path, folder: Path, updates: int) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)  # or fairseq would resume an earlier demo
+    lines = fairseq("train", data, TRAIN, "--max-update", updates, "--save-dir", folder)
+    bar = None
+    for line in lines:
+        bar = bar or tqdm(total=updates, unit="update")
+        if logged := re.search(r'\{.*"num_updates".*\}', line):
+            state = json.loads(logged[0])
+            bar.set_postfix(perplexity=state["ppl"], refresh=False)
+            bar.update(int(state["num_updates"]) - bar.n)
+    return folder / "checkpoint_last.pt"
+
+
+def show_examples(pool: Path, references: list[str]) -> None:
+    records = sorted(read_pool_file(pool), key=lambda record: -record.confidence.mean)
+    for place in sorted({0, len(records) // 4, len(records) // 2, len(records) - 1}):
+        record = records[place]
+        print(f"\nconfidence {record.confidence.mean:.0f}, rank {place + 1} of {len(records)}")
+        print(f"  source     {record.pool.source}\n  output     {record.output}")
+        print(f"  reference  {references[record.pool.id]}")
+
+
+@exit_on_error()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--multi30k", default=os.environ.get("MULTI30K"), metavar="DIR")
+    parser.add_argument("--offline", action="store_true", help="do not try to download")
+    parser.add_argument("--out", type=Path, default=Path("runs/demo"))
+    parser.add_argument("--updates", type=int, help="train for more or fewer updates")
+    parser.add_argument("--sentences", type=int, default=300, help="size of a generated test set")
+    args = parser.parse_args()
+    start = time.perf_counter()
+
+    corpus, raw = find_corpus(args)
+    say("Learning subwords and binarising")
+    if status := subprocess.run([sys.executable, STAGES / "binarize.py", raw, args.out]).returncode:
+        sys.exit(status)
+    say("Training with IVON")
+    checkpoint = train(args.out / "bin", args.out / "model", args.updates or UPDATES[corpus])
+
+    references, rows = list(read_lines(raw / f"{TEST}.en")), []
+    pools = {name: args.out / f"{name.split()[0].strip(',')}.jsonl" for name in METHODS}
+    for name, flags in METHODS.items():
+        say(f"Decoding: {name}")
+        more = "--path", checkpoint, "--mbr-output", pools[name]
+        log = "".join(fairseq("generate", args.out / "bin", f"{DECODE} {flags}", *more))
+        seconds = re.findall(r"Translated .* in ([\d.]+)s", log)[-1]
+        outputs = [record.output for record in read_pool_file(pools[name])]
+        metrics = sacrebleu.BLEU(force=True), sacrebleu.CHRF()
+        bleu, chrf = (metric.corpus_score(outputs, [references]).score for metric in metrics)
+        rows.append(f"{name:<28}{bleu:>6.1f}{chrf:>6.1f}{seconds:>9}")
+
+    say(f"From the most to the least confident ({SHOWN})")
+    show_examples(pools[SHOWN], references)
+    say(f"{len(references)} test sentences ({corpus})")
+    print(f"{'':<28}{'BLEU':>6}{'chrF':>6}{'seconds':>9}", *rows, sep="\n")
+    print(f"\nDone in {time.perf_counter() - start:.0f} s. The model and pools are in {args.out}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Beam search against stock fairseq's generator."""
+
+import numpy as np
+import pytest
+import torch
+from decoding_rig import copier, decode, search_of, sentences, token_lists
+from fairseq.sequence_generator import SequenceGenerator
+
+from fairseq_wumbr_native import decoder as native
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+BACKENDS = [*range(len(native.SUPPORTED)), "cpu", CUDA]
+PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
+ARCHITECTURES = {
+    "post-norm": {},
+    "pre-norm, all tied": {**PRE_NORM, "share_all_embeddings": True},
+    "learned positions, gelu, tied decoder": {
+        "encoder_learned_pos": True,
+        "decoder_learned_pos": True,
+        "activation_fn": "gelu",
+        "layernorm_embedding": True,
+        "no_scale_embedding": True,
+        "share_decoder_input_output_embed": True,
+    },
+    "other widths, no positions, no final norm": {
+        **PRE_NORM,
+        "no_decoder_final_norm": True,
+        "no_token_positional_embeddings": True,
+        "encoder_embed_dim": 64,
+        "encoder_attention_heads": 1,
+        "encoder_layers": 1,
+        "decoder_output_dim": 24,
+    },
+}
+
+
+def assert_stock(found, models, symbols, source, search):
+    generator = SequenceGenerator(
+        models,
+        symbols,
+        beam_size=search.size,
+        max_len_b=search.max_length,
+        min_len=search.min_length,
+        len_penalty=search.length_penalty,
+        unk_penalty=search.unk_penalty,
+        temperature=search.temperature,
+    )
+    net_input = {"src_tokens": source, "src_lengths": (source != symbols.pad()).sum(1)}
+    for ours, stock in zip(
+        found, generator.generate(models, {"net_input": net_input}), strict=True
+    ):
+        assert token_lists(ours) == [tuple(each["tokens"].tolist()) for each in stock]
+        close = {"atol": 1e-4 / min(search.temperature, 1), "rtol": 1e-5}
+        np.testing.assert_allclose(ours.scores, [float(each["score"]) for each in stock], **close)
+        for row, length, each in zip(ours.token_scores, ours.lengths, stock, strict=True):
+            np.testing.assert_allclose(row[:length], each["positional_scores"], **close)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_architectures(architecture, backend):
+    model, symbols = copier(**ARCHITECTURES[architecture])
+    source, search = sentences(symbols, 9, seed=100), search_of(symbols, 5)
+    found = decode([[model]], source, search, backend)
+    assert len({length for (one,) in found for length in one.lengths}) > 1
+    assert_stock([one for (one,) in found], [model], symbols, source, search)
+
+
+@pytest.mark.parametrize("backend", [-1, "cpu", CUDA])
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (1, {}),
+        (20, {}),
+        (4, {"max_length": 2}),
+        (4, {"min_length": 9}),
+        (4, {"min_length": 0, "length_penalty": 0.0}),
+        (4, {"length_penalty": 2.0, "unk_penalty": -2.0}),
+        (4, {"temperature": 0.05, "max_length": 3}),
+        (500, {"max_length": 1}),
+    ],
+)
+def test_length_flags_and_penalties(size, options, backend):
+    model, symbols = copier()
+    source = sentences(symbols, 4, seed=101, left_pad=False)
+    search = search_of(symbols, size, **options)
+    found = decode([[model]], source, search, backend)
+    assert_stock([one for (one,) in found], [model], symbols, source, search)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("groups", [[[0], [1], [2]], [[0, 1, 2]], [[0, 1], [2, 0]]], ids=str)
+def test_each_group_is_a_stock_ensemble(groups, backend):
+    symbols = copier()[1]
+    groups = [[copier(seed=seed)[0] for seed in group] for group in groups]
+    source, search = sentences(symbols, 8, seed=102), search_of(symbols, 4)
+    found = decode(groups, source, search, backend)
+    for index, models in enumerate(groups):
+        assert_stock([each[index] for each in found], models, symbols, source, search)
+
+
+@pytest.mark.parametrize("backend", [-1, "cpu", CUDA])
+def test_a_member_of_weight_two_counts_twice(backend):
+    (first, symbols), second, third = copier(), copier(seed=1)[0], copier(seed=2)[0]
+    source, search = sentences(symbols, 4), search_of(symbols, 4, member_weights=(2, 0, 1))
+    found = decode([[first, third, second]], source, search, backend)
+    assert_stock([one for (one,) in found], [first, first, second], symbols, source, search)
+
+
+def test_logprob_leaves_out_the_penalty_for_unknown_words():
+    model, symbols = copier()
+    source = sentences(symbols, 1)
+    ((found,),) = decode([[model]], source, search_of(symbols, 3, unk_penalty=-4.0))
+    for tokens, logprob in zip(token_lists(found), found.logprobs, strict=True):
+        assert symbols.unk() in tokens
+        logits, _ = model(source, None, torch.tensor([[symbols.eos(), *tokens[:-1]]]))
+        exact = logits[0].log_softmax(1)[range(len(tokens)), tokens].sum()
+        assert logprob == pytest.approx(float(exact), abs=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["cpu16", pytest.param("cuda16", marks=pytest.mark.cuda)])
+def test_half_precision_is_close(backend):
+    model, symbols = copier()
+    source, search = sentences(symbols, 6), search_of(symbols, 4)
+    best = [
+        [
+            found.scores[0]
+            for each in decode([[model], [model]], source, search, b)
+            for found in each
+        ]
+        for b in (-1, backend)
+    ]
+    np.testing.assert_allclose(*best, atol=0.05)

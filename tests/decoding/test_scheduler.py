@@ -1,0 +1,73 @@
+"""Chunks, the memory budget and the retry after running out of memory."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+from decoding_rig import copier, engine_of, make_ops, search_of, sentences, token_lists
+
+from fairseq_wumbr.decoding.engine import Batch
+from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr.errors import WumbrError
+
+
+def run(groups=3, size=8, count=24, max_tokens=12000, budget=None, kind=-1, sampling=True):
+    """The hypotheses, the bytes of the buffers, and the bytes of the weights that were kept."""
+    symbols, ops = copier()[1], make_ops(kind)
+    engine = engine_of([[copier(seed=group % 3)[0]] for group in range(groups)], ops)
+    scheduler = Scheduler(engine, ops.work.device, max_tokens, budget)
+    batch = Batch(torch.arange(count), sentences(symbols, count))
+    (found,) = scheduler.run(batch, [search_of(symbols, size, sampling=sampling)])
+    buffers = sum(buffer.nbytes for buffer in ops.work._buffers.values())
+    kept = sum(map(len, scheduler._resident)) * engine.group_bytes
+    return [[token_lists(one) for one in each] for each in found], buffers, kept
+
+
+@pytest.mark.parametrize("kind", [-1, "cpu"])
+def test_memory_follows_max_tokens_and_not_members_times_hypotheses(kind):
+    _, few, _ = run(groups=1, size=4, count=64, max_tokens=64, kind=kind)
+    _, many, _ = run(groups=4, size=16, count=64, max_tokens=64, kind=kind)
+    _, unchunked, _ = run(groups=4, size=16, count=64, kind=kind)
+    assert many < 3 * few and unchunked > 2 * many
+
+
+@pytest.mark.parametrize("sampling", [True, False])
+def test_a_budget_is_kept_and_changes_no_result(sampling, caplog):
+    caplog.set_level(logging.INFO)
+    expected, buffers, kept = run(groups=9, sampling=sampling)
+    budget = 8e5
+    assert buffers > budget and kept > budget
+    found, buffers, kept = run(groups=9, budget=budget, sampling=sampling)
+    assert found == expected
+    assert buffers + kept <= budget
+    assert "splitting" in caplog.text and "computed again" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("budget", "message"), [(1e5, "weights of one search"), (6e5, r"sentence \d+ alone")]
+)
+def test_a_budget_that_cannot_be_kept_is_refused(budget, message):
+    with pytest.raises(WumbrError, match=f"{message}.*--mbr-memory"):
+        run(size=256, budget=budget)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("sampling", [True, False])
+def test_a_step_waits_for_the_gpu_once(sampling):
+    model, symbols = copier()
+    loaded = engine_of([[model], [copier(seed=1)[0]]], make_ops("cuda")).load([0, 1])
+    batch = Batch(torch.arange(4).cuda(), sentences(symbols, 4).cuda())
+
+    def waits(steps):
+        search = search_of(symbols, 4, sampling=sampling, min_length=steps, max_length=steps)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                loaded(batch, search)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    assert waits(20) - waits(10) == 10
