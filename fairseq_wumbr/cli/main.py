@@ -18,6 +18,7 @@ COMMANDS = {
     "merge": "join the pool files of a sharded run",
     "inspect": "show what a posterior learned",
     "export": "write a slim posterior, or draws as plain checkpoints",
+    "report": "write the tables and figures of an experiment",
     "user-dir": "print the path to give to --user-dir",
 }
 

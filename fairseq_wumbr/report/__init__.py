@@ -1,0 +1,1 @@
+"""`wumbr report`: experiment.json → scores → tables and figures → Markdown, LaTeX and HTML."""

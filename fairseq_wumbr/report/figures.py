@@ -1,0 +1,114 @@
+"""Figures 1 to 3, as SVG and PDF."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from fairseq_wumbr.evaluation.coverage import PERCENTS
+from fairseq_wumbr.report.document import Block, Heading, Paragraph, Picture, one_line
+from fairseq_wumbr.report.experiment import Experiment, Point
+from fairseq_wumbr.report.results import CONFIDENCES, Results
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#555555", "#0072B2", "#009E73", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9")
+MARKERS = "so^DvPX"
+# Below this coverage, BLEU rests on too few sentences to be worth the axis that it takes.
+LEAST_PERCENT = 10
+STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.3,
+    "lines.markersize": 4.5,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "text.parse_math": False,  # a dollar sign in a label is text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "wumbr",  # the same experiment gives the same bytes
+}
+
+# Draws one series of one panel: the axes, the series' points, and its label, colour and marker.
+Draw = Callable[[Any, list[Point], dict[str, str]], None]
+
+
+def figures(experiment: Experiment, results: Results) -> Iterator[Block]:
+    bleu = results.scores["bleu"]
+
+    def diversity(axes: Any, points: list[Point], style: dict[str, str]) -> None:
+        xs = [results.diversity[point.greedy] if point.greedy else 0 for point in points]
+        axes.plot(xs, [bleu[point.system] for point in points], **style)
+        for x, point in zip(xs, points, strict=True):
+            if point.note:
+                at = (x, bleu[point.system])
+                offset = {"xytext": (3, 5), "textcoords": "offset points"}
+                axes.annotate(one_line(point.note), at, fontsize=8, color=style["color"], **offset)
+        axes.margins(0.12)
+        axes.set(xlabel="Diversity (100 − self-BLEU)", ylabel="BLEU")
+
+    def coverage(axes: Any, points: list[Point], style: dict[str, str]) -> None:
+        shown = slice(LEAST_PERCENT - 1, None)
+        solid, broken = (results.coverage[points[0].system][name][shown] for name in CONFIDENCES)
+        axes.plot(PERCENTS[shown], solid, color=style["color"], label=style["label"])
+        axes.plot(PERCENTS[shown], broken, "--", color=style["color"], linewidth=0.7)
+        axes.set(xlabel="Coverage (%)", ylabel="BLEU of the answers")
+
+    def scaling(axes: Any, points: list[Point], style: dict[str, str]) -> None:
+        axes.plot([point.x for point in points], [bleu[point.system] for point in points], **style)
+        ticks = sorted({each.x for each in experiment.scaling if each.panel == points[0].panel})
+        axes.set(xscale="log", xlabel=one_line(points[0].axis), ylabel="BLEU")
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.minorticks_off()
+
+    if experiment.diversity:
+        yield from _figure(
+            "diversity",
+            "Figure 1: quality against diversity",
+            "Sequence-level MBR with the pooled estimator. Diversity is measured between the "
+            "members' greedy outputs. The best mean has as many hypotheses as the ensembles.",
+            experiment.diversity,
+            diversity,
+        )
+    if experiment.coverage:
+        yield from _figure(
+            "coverage",
+            "Figure 2: quality against coverage",
+            "Only the most confident inputs are answered. Solid lines rank by the mean utility, "
+            "and broken lines by the winner's expected utility.",
+            experiment.coverage,
+            coverage,
+        )
+    if experiment.scaling:
+        yield from _figure(
+            "scaling",
+            "Figure 3: quality against M and N",
+            "Ancestral sampling, with the pooled estimator. Smaller pools are parts of larger "
+            "ones. The mixture adds runs in the order of their validation scores.",
+            experiment.scaling,
+            scaling,
+        )
+
+
+def _figure(
+    name: str, title: str, caption: str, points: Sequence[Point], draw: Draw
+) -> list[Block]:
+    panels: dict[str, dict[str, list[Point]]] = {}
+    for point in points:
+        panels.setdefault(point.panel, {}).setdefault(point.series, []).append(point)
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(max(5, 3.7 * len(panels)), 3.4), layout="constrained")
+        for place, (panel, series) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(1, len(panels), place, title=one_line(panel))
+            for index, (label, own) in enumerate(series.items()):
+                colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
+                draw(axes, own, {"label": one_line(label), "color": colour, "marker": marker})
+            axes.legend()
+        svg, pdf = io.BytesIO(), io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    picture = Picture(name, title, svg.getvalue(), pdf.getvalue())
+    return [Heading(title), picture, Paragraph(caption)]

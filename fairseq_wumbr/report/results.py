@@ -1,0 +1,176 @@
+"""Every number in a report, computed from an experiment's files."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.evaluation.coverage import curves
+from fairseq_wumbr.evaluation.diversity import diversity
+from fairseq_wumbr.evaluation.metrics import Scores, make_scorer
+from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
+from fairseq_wumbr.evaluation.signals import scored_records, signals
+from fairseq_wumbr.evaluation.significance import MAX_RESAMPLED_LINES, paired_bootstrap
+from fairseq_wumbr.evaluation.systems import (
+    System,
+    check_aligned,
+    member_outputs,
+    read_aligned,
+    read_system,
+)
+from fairseq_wumbr.formats.lines import read_lines
+from fairseq_wumbr.report.experiment import Experiment
+
+logger = logging.getLogger(__name__)
+
+RESAMPLES = 1000
+NEURAL = ("comet", "labse")
+CONFIDENCES = ("mean", "best")
+TOKENISED = "tokenised_bleu"
+
+
+@dataclass(frozen=True)
+class Texts:
+    sources: list[str]
+    references: list[str]
+    outputs: dict[str, list[str]]  # by system
+
+
+@dataclass(frozen=True)
+class Results:
+    """What results.json holds. Keys are the names of metrics, systems and greedy pools."""
+
+    sentences: int
+    neural_sentences: int
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # [metric][system]
+    signatures: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)  # why a metric has no scores
+    # [metric][baseline][system]
+    p_values: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    diversity: dict[str, float] = field(default_factory=dict)
+    # [system][confidence]: BLEU at a coverage of 1%, 2%, ... 100%
+    coverage: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+
+
+def read_texts(experiment: Experiment, folder: Path) -> Texts:
+    whole = _whole(folder / experiment.reference)
+    outputs = {
+        name: read_aligned(folder / system.output, whole)
+        for name, system in experiment.systems.items()
+    }
+    return Texts(read_aligned(folder / experiment.source, whole), whole.outputs, outputs)
+
+
+def measure(
+    experiment: Experiment,
+    folder: Path,
+    texts: Texts,
+    options: MetricOptions,
+    neural: Sequence[str],
+    neural_sentences: int | None,
+) -> Results:
+    """The `neural` metrics score the tables' systems, on at most `neural_sentences` sentences."""
+    size = len(texts.references)
+    results = Results(size, min(size, neural_sentences or size))
+    options = replace(options, lowercase=experiment.lowercase)
+    whole = System(str(folder / experiment.reference), texts.references)
+
+    lexical = {}
+    for metric, names in (("bleu", list(experiment.systems)), ("chrf", experiment.tabled)):
+        scorer = make_scorer(metric, [texts.references], None, options)
+        scores = scorer([texts.outputs[name] for name in names])
+        lexical[metric] = _record(results, metric, names, scores)
+        _test_pairs(results, experiment, lexical[metric], metric)
+    if experiment.tokenised_reference:
+        _score_tokenised(results, experiment, folder, whole, options)
+
+    for name, path in experiment.greedy.items():
+        pool = read_system(folder / path)
+        check_aligned(pool.name, len(pool.outputs), whole)
+        if not pool.records or len(members := member_outputs(pool.records)) < 2:
+            raise WumbrError(f"{pool.name} must be a pool file with two members or more")
+        results.diversity[name], _ = diversity(members, options)
+
+    for name in dict.fromkeys(point.system for point in experiment.coverage):
+        pool = read_system(folder / str(experiment.systems[name].pool))
+        if pool.outputs != texts.outputs[name]:
+            raise WumbrError(f"{pool.name} has other outputs than {name}; rerank it again")
+        found = curves(signals(scored_records(pool)), lexical["bleu"][name])
+        results.coverage[name] = {each: found[each].quality.tolist() for each in CONFIDENCES}
+
+    for metric in NEURAL:
+        if metric in neural:
+            _score_neural(results, experiment, texts, metric, options)
+        else:
+            results.missing[metric] = "--neural left them out"
+    return results
+
+
+def _whole(path: Path) -> System:
+    """The reference, as the file that the others must match."""
+    lines = list(read_lines(path))
+    if not 0 < len(lines) <= (most := MAX_RESAMPLED_LINES // RESAMPLES):
+        raise WumbrError(f"{path} has {len(lines):,} lines; a report takes 1 to {most:,}")
+    return System(str(path), lines)
+
+
+def _record(
+    results: Results, metric: str, names: Sequence[str], scores: Sequence[Scores]
+) -> dict[str, Scores]:
+    by_name = dict(zip(names, scores, strict=True))
+    results.scores[metric] = {name: each.corpus for name, each in by_name.items()}
+    results.signatures[metric] = scores[0].signature
+    return by_name
+
+
+def _test_pairs(
+    results: Results, experiment: Experiment, scores: dict[str, Scores], metric: str
+) -> None:
+    rivals: dict[str, dict[str, None]] = {}
+    for table in experiment.tables:
+        for row in table.rows:
+            for baseline in (row.baseline, table.plain):
+                if baseline is not None and baseline != row.system:
+                    rivals.setdefault(baseline, {})[row.system] = None
+    results.p_values[metric] = {}
+    for baseline, names in rivals.items():
+        systems = [scores[name] for name in (baseline, *names)]
+        outcomes, results.signatures["bootstrap"] = paired_bootstrap(systems, RESAMPLES)
+        p_values = (each.p_value for each in outcomes if each.p_value is not None)
+        results.p_values[metric][baseline] = dict(zip(names, p_values, strict=True))
+
+
+def _score_tokenised(
+    results: Results, experiment: Experiment, folder: Path, whole: System, options: MetricOptions
+) -> None:
+    paths = {name: each.tokenised for name, each in experiment.systems.items() if each.tokenised}
+    if paths:
+        references = read_aligned(folder / str(experiment.tokenised_reference), whole)
+        scorer = make_scorer("bleu", [references], None, replace(options, tokenize="none"))
+        outputs = [read_aligned(folder / path, whole) for path in paths.values()]
+        # sacreBLEU would warn of each file that it looks tokenised.
+        warner = logging.getLogger("sacrebleu")
+        was, warner.disabled = warner.disabled, True
+        try:
+            _record(results, TOKENISED, list(paths), scorer(outputs))
+        finally:
+            warner.disabled = was
+
+
+def _score_neural(
+    results: Results, experiment: Experiment, texts: Texts, metric: str, options: MetricOptions
+) -> None:
+    def spaced(lines: list[str]) -> list[str]:
+        count = results.neural_sentences
+        return [lines[index * len(lines) // count] for index in range(count)]
+
+    try:
+        scorer = make_scorer(metric, [spaced(texts.references)], spaced(texts.sources), options)
+    except WumbrError as error:
+        logger.warning("the report has no %s scores: %s", METRICS[metric], error)
+        results.missing[metric] = str(error)
+        return
+    names = experiment.tabled
+    logger.info("scoring %d systems with %s", len(names), METRICS[metric])
+    _record(results, metric, names, scorer([spaced(texts.outputs[name]) for name in names]))
