@@ -1,0 +1,220 @@
+"""The design of the experiment: which systems there are, and where the report shows each.
+
+A pool is one run of fairseq-generate. A system is one way to choose from a pool, so many share one.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from settings import Settings
+
+Layout = list[dict[str, Any]]
+
+SEARCH_TITLES = {"sampling": "Ancestral sampling", "beam": "Beam search"}
+
+
+@dataclass(frozen=True)
+class Pool:
+    search: str  # sampling or beam
+    posterior: str  # mean, adam, unimodal, snapshot or mixture
+    aggregation: str  # seq or tok
+    members: int
+    samples: int
+    temperature: float = 1
+
+    @property
+    def searches(self) -> int:
+        return self.members if self.aggregation == "seq" else 1
+
+    @property
+    def name(self) -> str:
+        parts = [self.search, *[self.aggregation] * (self.posterior not in ("mean", "adam"))]
+        parts += [self.posterior, f"M{self.members}", f"N{self.samples}"]
+        return "-".join(parts + [f"T{self.temperature:g}"] * (self.temperature != 1))
+
+
+@dataclass(frozen=True)
+class System:
+    pool: Pool
+    used: Pool  # the part of the pool that is kept: its first members, and their first samples
+    estimator: str = "pooled"  # or blocks, or none for the search's own first choice
+
+    @property
+    def name(self) -> str:
+        return self.used.name + {"pooled": "", "blocks": "-blocks", "none": "-top"}[self.estimator]
+
+    @property
+    def label(self) -> str:
+        used = self.used
+        single = {"mean": "best mean", "adam": "Adam"}.get(used.posterior)
+        name = single or f"{used.aggregation}, {used.posterior}"
+        if self.estimator == "none":
+            return f"{name}, no MBR"
+        if single:
+            return f"{name}, N = {used.samples}"
+        return f"{name}, {self.estimator}" if used.aggregation == "seq" else name
+
+
+class Design:
+    """`layout` is the part of experiment.json that arranges the systems."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._m, self._n = len(settings.seeds), settings.samples
+        self.systems: dict[str, System] = {}
+        self.greedy: dict[str, Pool] = {}
+        self.layout = {
+            "tables": [self._table(search) for search in settings.searches],
+            "diversity": self._diversity() if 1 in settings.figures else [],
+            "coverage": self._coverage() if 2 in settings.figures else [],
+            "scaling": self._scaling() if 3 in settings.figures else [],
+        }
+
+    def _add(self, system: System) -> str:
+        """The first pool that offers a system keeps it."""
+        return self.systems.setdefault(system.name, system).name
+
+    def _mean(self, search: str, samples: int) -> System:
+        used = Pool(search, "mean", "seq", 1, samples)
+        if search == "sampling":
+            return System(replace(used, samples=self._m * self._n), used)
+        # The top of a wide beam is not a narrow beam, so each width needs a search of its own.
+        return System(used, used)
+
+    def _ensemble(self, search: str, posterior: str, aggregation: str, heat: float = 1) -> System:
+        pool = Pool(search, posterior, aggregation, self._m, self._n, heat)
+        return System(pool, pool)
+
+    def _table(self, search: str) -> dict[str, Any]:
+        """A row's baseline makes as many comparisons: N² (tok), M·N² (blocks), (M·N)² (pooled)."""
+        settings, m, n = self._settings, self._m, self._n
+        widths = {"tok": n, "blocks": round(math.sqrt(m) * n), "pooled": m * n}
+        means = {budget: self._mean(search, width) for budget, width in widths.items()}
+        plain = replace(means["tok"], estimator="none")
+
+        rows: list[tuple[System, System | None]] = []
+        if settings.adam_flags:
+            pool = Pool(search, "adam", "seq", 1, n)
+            rows += [(System(pool, pool, "none"), plain)] * (search == "beam")
+            rows += [(System(pool, pool), means["tok"])]
+        rows += [(plain, None)] * (search == "beam")
+        rows += [(mean, None) for mean in dict.fromkeys(means.values())]
+        for aggregation in settings.aggregations:
+            for posterior in settings.posteriors:
+                system = self._ensemble(search, posterior, aggregation)
+                if aggregation == "seq":
+                    rows += [(replace(system, estimator=e), means[e]) for e in ("blocks", "pooled")]
+                    continue
+                # The paper has snapshots only at sequence level, in its first figure.
+                rows += [(system, means["tok"])] * (posterior != "snapshot")
+                if search == "beam" and posterior == "mixture":
+                    rows += [(replace(system, estimator="none"), plain)]
+        return {
+            "title": SEARCH_TITLES[search],
+            "plain": self._add(plain) if search == "beam" else None,
+            "rows": [
+                {
+                    "label": system.label,
+                    "system": self._add(system),
+                    "baseline": baseline and self._add(baseline),
+                    "example": system in (plain, means["tok"])
+                    or (system.used.members > 1 and system.estimator == "pooled"),
+                }
+                for system, baseline in rows
+            ],
+        }
+
+    def _heats(self, search: str) -> list[float]:
+        swept = search in self._settings.sweep_searches
+        return sorted({1, *self._settings.temperatures}) if swept else [1]
+
+    def _diversity(self) -> Layout:
+        points: Layout = []
+        for search in self._settings.searches:
+            mean = self._mean(search, self._m * self._n)
+            panel = SEARCH_TITLES[search]
+            points.append({"panel": panel, "series": "best mean", "system": self._add(mean)})
+            for posterior in self._settings.posteriors:
+                for heat in self._heats(search) if posterior == "unimodal" else [1]:
+                    system = self._ensemble(search, posterior, "seq", heat)
+                    greedy = replace(system.pool, search="beam", samples=1)
+                    self.greedy[greedy.name] = greedy
+                    points.append(
+                        {
+                            "panel": panel,
+                            "series": posterior,
+                            "system": self._add(system),
+                            "greedy": greedy.name,
+                            "note": f"T = {heat:g}" if posterior == "unimodal" else None,
+                        }
+                    )
+        return points
+
+    def _families(self, search: str) -> dict[str, System]:
+        """The systems that get a curve of their own."""
+        settings = self._settings
+        families = {"best mean": self._mean(search, self._n)}
+        for aggregation in settings.aggregations:
+            for posterior in settings.posteriors:
+                if aggregation == "seq" or posterior == "mixture":
+                    system = self._ensemble(search, posterior, aggregation)
+                    families[f"{aggregation}, {posterior}"] = system
+        return families
+
+    def _coverage(self) -> Layout:
+        curves = [
+            (SEARCH_TITLES[search], series, system)
+            for search in self._settings.searches
+            for series, system in self._families(search).items()
+        ]
+        heats = self._heats("beam") if "beam" in self._settings.searches else []
+        if len(heats) > 1 and "unimodal" in self._settings.posteriors:
+            curves += [
+                (
+                    "Beam search, unimodal",
+                    f"T = {t:g}",
+                    self._ensemble("beam", "unimodal", "seq", t),
+                )
+                for t in heats
+            ]
+        return [{"panel": p, "series": s, "system": self._add(system)} for p, s, system in curves]
+
+    def _scaling(self) -> Layout:
+        settings, m, n = self._settings, self._m, self._settings.scaling_samples
+        points: Layout = []
+
+        def add(panel: str, axis: str, series: str, x: int, system: System) -> None:
+            name = self._add(system)
+            points.append({"panel": panel, "axis": axis, "series": series, "x": x, "system": name})
+
+        panel, axis = f"More members, N = {n}", "Members M"
+        for members in _doublings(settings.scaling_members):
+            if members * n <= m * self._n:
+                add(
+                    panel,
+                    axis,
+                    "best mean, M·N samples",
+                    members,
+                    self._mean("sampling", members * n),
+                )
+        for posterior in settings.posteriors:
+            most = settings.scaling_members if posterior == "unimodal" else m
+            for members in _doublings(most) if posterior == "unimodal" else range(1, m + 1):
+                used = Pool("sampling", posterior, "seq", members, n)
+                # Table 1's pool serves wherever it is large enough.
+                pool = self._ensemble("sampling", posterior, "seq").pool
+                if members > m or n > self._n:
+                    pool = replace(used, members=most)
+                add(panel, axis, f"seq, {posterior}", members, System(pool, used))
+
+        panel, axis = f"More samples, M = {m}", "Samples N of each search"
+        for series, system in self._families("sampling").items():
+            for samples in sorted({max(1, self._n // part) for part in (10, 4, 2, 1)}):
+                used = replace(system.used, samples=samples)
+                add(panel, axis, series, samples, replace(system, used=used))
+        return points
+
+
+def _doublings(most: int) -> list[int]:
+    return sorted({most, *(2**power for power in range(most.bit_length()))})

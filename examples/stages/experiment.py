@@ -1,0 +1,89 @@
+"""Gathers outputs and costs into a folder that `wumbr report` reads, on this machine or another."""
+
+import json
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from plan import POOL
+from tasks import DONE, LOG, STDOUT
+
+from fairseq_wumbr.errors import exit_on_error
+from fairseq_wumbr.formats.lines import read_lines
+from fairseq_wumbr.report.experiment import MANIFEST, VERSION
+
+INPUTS, FILES = Path("in"), Path("files")
+
+
+def keep(path: Path, name: str) -> str | None:
+    return str(shutil.copyfile(path, FILES / name)) if path.exists() else None
+
+
+def tokens_of(outputs: Sequence[str], logs: Sequence[Path]) -> list[str]:
+    """The H- text of each output, which is the D- text on the line after it."""
+    found, tokens = {}, ""
+    for log in logs:
+        for line in read_lines(log, 1_000_000):
+            if match := re.fullmatch(r"([HD])-(\d+)\t[^\t]*\t(.*)", line):
+                kind, index, text = match[1], int(match[2]), match[3]
+                if kind == "H":
+                    tokens = text
+                elif text == outputs[index]:
+                    found.setdefault(index, tokens)
+    return [found[index] for index in range(len(outputs))]
+
+
+def describe(name: str, recipe: dict[str, Any]) -> dict[str, Any]:
+    reranked = INPUTS / "rerank" / name
+    shards = [INPUTS / task for task in recipe["decoded_by"]]
+    own, *decoding = (json.loads((folder / DONE).read_text()) for folder in (reranked, *shards))
+    log = (reranked / LOG).read_text(encoding="utf-8")
+    system = {
+        "output": keep(reranked / STDOUT, f"{name}.txt"),
+        "pool": keep(reranked / POOL, f"{name}.jsonl.gz"),
+        "signature": re.findall(r"^signature: (.*)$", log, re.M)[-1],
+        "comparisons": int(re.findall(r"([\d,]+) comparisons", log)[-1].replace(",", "")),
+        "effective_beam": recipe["effective_beam"],
+        "prorated": recipe["share"] < 1,
+        "paper": recipe["paper"],
+    }
+    for key in ("seconds", "cpu_seconds"):
+        system[key] = round(own[key] + recipe["share"] * sum(each[key] for each in decoding), 2)
+    if recipe["tokenised"]:
+        lines = tokens_of(list(read_lines(reranked / STDOUT)), [each / STDOUT for each in shards])
+        system["tokenised"] = str(path := FILES / f"{name}.tokenised.txt")
+        path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return system
+
+
+@exit_on_error()
+def main(path: str) -> None:
+    recipe = json.loads(Path(path).read_text(encoding="utf-8"))
+    FILES.mkdir()
+    chosen = [
+        (INPUTS / task / "chosen.txt").read_text("utf-8").strip() for task in recipe["chosen"]
+    ]
+    data, tokenised = INPUTS / "prepare", "reference.tokenised.txt"
+    manifest = {
+        "version": VERSION,
+        "title": recipe["title"],
+        "notes": recipe["notes"] + chosen,
+        "lowercase": recipe["lowercase"],
+        "source": keep(data / "source.txt", "source.txt"),
+        "reference": keep(data / "reference.txt", "reference.txt"),
+        "tokenised_reference": keep(data / tokenised, tokenised),
+        "systems": {name: describe(name, each) for name, each in recipe["systems"].items()},
+        "greedy": {
+            name: keep(INPUTS / task / POOL, f"greedy-{name}.jsonl.gz")
+            for name, task in recipe["greedy"].items()
+        },
+        **recipe["layout"],
+    }
+    Path(MANIFEST).write_text(json.dumps(manifest, indent=1, ensure_ascii=False), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

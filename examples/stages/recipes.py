@@ -1,0 +1,171 @@
+"""IWSLT14 and WMT14, cleaned, split and segmented by the rules of fairseq's translation examples.
+
+Each recipe writes `{train,valid,test}.LANGUAGE` in BPE, and the test set's plain text, to the
+current folder. Text streams through, since WMT14 has millions of lines.
+"""
+
+import functools
+import multiprocessing
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+
+from corpora import IWSLT14_TESTS, IWSLT14_TRAIN, WMT14_TEST, WMT14_TRAIN
+from sacremoses import MosesPunctNormalizer, MosesTokenizer
+from subword_nmt.apply_bpe import BPE
+from subword_nmt.learn_bpe import learn_bpe
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.lines import read_lines
+
+Pair = tuple[str, str]  # source, target
+
+SPLITS = ("train", "valid", "test")
+# Crawled text has very long lines. They are read, and dropped later for their length.
+MAX_LINE_CHARACTERS = 1_000_000
+_TALK_METADATA = re.compile("<url>|<talkid>|<keywords>")
+_TALK_TAGS = re.compile("</?(?:title|description)>")
+_SEGMENT_TAGS = re.compile(r'<seg id="\d*">|</seg>')
+
+
+def iwslt14(raw: Path, merges: int, workers: int) -> None:
+    """Lower-cased. Pairs are filtered before BPE, and every 23rd of the rest is for validation."""
+    languages = ("de", "en")
+
+    def talks(path: Path) -> Iterator[str]:
+        lines = read_lines(path, MAX_LINE_CHARACTERS)
+        return (_TALK_TAGS.sub("", line) for line in lines if not _TALK_METADATA.search(line))
+
+    def lowered(pairs: Iterable[Pair]) -> Iterator[Pair]:
+        return ((source.lower(), target.lower()) for source, target in pairs)
+
+    tokenize = functools.partial(tokenize_pair, languages=languages, split_hyphens=False)
+    pairs = _aligned([raw / Path(IWSLT14_TRAIN.format(each)).name for each in languages], talks)
+    kept = (pair for pair in _in_parallel(tokenize, pairs, workers) if _fits(pair, 175))
+    _write_splits(lowered(kept), 23, languages)
+
+    names = [[Path(test.format(each)).name for each in languages] for test in IWSLT14_TESTS]
+    test = list(lowered(map(tokenize, _test_set(raw, names))))
+    _write(test, [f"tokenised.test.{each}" for each in languages])
+    _write([(target,) for _, target in test], ["reference.tokenised.txt"])
+    _segment(languages, merges, None)
+
+
+def wmt14(raw: Path, merges: int, workers: int) -> None:
+    """Every 100th pair is for validation. Pairs are filtered after BPE."""
+    languages = ("en", "de")
+    read = functools.partial(read_lines, limit=MAX_LINE_CHARACTERS)
+    pairs = chain.from_iterable(
+        _aligned([raw / Path(name.format(each)).name for each in languages], read)
+        for name in WMT14_TRAIN
+    )
+    tokenize = functools.partial(tokenize_pair, languages=languages, split_hyphens=True)
+    normalized = functools.partial(tokenize, normalize=True)
+    _write_splits(_in_parallel(normalized, pairs, workers), 100, languages)
+
+    test = _test_set(raw, [[Path(name).name for name in WMT14_TEST]])
+    _write(map(tokenize, test), [f"tokenised.test.{each}" for each in languages])
+    _segment(languages, merges, 250)
+
+
+def tokenize_pair(
+    pair: Pair, languages: Pair, split_hyphens: bool, normalize: bool = False
+) -> Pair:
+    sides = []
+    for text, language in zip(pair, languages, strict=True):
+        normalizer, tokenizer = _moses(language)
+        if normalize:
+            text = normalizer.normalize(text)
+            text = "".join(character if character.isprintable() else " " for character in text)
+        sides.append(tokenizer.tokenize(text, split_hyphens, return_str=True))
+    return sides[0], sides[1]
+
+
+@functools.cache
+def _moses(language: str) -> tuple[MosesPunctNormalizer, MosesTokenizer]:
+    return MosesPunctNormalizer(language, perl_parity=True), MosesTokenizer(language)
+
+
+def _aligned(paths: Sequence[Path], read: Callable[[Path], Iterable[str]]) -> Iterator[Pair]:
+    for count, (source, target) in enumerate(zip_longest(*map(read, paths))):
+        if source is None or target is None:
+            short, long = paths if source is None else paths[::-1]
+            raise WumbrError(
+                f"{short.name} ends after {count:,} sentences, but {long.name} goes on; "
+                "fetch the archive again"
+            )
+        yield source, target
+
+
+def _test_set(raw: Path, names: Sequence[Sequence[str]]) -> list[Pair]:
+    """Writes the text as published, for scoring. The model's copy gets straight apostrophes."""
+
+    def segments(path: Path) -> Iterator[str]:
+        lines = (line for line in read_lines(path) if "<seg id" in line)
+        return (_SEGMENT_TAGS.sub("", line).strip() for line in lines)
+
+    pairs = [pair for both in names for pair in _aligned([raw / name for name in both], segments)]
+    _write(pairs, ["source.txt", "reference.txt"])
+    return [(source.replace("’", "'"), target.replace("’", "'")) for source, target in pairs]
+
+
+def _in_parallel(
+    function: Callable[[Pair], Pair], pairs: Iterator[Pair], workers: int
+) -> Iterator[Pair]:
+    with multiprocessing.Pool(workers) as pool:
+        # In batches, since imap would read the whole corpus ahead of the workers.
+        while batch := list(islice(pairs, 100_000)):
+            yield from pool.map(function, batch)
+
+
+def _fits(pair: Sequence[str], most: int) -> bool:
+    """Both sides have 1 to `most` words, and neither is over 1.5 times as long as the other."""
+    shorter, longer = sorted(len(side.split()) for side in pair)
+    return shorter >= 1 and longer <= most and longer <= 1.5 * shorter
+
+
+def _write(rows: Iterable[Sequence[str]], names: Sequence[str]) -> None:
+    """Column i goes to file i."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(name, "w", encoding="utf-8")) for name in names]
+        for row in rows:
+            for file, text in zip(files, row, strict=True):
+                file.write(f"{text}\n")
+
+
+def _write_splits(pairs: Iterable[Pair], period: int, languages: Pair) -> None:
+    valid = []
+
+    def train() -> Iterator[Pair]:
+        for number, pair in enumerate(pairs, 1):
+            if number % period:
+                yield pair
+            else:
+                valid.append(pair)
+
+    _write(train(), [f"tokenised.train.{each}" for each in languages])
+    if not valid:
+        raise WumbrError(f"the corpus has fewer than {period} usable pairs; check the archives")
+    _write(valid, [f"tokenised.valid.{each}" for each in languages])
+
+
+def _segment(languages: Pair, merges: int, most: int | None) -> None:
+    """One BPE for both languages. `most` filters the training and validation pairs."""
+    read = functools.partial(read_lines, limit=10 * MAX_LINE_CHARACTERS)
+    lines = chain.from_iterable(read(f"tokenised.train.{each}") for each in languages)
+    counts = Counter(word for line in lines for word in line.split())
+    with open("bpe.codes", "w+", encoding="utf-8") as codes:
+        learn_bpe(
+            (f"{word} {count}" for word, count in counts.items()), codes, merges, is_dict=True
+        )
+        bpe = BPE(codes)
+    for split in SPLITS:
+        paths = [Path(f"tokenised.{split}.{each}") for each in languages]
+        rows = ([bpe.segment(side) for side in pair] for pair in _aligned(paths, read))
+        kept = (row for row in rows if most is None or split == "test" or _fits(row, most))
+        _write(kept, [f"{split}.{each}" for each in languages])
+        for path in paths:
+            path.unlink()

@@ -1,0 +1,131 @@
+"""An experiment's settings: an INI file, and `--set NAME=VALUE` over it."""
+
+import configparser
+import difflib
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+from corpora import CORPORA
+
+from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.lines import read_lines
+
+Words = tuple[str, ...]
+
+SECTION = "experiment"
+CHOICES = {
+    "corpus": tuple(CORPORA),
+    "searches": ("sampling", "beam"),
+    "sweep_searches": ("sampling", "beam"),
+    "posteriors": ("unimodal", "snapshot", "mixture"),
+    "aggregations": ("seq", "tok"),
+    "figures": (1, 2, 3),
+}
+# The least and the most that a number may be, where that is not 0 and a million.
+RANGES = {
+    "subwords": (1, 1_000_000),
+    "max_epoch": (1, 1_000_000),
+    "samples": (1, 1024),
+    "scaling_samples": (1, 1024),
+    "scaling_members": (1, 1024),
+    "shards": (1, 1000),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/reproduce.md describes each field. A list is split as a shell would split it."""
+
+    corpus: str
+    subwords: int
+    model_flags: Words
+    train_flags: Words
+    max_epoch: int
+    ivon_flags: Words
+    adam_flags: Words = ()
+    patience: int = 0
+    seeds: tuple[int, ...] = (1, 2, 3, 4)
+    first_snapshot_epoch: int = 10
+    samples: int = 20
+    searches: Words = ("sampling", "beam")
+    posteriors: Words = ("unimodal", "snapshot", "mixture")
+    aggregations: Words = ("seq", "tok")
+    figures: tuple[int, ...] = (1, 2, 3)
+    temperatures: tuple[float, ...] = (0.25, 2, 4)
+    sweep_searches: Words = ("sampling", "beam")
+    scaling_members: int = 32
+    scaling_samples: int = 20
+    shards: int = 1
+    decode_flags: Words = ()
+    rerank_flags: Words = ()
+    report_flags: Words = ()
+    slurm_flags: Words = ()
+    slurm_gpu_flags: Words = ()
+
+
+def load_settings(path: Path, overrides: Sequence[str]) -> Settings:
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#",))
+    try:
+        parser.read_file(read_lines(path), str(path))
+    except configparser.Error as error:
+        raise WumbrError(" ".join(str(error).split())) from None
+    if parser.sections() != [SECTION]:
+        raise WumbrError(f"{path} must have one section, [{SECTION}]")
+
+    values = {name: _parse(name, text, str(path)) for name, text in parser[SECTION].items()}
+    for override in overrides:
+        name, equals, text = override.partition("=")
+        if not equals:
+            raise WumbrError(f"--set {override}: write it as NAME=VALUE")
+        values[name] = _parse(name, text, "--set")
+    for field in fields(Settings):
+        if field.default is MISSING and field.name not in values:
+            raise WumbrError(f"{path} must set {field.name}")
+    settings = Settings(**values)
+    _check_together(settings)
+    return settings
+
+
+def _parse(name: str, text: str, where: str) -> Any:
+    kinds = get_type_hints(Settings)
+    if name not in kinds:
+        near = difflib.get_close_matches(name, kinds, 1)
+        advice = f"did you mean {near[0]}?" if near else "docs/reproduce.md lists them"
+        raise WumbrError(f"{where}: there is no setting {name}; {advice}")
+    is_list = bool(get_args(kinds[name]))
+    kind = get_args(kinds[name])[0] if is_list else kinds[name]
+    try:
+        items = [kind(word) for word in (shlex.split(text) if is_list else [text.strip()])]
+    except ValueError as error:
+        raise WumbrError(f"{where}: cannot read {name}: {error}") from None
+
+    least, most = RANGES.get(name, (0, 1_000_000))
+    for item in items:
+        if name in CHOICES and item not in CHOICES[name]:
+            choices = ", ".join(map(str, CHOICES[name]))
+            raise WumbrError(f"{where}: {name} has no {item}; choose from {choices}")
+        if kind is not str and not (math.isfinite(item) and least <= item <= most):
+            raise WumbrError(f"{where}: {name} must be from {least} to {most:,}, not {item}")
+    if not name.endswith("_flags") and len(set(items)) < len(items):
+        raise WumbrError(f"{where}: {name} repeats a value; give each once")
+    return tuple(items) if is_list else items[0]
+
+
+def _check_together(settings: Settings) -> None:
+    members = len(settings.seeds)
+    if not 2 <= members <= 32:
+        raise WumbrError("seeds must list 2 to 32 seeds: their number is M, the ensemble's size")
+    if not settings.searches:
+        raise WumbrError("searches is empty; name sampling, beam or both")
+    if 3 in settings.figures and "sampling" not in settings.searches:
+        raise WumbrError("figure 3 is made from samples; add sampling to searches, or drop it")
+    epochs = settings.max_epoch - max(settings.first_snapshot_epoch, 1) + 1
+    if "snapshot" in settings.posteriors and epochs < members:
+        raise WumbrError(
+            f"{members} snapshots do not fit between first_snapshot_epoch and max_epoch; change "
+            "one of them, or drop snapshot from posteriors"
+        )

@@ -1,0 +1,131 @@
+"""The Multi30k pipeline in miniature, from raw text to the report. It is killed once on the way."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+
+import pytest
+import sacrebleu
+from harness import run
+from pipeline_rig import (
+    TEST_SIZE,
+    TINY,
+    command,
+    lines_of,
+    pipeline,
+    unfinished,
+    wait_until,
+    write_toy_corpus,
+)
+
+# Each fairseq process takes seconds to start, so one test holds the run and all its checks.
+SETTINGS = {
+    **TINY,
+    "temperatures": "",
+    "scaling_members": 2,
+    "scaling_samples": 4,
+    "searches": "sampling",
+}
+
+
+def test_from_raw_text_to_the_report(tmp_path):
+    data = write_toy_corpus(tmp_path / "raw data")
+    work = tmp_path / "my runs: $HOME's"
+    job = ("multi30k", work, data, SETTINGS)
+
+    killed = subprocess.Popen(command(*job, "--jobs", 1), start_new_session=True)
+    try:
+        wait_until(lambda: killed.poll() or (work / "train/ivon-1/checkpoint2.pt").exists())
+    finally:
+        os.killpg(killed.pid, signal.SIGKILL)
+        killed.wait()
+    assert "train/ivon-1" in unfinished(*job)
+    first_epoch = (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns
+
+    printed = pipeline(*job, "--jobs", 1).stdout
+    assert "started  prepare" not in printed
+    assert (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns == first_epoch
+    assert "started" not in pipeline(*job).stdout
+
+    check_scores(work, data)
+    check_members(work)
+    check_budgets(work)
+    check_what_changes_redo(job)
+
+
+def check_scores(work, data):
+    results = json.loads((work / "report/results.json").read_text())
+    references = lines_of(data / "test_2016_flickr.en")
+    for name, score in results["scores"]["bleu"].items():
+        outputs = lines_of(work / "rerank" / name / "stdout.txt")
+        assert score == pytest.approx(sacrebleu.corpus_bleu(outputs, [references]).score)
+    # The models have learned enough for a misaligned line to show.
+    outputs = lines_of(work / "rerank/sampling-mean-M1-N8/stdout.txt")
+    shifted = sacrebleu.corpus_bleu(outputs[1:] + outputs[:1], [references]).score
+    assert results["scores"]["bleu"]["sampling-mean-M1-N8"] > 2 * shifted
+    mixture = results["scores"]["bleu"]["sampling-seq-mixture-M2-N4"]
+    report = (work / "report/report.md").read_text(encoding="utf-8")
+    assert f"| seq, mixture, pooled | {mixture:.2f} |" in report
+    for figure in ("diversity", "coverage", "scaling"):
+        assert f"({figure}.svg)" in report
+        assert (work / f"report/{figure}.pdf").read_bytes().startswith(b"%PDF")
+
+
+def check_members(work):
+    """The best run comes first, by the validation losses that fairseq itself logged."""
+    losses = {}
+    for name in ("ivon-1", "ivon-2"):
+        log = (work / "train" / name / "log.txt").read_text()
+        losses[name] = min(map(float, re.findall(r"'valid' subset \| loss ([\d.]+)", log)))
+    best = (work / "train" / min(losses, key=losses.get)).resolve()
+    assert (work / "choose/runs/1.pt").resolve().parent == best
+    snapshots = {(work / f"choose/snapshots/{number}.pt").resolve() for number in (1, 2)}
+    assert len(snapshots) == 2
+    assert snapshots < {best / f"checkpoint{epoch}.pt" for epoch in (2, 3, 4)}
+
+
+def check_budgets(work):
+    experiment = json.loads((work / "experiment/experiment.json").read_text())
+    counts = {name: each["comparisons"] / TEST_SIZE for name, each in experiment["systems"].items()}
+    pairs = {
+        row["label"]: (counts[row["system"]], counts.get(row["baseline"]))
+        for row in experiment["tables"][0]["rows"]
+    }
+    assert pairs["tok, mixture"] == (4**2, 4**2)
+    assert pairs["seq, mixture, pooled"] == (8**2, 8**2)
+    assert pairs["seq, mixture, blocks"] == (2 * 4**2, 6**2)
+    # Three rows and a curve's points come from one run of the best mean.
+    assert len([path for path in work.glob("decode/sampling-mean-*") if path.is_symlink()]) == 1
+
+
+def check_what_changes_redo(job):
+    def stages(**changes):
+        return unfinished(*job[:3], {**SETTINGS, **changes})
+
+    assert stages(report_flags="--neural labse") == {"report"}
+    redone = stages(rerank_flags="--utility chrf")
+    assert {name.partition("/")[0] for name in redone} == {"rerank", "experiment", "report"}
+    redone = stages(adam_flags="--lr 0.001")
+    assert redone == {
+        "train/adam",
+        "decode/sampling-adam-M1-N4",
+        "rerank/sampling-adam-M1-N4",
+        "experiment",
+        "report",
+    }
+    assert {"prepare", "train/ivon-2"} <= stages(subwords=80)
+
+
+@pytest.mark.slow
+def test_beam_rows_without_mbr_are_stock_fairseq(tmp_path):
+    data, work = write_toy_corpus(tmp_path / "raw"), tmp_path / "work"
+    beam = {"searches": "beam", "posteriors": "mixture", "aggregations": "tok", "figures": ""}
+    pipeline("multi30k", work, data, {**TINY, **beam, "adam_flags": ""}, "--until", "rerank")
+    for name, path in (("mean-M1", "1.pt"), ("tok-mixture-M2", "1.pt:2.pt")):
+        flags = ["--path", path, "--beam", 4, "--max-len-b", 12, "--remove-bpe", "sentencepiece"]
+        stock = run("fairseq-generate", work / "prepare/bin", *flags, cwd=work / "choose/runs")
+        found = dict(re.findall(r"^D-(\d+)\t.*\t(.*)$", stock.stdout, re.M))
+        expected = [found[str(index)] for index in range(TEST_SIZE)]
+        assert lines_of(work / f"rerank/beam-{name}-N4-top/stdout.txt") == expected

@@ -1,0 +1,154 @@
+"""The shipped settings, the design that they lead to, and the commands' edges."""
+
+import json
+import re
+from dataclasses import fields
+
+import pytest
+from harness import ROOT, run
+from pipeline_rig import EXAMPLES, pipeline, write_toy_corpus
+
+# isort: split
+from design import Design
+from plan import plan_tasks
+from settings import Settings, load_settings
+from train import best_epoch
+
+from fairseq_wumbr.errors import WumbrError
+
+CORPORA = ("multi30k", "iwslt14", "wmt14")
+
+
+def shipped(corpus, *overrides):
+    return load_settings(EXAMPLES / corpus / "settings.ini", overrides)
+
+
+def test_scripts_pass_shellcheck():
+    scripts = sorted(EXAMPLES.glob("*/*.sh"))
+    assert len(scripts) >= 4
+    run("shellcheck", *scripts)
+
+
+def test_the_manual_lists_every_setting():
+    manual = (ROOT / "docs/reproduce.md").read_text(encoding="utf-8")
+    assert [each.name for each in fields(Settings) if f"`{each.name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("corpus", "vocabularies", "expected"),
+    [("iwslt14", (8848, 6632), 39_469_056), ("wmt14", (40480, 42720), 86_736_896)],
+)
+def test_models_have_the_papers_parameter_counts(corpus, vocabularies, expected):
+    import torch
+    from fairseq import options
+    from fairseq.data import Dictionary
+    from fairseq.models import ARCH_MODEL_REGISTRY
+    from fairseq.tasks.translation import TranslationTask
+
+    from fairseq_wumbr.posterior.shadow import shadow_names
+
+    dictionaries = [Dictionary(), Dictionary()]
+    for dictionary, size in zip(dictionaries, vocabularies, strict=True):
+        for number in range(size - len(dictionary)):
+            dictionary.add_symbol(str(number))
+    settings = shipped(corpus)
+    flags = ["unused", *settings.model_flags, *settings.train_flags]
+    args = options.parse_args_and_arch(options.get_training_parser(), flags)
+    with torch.device("meta"):
+        model = ARCH_MODEL_REGISTRY[args.arch].build_model(
+            args, TranslationTask(args, *dictionaries)
+        )
+    shadows = set(shadow_names(model.state_dict()))
+    assert sum(p.numel() for name, p in model.named_parameters() if name not in shadows) == expected
+
+
+@pytest.mark.parametrize("corpus", CORPORA)
+def test_every_baseline_has_the_budget_of_its_row(corpus):
+    design = Design(shipped(corpus))
+
+    def budget(name):
+        system = design.systems[name]
+        searches, samples = system.used.searches, system.used.samples
+        by_estimator = {"pooled": (searches * samples) ** 2, "blocks": searches * samples**2}
+        return by_estimator.get(system.estimator, 0)
+
+    rows = [row for table in design.layout["tables"] for row in table["rows"] if row["baseline"]]
+    assert all(budget(row["system"]) == budget(row["baseline"]) for row in rows)
+    assert {budget(row["system"]) for row in rows} == {0, 400, 1600, 6400}
+
+
+@pytest.mark.parametrize(
+    "overrides", [[], ["scaling_samples=30"], ["scaling_members=3"], ["seeds=1 2 3", "samples=1"]]
+)
+def test_systems_fit_their_pools_and_only_samples_are_cut_short(overrides):
+    for system in Design(shipped("multi30k", *overrides)).systems.values():
+        assert system.used.members <= system.pool.members
+        assert system.used.samples <= system.pool.samples
+        assert system.pool.search == "sampling" or system.used == system.pool
+        assert system.pool.aggregation == "seq" or system.used.members == system.pool.members
+
+
+@pytest.mark.parametrize("corpus", CORPORA[1:])
+def test_each_of_the_papers_rows_finds_its_system(corpus):
+    tasks = plan_tasks(shipped(corpus), None, EXAMPLES / corpus / "paper.csv")
+    systems = json.loads(tasks[-2].files["recipe.json"])["systems"]
+    assert sum("comet" in system["paper"] for system in systems.values()) == 12
+
+
+def test_tasks_follow_their_inputs_and_no_pool_is_decoded_twice():
+    tasks = plan_tasks(shipped("wmt14", "shards=3"), None, EXAMPLES / "none.csv")
+    for place, task in enumerate(tasks):
+        assert set(task.inputs.values()) <= {earlier.name for earlier in tasks[:place]}
+    decodings = [(*task.command, task.inputs["models"]) for task in tasks if task.stage == "decode"]
+    assert len(set(decodings)) == len(decodings) == 3 * sum(t.stage == "merge" for t in tasks)
+
+
+@pytest.mark.parametrize(
+    ("scores", "maximize", "patience", "expected"),
+    [
+        ([3, 2, 1], False, 2, (3, None)),
+        ([3, 2, 1], True, 2, (1, 3)),
+        ([1, 5, 5, 4], True, 3, (2, None)),
+        # A resumed run trained on, and got better. An unbroken one would have stopped.
+        ([1, 5, 4, 4, 9], True, 2, (2, 4)),
+        ([1, 5, 4, 4, 9], True, -1, (5, None)),
+    ],
+)
+def test_patience_holds_across_restarts(scores, maximize, patience, expected):
+    assert best_epoch(dict(enumerate(scores, 1)), maximize, patience) == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=1", "no setting seed; did you mean seeds?"),
+        ("samples", "NAME=VALUE"),
+        ("samples=many", "cannot read samples"),
+        ("samples=0", "samples must be from 1"),
+        ("temperatures=nan", "temperatures must be"),
+        ("seeds=1 1", "repeats"),
+        ("seeds=1", "2 to 32 seeds"),
+        ("searches=greedy", "choose from sampling, beam"),
+        ("searches=beam", "figure 3"),
+        ("max_epoch=4", "snapshots do not fit"),
+        ("decode_flags='open", "cannot read decode_flags"),
+    ],
+)
+def test_bad_settings_are_named(override, message):
+    with pytest.raises(WumbrError, match=re.escape(message)):
+        shipped("multi30k", override)
+
+
+def test_settings_as_windows_saves_them(tmp_path):
+    text = (EXAMPLES / "wmt14/settings.ini").read_text()
+    (tmp_path / "s.ini").write_bytes(text.rstrip().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_settings(tmp_path / "s.ini", []) == shipped("wmt14")
+
+
+def test_missing_data_is_one_message_and_no_folder(tmp_path):
+    data = write_toy_corpus(tmp_path / "raw")
+    (data / "val.en").unlink()
+    result = pipeline("multi30k", tmp_path / "work", data, {}, check=False)
+    assert result.returncode == 1
+    assert result.stderr == f"error: --data {data} must be a folder that holds val.en\n"
+    assert not (tmp_path / "work").exists()

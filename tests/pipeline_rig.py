@@ -1,0 +1,88 @@
+"""Small corpora and settings for the pipelines in examples/. Also makes their stages importable."""
+
+import random
+import sys
+import time
+
+from harness import ROOT, run
+
+EXAMPLES = ROOT / "examples"
+sys.path.append(str(EXAMPLES / "stages"))
+
+WORDS = {
+    "Hund": "dog",
+    "Frau": "woman",
+    "sieht": "sees",
+    "roter": "red",
+    "Ball": "ball",
+    "spielt": "plays",
+    "draußen": "outside",
+    "<b>": "<b>",
+}
+TEST_SIZE = 24
+
+TINY = {
+    "subwords": 90,
+    "model_flags": "--arch transformer --encoder-layers 1 --decoder-layers 1 --dropout 0 "
+    "--encoder-embed-dim 32 --encoder-ffn-embed-dim 32 --share-all-embeddings "
+    "--encoder-attention-heads 2 --decoder-attention-heads 2 "
+    "--encoder-normalize-before --decoder-normalize-before",
+    "train_flags": "--max-tokens 100 --lr-scheduler inverse_sqrt --warmup-updates 10 "
+    "--num-workers 0",
+    "ivon_flags": "--lr 0.6 --beta2 0.99",
+    "max_epoch": 4,
+    "first_snapshot_epoch": 2,
+    "seeds": "1 2",
+    "samples": 4,
+    "decode_flags": "--max-len-b 12 --num-workers 0",
+    "report_flags": "--neural none",
+}
+# The fewest fairseq processes that still make a report.
+BARE = {
+    "searches": "sampling",
+    "posteriors": "mixture",
+    "aggregations": "seq",
+    "figures": "",
+    "adam_flags": "",
+}
+
+
+def write_toy_corpus(folder):
+    """A word-for-word language pair, in Multi30k's file names."""
+    rng = random.Random(0)
+    folder.mkdir(parents=True)
+    for name, size in (("train", 600), ("val", 20), ("test_2016_flickr", TEST_SIZE)):
+        sources = [rng.choices(list(WORDS), k=rng.randint(4, 7)) for _ in range(size)]
+        targets = [[WORDS[word] for word in words] for words in sources]
+        for language, lines in (("de", sources), ("en", targets)):
+            text = "".join(" ".join(words) + ".\n" for words in lines)
+            (folder / f"{name}.{language}").write_text(text, encoding="utf-8")
+    return folder
+
+
+def command(corpus, work, data, settings, *flags):
+    overrides = [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
+    words = [EXAMPLES / corpus / "run.sh", "--work", work, "--data", data, *overrides, *flags]
+    return ["env", f"PYTHON={sys.executable}", *map(str, words)]
+
+
+def pipeline(corpus, work, data, settings, *flags, **options):
+    return run(*command(corpus, work, data, settings, *flags), **options)
+
+
+def unfinished(corpus, work, data, settings):
+    """The names of the tasks that a run would do."""
+    lines = pipeline(corpus, work, data, settings, "--status").stdout.splitlines()
+    paths = [line[8:].removeprefix(f"{work}/") for line in lines if not line.startswith("done")]
+    return {path[:-11] if path[-11:-10] == "." else path for path in paths}
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def lines_of(path):
+    return path.read_text(encoding="utf-8").split("\n")[:-1]
