@@ -6,14 +6,15 @@ them together. So we encode each distinct string once. Other models go through `
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import groupby, product
 
 import numpy as np
 import torch
-from torch.nn.functional import linear
 
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.utilities.comet_checkpoint import load_comet
+from fairseq_wumbr.utilities.onednn import linear, use_onednn
 from fairseq_wumbr.utilities.pretrained import choose_device
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
 
@@ -31,6 +32,7 @@ class Comet:
     def __init__(self, model: str, device: str | None = None) -> None:
         self._device = choose_device(device)
         self._model = load_comet(model).to(self._device)
+        use_onednn(self._model)
 
         kind = type(self._model).__name__
         self._separable = kind == "RegressionMetric"
@@ -86,7 +88,8 @@ class Comet:
         encoder = self._model.encoder
         row = {text: index for index, text in enumerate(dict.fromkeys(texts))}
         distinct = list(row)
-        lengths = [len(ids) for ids in encoder.tokenizer(distinct, truncation=True)["input_ids"]]
+        tokens = encoder.tokenizer(distinct, truncation=True, max_length=encoder.max_positions)
+        lengths = [len(ids) for ids in tokens["input_ids"]]
         embeddings = torch.empty(len(distinct), encoder.output_units, device=self._device)
         budget = BATCH_TOKENS["cpu" if self._device.type == "cpu" else "accelerator"]
         for batch in _batches_by_length(lengths, budget):
@@ -103,8 +106,8 @@ class Comet:
         one side alone, so they are multiplied once for each string instead of once for each pair.
         """
         layers = self._model.estimator.ff
-        first, rest, width = layers[0], layers[1:], s.shape[1]
-        w_c, w_r, w_cr, w_cs = first.weight.split([width, width, 2 * width, 2 * width], dim=1)
+        first, rest = layers[0], layers[1:]
+        w_c, w_r, w_cr, w_cs = self._first_layer_blocks
         of_candidate = linear(c, w_c, first.bias) + linear(_compare(c, s), w_cs)  # [C, H]
         of_reference = linear(r, w_r)  # [R, H]
 
@@ -115,6 +118,11 @@ class Comet:
             hidden = linear(_compare(c[rows, None], r), w_cr)  # [rows, R, H]
             scores[rows] = rest(hidden.add_(of_candidate[rows, None]).add_(of_reference))[..., 0]
         return scores
+
+    @cached_property
+    def _first_layer_blocks(self) -> list[torch.Tensor]:
+        widths = [count * self._model.encoder.output_units for count in (1, 1, 2, 2)]
+        return [part.contiguous() for part in self._model.estimator.ff[0].weight.split(widths, 1)]
 
     def _score_jointly(self, triples: Sequence[tuple[str, str, str]]) -> Matrix:
         """What `model.predict` computes, without starting a Lightning trainer for each pool."""

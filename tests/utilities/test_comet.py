@@ -23,6 +23,7 @@ from fairseq_wumbr.utilities.protocol import Comparison
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:::pytorch_lightning"),
+    pytest.mark.filterwarnings("ignore:The `srun` command"),
     pytest.mark.filterwarnings("ignore:pkg_resources is deprecated"),
 ]
 
