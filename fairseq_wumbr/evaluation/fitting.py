@@ -82,7 +82,7 @@ class DevSet:
         size, kept = len(self.confidence), int((self.confidence >= cut).sum())
         threshold = Threshold(self.score, SIGNS[self.score] * cut, self.signature)
         logger.info(
-            "abstaining when %s is %s %.2f answers %d of %d dev sentences (%.1f%%)",
+            "the threshold rejects a %s score %s %.2f, and passes %d of %d dev sentences (%.1f%%)",
             self.score,
             "below" if SIGNS[self.score] > 0 else "above",
             threshold.value,

@@ -81,8 +81,8 @@ def read_sources(path: StrPath | None, systems: Sequence[System]) -> list[str] |
 def check_aligned(name: str, count: int, system: System) -> None:
     if count != len(system.outputs):
         raise WumbrError(
-            f"{name} has {count:,} sentences, but {system.name} has {len(system.outputs):,}; each "
-            "file needs one line or record for each source"
+            f"{name} has {count:,} line(s), but {system.name} has {len(system.outputs):,}; each "
+            "file needs exactly one for each source, and an empty line of text counts"
         )
 
 

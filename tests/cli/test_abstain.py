@@ -186,7 +186,7 @@ def test_ties_that_swell_the_coverage_are_reported(folder):
             "needs several members",
         ),
         ("curve dev.pool -r dev.ref --plot t.json", {}, "must end in .png"),
-        ("curve dev.pool -r t.json --plot p.png", {}, "t.json has 1 sentences"),
+        ("curve dev.pool -r t.json --plot p.png", {}, "t.json has 1 line"),
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_no_file(folder, args, change, message):

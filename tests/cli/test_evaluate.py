@@ -126,8 +126,8 @@ def test_diversity_is_100_less_the_mean_bleu_between_members(folder, texts):
 @pytest.mark.parametrize(
     "args, bad, message",
     [
-        ("a bad -r ref", b"one\n", "bad has 1 sentences, but a has 40"),
-        ("a -r bad", b"one\n", "bad has 1 sentences, but a has 40"),
+        ("a bad -r ref", b"one\n", "bad has 1 line.* but a has 40"),
+        ("a -r bad", b"one\n", "bad has 1 line.* but a has 40"),
         ("bad -r ref", b"", "bad is empty"),
         ("bad -r ref", b"one\ncaf\xe9\n", "bad, line 2: not UTF-8"),
         ("bad -r ref", b"one\n" + b"x" * 20_001, "bad, line 2: .*limit of 20,000"),
