@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     for path in outputs:
         if path.exists() and os.path.exists(args.checkpoint) and path.samefile(args.checkpoint):
             raise WumbrError(f"{path} is the checkpoint itself; give another --output")
-    # No file gets its name until all are whole, so a folder never mixes two exports' draws.
+    # No file gets its name until all are whole, so a failed export replaces none of an earlier one.
     with ExitStack() as stack:
         for path, state in zip(outputs, _states(args), strict=True):
             if args.posterior_samples is not None:

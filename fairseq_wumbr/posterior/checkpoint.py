@@ -53,7 +53,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from None
 
     model = state.get("model") if isinstance(state, dict) else None
-    if not (isinstance(model, dict) and model and all(map(torch.is_tensor, model.values()))):
+    entries = model.items() if isinstance(model, dict) else ()
+    if not entries or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in entries):
         raise WumbrError(f"{path} is not a fairseq checkpoint: it has no weights under 'model'")
     return state
 

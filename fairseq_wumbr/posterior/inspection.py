@@ -85,14 +85,15 @@ def inspect_checkpoint(path: Path, by_tensor: bool = False) -> Report:
     warn_of_doubts(posterior, path)
     with blaming(path):
         learned = learned_state(state)
-        if not posterior.log_sigma:
+        trained = [name for name, log_sigma in posterior.log_sigma.items() if log_sigma.numel()]
+        if not trained:
             raise WumbrError("none of its model's weights were trained")
         groups: dict[str, list[str]] = {}
-        for name in posterior.log_sigma:
+        for name in trained:
             groups.setdefault(name if by_tensor else _layer(name), []).append(name)
         rows = [
             _row(label, names, posterior, learned)
-            for label, names in [*groups.items(), ("all", list(posterior.log_sigma))]
+            for label, names in [*groups.items(), ("all", trained)]
         ]
         group = learned.group if learned else {}
         settings = {name: float(group[name]) for name in SETTINGS if name in group}

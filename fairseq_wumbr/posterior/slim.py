@@ -13,13 +13,14 @@ from fairseq_wumbr.posterior.learned import check_version
 
 SLIM_KEY = "wumbr_posterior"
 SLIM_VERSION = 1
+DICTIONARIES_KEY = "wumbr_dictionaries"  # optional: checksums of the symbols trained with
 
 
 def plain_checkpoint(
     source: Mapping[str, Any], weights: Mapping[str, Tensor], half: bool = False
 ) -> dict[str, Any]:
     """`weights`, with just what fairseq needs from the checkpoint `source` to build their model."""
-    kept = ("args", "cfg", "optimizer_history", "task_state")
+    kept = ("args", "cfg", "optimizer_history", "task_state", DICTIONARIES_KEY)
     return {
         **{key: source[key] for key in kept if key in source},
         "extra_state": {},
@@ -54,12 +55,13 @@ def posterior_from_slim(state: Mapping[str, Any]) -> Posterior:
 
 def _stored(tensors: Mapping[str, Tensor], half: bool) -> dict[str, Tensor]:
     """Copies, because a view would be saved with all of its storage. Tied names keep sharing."""
-    copies: dict[int, Tensor] = {}
+    places = {name: (t.data_ptr(), t.shape, t.stride()) for name, t in tensors.items()}
+    copies: dict[object, Tensor] = {}
     for name, tensor in tensors.items():
-        if id(tensor) not in copies:
+        if places[name] not in copies:
             dtype = torch.float16 if half and tensor.is_floating_point() else tensor.dtype
-            copies[id(tensor)] = copy = tensor.to(dtype, copy=True)
+            copies[places[name]] = copy = tensor.to(dtype, copy=True)
             # fairseq's `_float_tensor` buffers hold whatever was in memory, and are never read.
             if half and copy.isinf().any() and not name.endswith("._float_tensor"):
                 raise WumbrError(f"{name} has values too large for half precision; drop --half")
-    return {name: copies[id(tensor)] for name, tensor in tensors.items()}
+    return {name: copies[place] for name, place in places.items()}

@@ -5,6 +5,7 @@ from typing import Any
 from fairseq import checkpoint_utils, utils
 
 from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.plugin.training.dictionaries import changed_side
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 
@@ -17,7 +18,8 @@ def checkpoint_paths(path: str, suffix: str) -> list[str]:
 
 
 def check_dictionaries(path: str, data: str, source: Any, target: Any) -> None:
-    weights = read_checkpoint(path)["model"]
+    state = read_checkpoint(path)
+    weights = state["model"]
     for side, language, dictionary in (
         ("encoder", "source", source),
         ("decoder", "target", target),
@@ -29,3 +31,8 @@ def check_dictionaries(path: str, data: str, source: Any, target: Any) -> None:
                 f" one in {data} has {len(dictionary)}; give the data folder and language pair that"
                 " it was trained on"
             )
+    if changed := changed_side(state, {"source": source, "target": target}):
+        raise WumbrError(
+            f"{path} was trained with a {changed} dictionary of other symbols, or another order,"
+            f" than the one in {data}; give the data folder and language pair that it was trained on"
+        )

@@ -1,12 +1,16 @@
 """`--optimizer ivon` and its flags."""
 
 # fairseq reads these annotations at run time and knows only the `typing` spellings.
+import argparse
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from functools import wraps
 from typing import Any, List  # noqa: UP035
 
 import torch
+from fairseq import options
 from fairseq.dataclass import FairseqDataclass
+from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.optim import FairseqOptimizer, register_optimizer
 from omegaconf import II
 
@@ -54,3 +58,24 @@ class FairseqIVON(FairseqOptimizer):
     def step(self, closure: None = None, scale: float = 1.0, groups: None = None) -> None:
         if not getattr(self, "found_inf", False):
             super().step(closure, scale, groups)
+
+
+def list_flags_in_help() -> None:
+    """fairseq prints --help before it adds the chosen optimizer's flags.
+
+    Ours go into the text only: as real flags they would change other optimizers' --weight-decay.
+    """
+    stock = options.add_optimization_args
+
+    @wraps(stock)
+    def add_optimization_args(parser: argparse.ArgumentParser) -> Any:
+        def format_help() -> str:
+            ours = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
+            group = ours.add_argument_group("--optimizer ivon (fairseq_wumbr)")
+            gen_parser_from_dataclass(group, IVONConfig())
+            return f"{type(parser).format_help(parser)}\n{ours.format_help()}"
+
+        vars(parser)["format_help"] = format_help
+        return stock(parser)
+
+    options.add_optimization_args = add_optimization_args

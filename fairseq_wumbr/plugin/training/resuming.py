@@ -9,10 +9,11 @@ from fairseq.file_io import PathManager
 
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.plugin.training import patience
+from fairseq_wumbr.plugin.training.dictionaries import changed_side, task_dictionaries
 from fairseq_wumbr.posterior.checkpoint import blaming, learned_state, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.learned import is_own_state
-from fairseq_wumbr.posterior.settings import flag
+from fairseq_wumbr.posterior.settings import Settings, flag
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +35,22 @@ def load_checkpoint(
     _check_overrides(optimizer_overrides or {}, resuming)
     # Every rank reads the file, so that all of them stop and none waits for the others.
     state = read_checkpoint(PathManager.get_local_path(filename)) if exists else {}
-    with blaming(filename):
-        if resuming:
+    if resuming:
+        with blaming(filename):
             _check_resumable(trainer, state)
-        extra_state = _explain_mismatch(load, *arguments)
+    extra_state = _load_or_explain(load, *arguments)
+    if side := changed_side(state, task_dictionaries(trainer.task)):
+        problem = f"{filename} was trained with other symbols than this run's {side} dictionary has"
         if resuming:
+            raise WumbrError(f"{problem}; give the data folder that it was trained on")
+        logger.warning(problem)
+    if resuming:
+        with blaming(filename):
             _report_changes(trainer, state)
-            if not reset_meters:
-                patience.restore(state["extra_state"])
-        elif is_own_state(state.get("last_optimizer_state")):
-            logger.info("only the mean is taken from %s: the Hessian starts again", filename)
+        if not reset_meters:
+            patience.restore(state["extra_state"])
+    elif is_own_state(state.get("last_optimizer_state")):
+        logger.info("only the mean is taken from %s: the Hessian starts again", filename)
 
     if max_update := trainer.cfg.optimization.max_update:
         ivon = trainer.optimizer.optimizer
@@ -66,6 +73,7 @@ def _check_overrides(overrides: Mapping[str, Any], resuming: bool) -> None:
                 f"--optimizer-overrides cannot set {name} to {value!r};"
                 f" IVON takes numbers for {', '.join(OVERRIDABLE)}"
             )
+    Settings.from_mapping(asdict(Settings()) | dict(overrides))
     if overrides and not resuming:
         logger.warning("--optimizer-overrides has no effect: no optimizer is being restored")
 
@@ -85,17 +93,19 @@ def _check_resumable(trainer: Any, state: Mapping[str, Any]) -> None:
         )
 
 
-def _explain_mismatch(load: Callable[..., Any], *arguments: Any) -> Any:
+def _load_or_explain(load: Callable[..., Any], filename: str, *arguments: Any) -> Any:
     try:
-        return load(*arguments)
+        return load(filename, *arguments)
+    except WumbrError as error:
+        raise WumbrError(f"{filename}: {error}") from None
     except Exception as error:
         # fairseq raises a bare Exception here, whose context lists the weights that do not fit.
         if not str(error).startswith("Cannot load model parameters"):
             raise
         detail = str(error.__context__).splitlines()[:2][-1].strip()[:200]
         raise WumbrError(
-            f"its weights do not fit this model ({detail}); use the architecture flags and the"
-            " dictionaries that it was trained with"
+            f"{filename}: its weights do not fit this model ({detail}); use the architecture flags"
+            " and the dictionaries that it was trained with"
         ) from None
 
 

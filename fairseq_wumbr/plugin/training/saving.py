@@ -6,17 +6,19 @@ from typing import Any
 
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.plugin.training import patience
+from fairseq_wumbr.plugin.training import dictionaries, patience
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import tied_names
 from fairseq_wumbr.posterior.shadow import shadow_names
+from fairseq_wumbr.posterior.slim import DICTIONARIES_KEY
 
 
 def state_with_posterior(trainer: Any, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """fairseq's checkpoint, with the fp32 mean as its model and without shadow weights."""
     state = state_dict()
     patience.save(state["extra_state"])
+    state[DICTIONARIES_KEY] = dictionaries.checksums(dictionaries.task_dictionaries(trainer.task))
     model = state["model"]
     for name in shadow_names(model):
         del model[name]
