@@ -1,0 +1,67 @@
+"""Data-parallel training, with two real processes."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import ROOT, run
+from training_rig import IVON, assert_same_bits, command_line, learned
+
+from fairseq_wumbr.posterior.checkpoint import read_checkpoint
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    env = {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    if sys.platform == "linux":
+        env["GLOO_SOCKET_IFNAME"] = "lo"
+    return run("torchrun", *launcher, *arguments, env=env, timeout=600)
+
+
+def test_torchrun_starts_fairseq_train_with_the_user_dir(corpus, tmp_path):
+    flags = (
+        f"--user-dir fairseq_wumbr {IVON} --max-epoch 1"
+        " --distributed-backend gloo --ddp-backend legacy_ddp"
+    )
+    result = torchrun("--no-python", "fairseq-train", *command_line(corpus, tmp_path, flags))
+    assert "training on 2 devices" in result.stdout
+    assert learned(tmp_path / "checkpoint_last.pt")["steps"] == 7  # 13 batches, two at a time
+
+
+@pytest.fixture(scope="module")
+def ranks(corpus, tmp_path_factory):
+    """What each rank of two_ranks.py ended up with. It also checks that they learn a quadratic."""
+    output = tmp_path_factory.mktemp("ranks")
+    torchrun(Path(__file__).with_name("two_ranks.py"), corpus, output)
+    return [torch.load(output / f"rank{rank}.pt") for rank in range(2)]
+
+
+def test_two_ranks(ranks):
+    """One test, so that a parallel suite starts the processes once."""
+    first, second = ranks
+    for name in ("pytorch_ddp", "legacy_ddp", "resumed", "bowl pytorch_ddp", "bowl legacy_ddp"):
+        assert_same_bits(first[name], second[name])
+    assert_same_bits(first["resumed"], first["pytorch_ddp"])
+    torch.testing.assert_close(first["legacy_ddp"], first["pytorch_ddp"], rtol=1e-2, atol=1e-4)
+    draws = torch.stack([rank["first draw pytorch_ddp"] for rank in ranks])
+    assert torch.corrcoef(draws)[0, 1].abs() < 0.2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["", "--fp16", "--amp"])
+def test_fairseq_trains_and_resumes_on_every_gpu(corpus, tmp_path, precision):
+    """With several GPUs fairseq spawns its own workers, and stops if their gradients differ."""
+    losses = []
+    for epochs in (1, 6):
+        flags = f"--user-dir fairseq_wumbr {IVON} --mc-samples 2 --max-epoch {epochs} {precision}"
+        arguments = command_line(corpus, tmp_path, flags)
+        arguments.remove("--cpu")
+        result = run("fairseq-train", *arguments, timeout=600)
+        losses.append(read_checkpoint(tmp_path / "checkpoint_last.pt")["extra_state"]["val_loss"])
+    assert f"training on {torch.cuda.device_count()} devices" in result.stdout
+    assert losses[1] < losses[0]
