@@ -24,7 +24,8 @@ def keep(path: Path, name: str) -> str | None:
 
 def tokens_of(outputs: Sequence[str], logs: Sequence[Path]) -> list[str]:
     """The H- text of each output, which is the D- text on the line after it."""
-    found, tokens = {}, ""
+    found: dict[int, str] = {}
+    tokens = ""
     for log in logs:
         for line in read_lines(log, 1_000_000):
             if match := re.fullmatch(r"([HD])-(\d+)\t[^\t]*\t(.*)", line):

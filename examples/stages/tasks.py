@@ -95,10 +95,10 @@ class Workspace:
         if folder is None:
             raise WumbrError(f"{task.name} cannot start before its inputs; run the pipeline again")
         folder.mkdir(parents=True, exist_ok=True)
+        _link(self.root / task.name, folder)
         lock = _lock(folder)
         if self.is_done(task):
             lock.close()
-            _link(self.root / task.name, folder)
             return None
         self._furnish(task, folder)
         words = list(task.command)
@@ -118,7 +118,6 @@ class Workspace:
                 # The command holds the lock too, in case it outlives this process.
                 pass_fds=[lock.fileno()],
             )
-        _link(self.root / task.name, folder)
         return Attempt(task, folder, process, lock, time.monotonic())
 
     def finish(self, attempt: Attempt, cpu_seconds: float) -> float:

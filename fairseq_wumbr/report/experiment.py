@@ -4,7 +4,6 @@ docs/reproduce.md describes the format. Paths in it are relative to the file.
 """
 
 import json
-import math
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from types import UnionType
@@ -113,8 +112,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     """JSON as the annotated type. Unknown keys are ignored, as in a pool file."""
     if isinstance(kind, UnionType):
         return None if value is None else _convert(value, get_args(kind)[0], where)
-    shape = dict if is_dataclass(kind) else get_origin(kind) or kind
-    if type(value) is not shape and not (shape is float and type(value) is int):
+    given, shape = type(value), dict if is_dataclass(kind) else get_origin(kind) or kind
+    if given not in ((int, float) if shape is float else (shape,)):
         names = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
         raise TypeError(f"{where[1:]} must be {names.get(shape, 'a number')}")
     if is_dataclass(kind):
@@ -130,7 +129,7 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
         return [_convert(item, get_args(kind)[0], f"{where}[{i}]") for i, item in enumerate(value)]
     if shape is dict:
         return {k: _convert(item, get_args(kind)[1], f"{where}.{k}") for k, item in value.items()}
-    if shape in (int, float) and not 0 <= value < math.pow(10, 18):
+    if shape in (int, float) and not 0 <= value < 1e18:
         raise TypeError(f"{where[1:]} must be finite and not negative")
     return value
 

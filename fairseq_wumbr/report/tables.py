@@ -112,10 +112,15 @@ def examples(experiment: Experiment, texts: Texts) -> Iterator[Block]:
         yield Grid([f"Line {index + 1:,}", "Text"], rows, "lp")
 
 
-def signatures(results: Results) -> Iterator[Block]:
+def signatures(experiment: Experiment, results: Results) -> Iterator[Block]:
     yield Heading("Signatures")
     rows = [(TITLES.get(name, "Test"), text) for name, text in results.signatures.items()]
-    yield Grid(["Score", "Signature"], rows, "lp")
+    # One system of each table shows the utility and the search; the manifest has all the others.
+    for table in experiment.tables:
+        signed = [(row, experiment.systems[row.system].signature) for row in table.rows]
+        shown = [(f"{table.title}: {r.label}", text) for r, text in signed if text and r.example]
+        rows += shown[-1:]
+    yield Grid(["Of", "Signature"], rows, "lp")
 
 
 def _grid(rows: list[Row], columns: list[Column], labels: int = 1) -> Grid:

@@ -47,7 +47,7 @@ def write_report(
             *tables.hallucination(experiment, results),
             *figures(experiment, results),
             *tables.examples(experiment, texts),
-            *tables.signatures(results),
+            *tables.signatures(experiment, results),
         ]
         files = {
             "report.md": to_markdown(blocks).encode(),

@@ -37,6 +37,7 @@ def write_experiment(folder, special=MARKUP):
         lines = ([w if rng.random() > noise else "x" for w in line] for line in references)
         texts[name] = [" ".join(line) for line in lines]
     texts["mixture"] = [f"{line} {special}" for line in texts["mixture"]]
+    texts["tokens"] = [line.replace("w1", "w1.") for line in texts["plain"]]
     folder.mkdir()
     for name, lines in texts.items():
         write_lines(folder / f"{name}.txt", lines)
@@ -59,8 +60,14 @@ def write_experiment(folder, special=MARKUP):
         "title": "A <i>test</i> & 100%",
         "source": "source.txt",
         "reference": "reference.txt",
+        "tokenised_reference": "mean.txt",
         "systems": {
-            "plain": {"output": "plain.txt", "comparisons": 0, "seconds": 3},
+            "plain": {
+                "output": "plain.txt",
+                "tokenised": "tokens.txt",
+                "comparisons": 0,
+                "seconds": 3,
+            },
             "mean": {"output": "mean.txt", "pool": "pool.jsonl", "paper": {"bleu": 33.69}},
             "mixture": {
                 "output": "mixture.txt",
@@ -136,6 +143,8 @@ def test_numbers_are_sacrebleus(made):
     def bleu(outputs, references):
         return sacrebleu.corpus_bleu(outputs, [references]).score
 
+    tokenised = sacrebleu.corpus_bleu(texts["tokens"], [texts["mean"]], tokenize="none").score
+    assert results["scores"]["tokenised_bleu"] == {"plain": pytest.approx(tokenised)}
     # `best` falls with the line's number, and `mean` rises.
     half = {name: curve[49] for name, curve in results["coverage"]["mean"].items()}
     assert half["best"] == pytest.approx(bleu(texts["mean"][:20], texts["reference"][:20]))
@@ -149,9 +158,11 @@ def test_tables_hold_the_numbers_the_costs_and_the_papers_figures(made):
     results = json.loads((output / "results.json").read_text())
     bleu, chrf = results["scores"]["bleu"], results["scores"]["chrf"]
     text = (output / "report.md").read_text(encoding="utf-8")
-    assert "| System | BLEU | Paper's BLEU | chrF | Comparisons | Wall s |" in text
-    assert f"| mean | {bleu['mean']:.2f} | 33.69 | {chrf['mean']:.2f} |  |  |" in text
-    assert f"| mixture | {bleu['mixture']:.2f} |  | {chrf['mixture']:.2f} | 1,600 | ≈12 |" in text
+    assert "| System | BLEU | Paper's BLEU | Tokenised BLEU | chrF | Comparisons | Wall s |" in text
+    assert f"| mean | {bleu['mean']:.2f} | 33.69 |  | {chrf['mean']:.2f} |  |  |" in text
+    assert (
+        f"| mixture | {bleu['mixture']:.2f} |  |  | {chrf['mixture']:.2f} | 1,600 | ≈12 |" in text
+    )
     p_value = results["p_values"]["bleu"]["mean"]["mixture"]
     assert f"| mixture | mean | {bleu['mixture'] - bleu['mean']:+.2f} | {p_value:.3f} |" in text
     assert "There are no COMET scores" in text
