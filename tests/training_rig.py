@@ -10,7 +10,11 @@ import pytest
 import torch
 from fairseq import checkpoint_utils, options, tasks
 from fairseq.criterions import FairseqCriterion
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf, overwrite_args_by_name
+from fairseq.dataclass.utils import (
+    convert_namespace_to_omegaconf,
+    omegaconf_no_object_check,
+    overwrite_args_by_name,
+)
 from fairseq.distributed import utils as distributed_utils
 from fairseq.logging import metrics
 from fairseq.models import BaseFairseqModel
@@ -20,7 +24,10 @@ import fairseq_wumbr.plugin.training  # noqa: F401
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 WORDS = [f"w{index}" for index in range(20)]
-COMMON = "--cpu --num-workers 0 --log-format simple --dataset-impl raw --no-epoch-checkpoints"
+COMMON = (
+    "--cpu --distributed-world-size 1 --num-workers 0 --log-format simple --dataset-impl raw"
+    " --no-epoch-checkpoints"
+)
 # Post-norm with ReLU, in which fairseq 0.12.2 runs a loaded encoder on its shadow weights.
 MODEL = (
     "--arch transformer --encoder-layers 1 --decoder-layers 1 --share-all-embeddings"
@@ -62,12 +69,19 @@ def _composed(*arguments):
     return vars(parse_args(arguments)), convert_namespace_to_omegaconf(parse_args(arguments))
 
 
+def _copy(cfg):
+    cfg = copy.deepcopy(cfg)
+    with omegaconf_no_object_check():
+        cfg.model = copy.deepcopy(cfg.model)  # omegaconf 2.3 would share it between the copies
+    return cfg
+
+
 def parse(arguments, model=MODEL):
     """hydra takes a second to compose a configuration, so it does one for each kind of run."""
     args = parse_args(arguments)
     kind = f"--optimizer {args.optimizer} --lr-scheduler {args.lr_scheduler}"
     base, cfg = _composed("data", *f"{COMMON} {model} {kind} --criterion {args.criterion}".split())
-    cfg = copy.deepcopy(cfg)
+    cfg = _copy(cfg)
     overwrite_args_by_name(cfg, {k: v for k, v in vars(args).items() if v != base.get(k)})
     return cfg
 
@@ -114,7 +128,7 @@ def _base_config():
 
 def config(**groups):
     """A constant learning rate and the defaults, changed as in `config(common={"fp16": True})`."""
-    cfg = copy.deepcopy(_base_config())
+    cfg = _copy(_base_config())
     for group, changes in groups.items():
         for option, value in changes.items():
             cfg[group][option] = value

@@ -56,12 +56,12 @@ def test_two_ranks(ranks):
 @pytest.mark.parametrize("precision", ["", "--fp16", "--amp"])
 def test_fairseq_trains_and_resumes_on_every_gpu(corpus, tmp_path, precision):
     """With several GPUs fairseq spawns its own workers, and stops if their gradients differ."""
-    losses = []
+    losses, gpus = [], torch.cuda.device_count()
     for epochs in (1, 6):
         flags = f"--user-dir fairseq_wumbr {IVON} --mc-samples 2 --max-epoch {epochs} {precision}"
         arguments = command_line(corpus, tmp_path, flags)
         arguments.remove("--cpu")
-        result = run("fairseq-train", *arguments, timeout=600)
+        result = run("fairseq-train", *arguments, "--distributed-world-size", gpus, timeout=600)
         losses.append(read_checkpoint(tmp_path / "checkpoint_last.pt")["extra_state"]["val_loss"])
-    assert f"training on {torch.cuda.device_count()} devices" in result.stdout
+    assert f"training on {gpus} devices" in result.stdout
     assert losses[1] < losses[0]

@@ -47,7 +47,7 @@ def test_the_defaults_train_and_the_log_and_tensorboard_show_the_posterior(corpu
         printed = [float(record[name]) for record in records]
         assert [event.value for event in events.Scalars(name)] == pytest.approx(printed)
         assert len(set(printed)) > 1
-    assert "checkpoint_last.pt: the Hessian is still 96%" in result.stdout.replace("best", "last")
+    assert ".pt: the Hessian is still 96% its initial value" in result.stdout
 
 
 def test_help_lists_our_flags_and_other_optimizers_keep_their_own(capsys):

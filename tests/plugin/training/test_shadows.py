@@ -60,7 +60,7 @@ def train_elsewhere(corpus):
     python = Path(prefix, "bin", "python")
     probe = "from fairseq.modules import transformer_layer as m; print(open(m.__file__).read())"
     sources = (run(each, "-c", probe).stdout for each in (python, sys.executable))
-    assert {"fc1_weight" in source for source in sources} == {True, False}
+    assert {"self.fc1_weight = " in source for source in sources} == {True, False}
 
     def train_elsewhere(save_dir, flags):
         arguments = command_line(corpus, save_dir, f"--user-dir fairseq_wumbr {flags}")
