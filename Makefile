@@ -23,8 +23,8 @@ lint: $(VENV)/.test-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-slow: $(VENV)/.test-tools
-	$(BIN)/python -m pytest -m slow --timeout 3600
+test-slow: $(VENV)/.test-tools $(CONDA_ENV)/.installed
+	WUMBR_OTHER_FAIRSEQ=$(abspath $(CONDA_ENV)) $(BIN)/python -m pytest -m slow --timeout 3600
 
 test-gpu: $(VENV)/.test-tools
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'

@@ -13,6 +13,7 @@ from setuptools.command.build_py import build_py
 SUPPORT = {name: f"support/{name}" for name in ("fairseq_wumbr_hook", "fairseq_wumbr_native")}
 NATIVE = Path(SUPPORT["fairseq_wumbr_native"])
 
+OPTIMISE = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
 # Apple's compiler has no OpenMP, so the kernels use one thread there.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
 
@@ -37,8 +38,7 @@ def kernel(source: Path) -> Pybind11Extension:
         [str(source)],
         depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
         cxx_std=17,
-        extra_compile_args=["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"]
-        + OPENMP,
+        extra_compile_args=[*OPTIMISE, *OPENMP],
         extra_link_args=OPENMP,
     )
 

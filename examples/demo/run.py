@@ -22,11 +22,10 @@ from fairseq_wumbr.formats.pool_file import read_pool_file
 
 STAGES = Path(__file__).parents[1] / "stages"
 TEST = "test_2016_flickr"
-UPDATES = {"Multi30k": 800, "generated": 400}
+UPDATES = {"Multi30k": 800, "generated": 500}
 
-# The Hessian's memory, --beta2, is shortened to suit so few updates.
 TRAIN = """
-    --user-dir fairseq_wumbr --optimizer ivon --lr 0.1 --beta2 0.995
+    --user-dir fairseq_wumbr --optimizer ivon --lr 0.15
     --arch transformer --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 128
     --encoder-ffn-embed-dim 512 --encoder-attention-heads 4 --decoder-attention-heads 4
     --encoder-normalize-before --decoder-normalize-before --share-all-embeddings --dropout 0

@@ -3,6 +3,7 @@
 They serve one group at a time: on a CPU, stacking groups saves no work and wastes the cache.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,10 +16,12 @@ from fairseq_wumbr.decoding.rules import StepRules
 from fairseq_wumbr.decoding.workspace import Workspace
 from fairseq_wumbr_native import decoder as native
 
-# Logits are made and used a block of rows at a time, so that they stay in the cache. A block has
-# about this many floats, but enough rows to pay for reading the output layer's weights.
-BLOCK_FLOATS = 2**21
-BLOCK_ROWS = 144
+# Logits are made and used a block of rows at a time. A small output layer stays in the L3 cache,
+# so each thread can take few enough rows to keep their logits in its L2. A large one has to be
+# fetched from memory for each block, which takes more rows to pay for.
+SMALL_LAYER_BYTES = 2**23
+ROWS_PER_THREAD = 48
+ROWS_OF_A_LARGE_LAYER = 288
 
 
 class CpuOps:
@@ -93,8 +96,10 @@ class CpuOps:
         """Blocks of logits, each with its slice of the runs of `together` rows that it holds."""
         members, rows, _ = x.shape
         columns = rules.vocabulary.size + -rules.vocabulary.size % self._kernels.SPAN
-        runs = max(BLOCK_FLOATS // (members * columns), BLOCK_ROWS) // together
-        runs = max(1, runs + -runs % self._threads)
+        block = ROWS_PER_THREAD * self._threads
+        if output.weight.nbytes > SMALL_LAYER_BYTES:
+            block = ROWS_OF_A_LARGE_LAYER
+        runs = math.ceil(block / together / self._threads) * self._threads
         for start in range(0, rows // together, runs):
             part = x[:, start * together : (start + runs) * together]
             logits = self.work.get("logits", members, part.shape[1], columns)

@@ -2,10 +2,10 @@
 
 inline float dot(const float* a, const float* b, Size n) {
   Floats sums = {};
-  Size i = 0;
-  for (; i + lanes <= n; i += lanes) sums += load(a + i) * load(b + i);
+  const Size whole = n - n % lanes;
+  for (Size i = 0; i < whole; i += lanes) sums += load(a + i) * load(b + i);
   float sum = sum_of(sums);
-  for (; i < n; ++i) sum += a[i] * b[i];
+  for (Size i = whole; i < n; ++i) sum += a[i] * b[i];
   return sum;
 }
 
@@ -27,8 +27,11 @@ void norm(View<float> x, View<float> gain, View<float> bias, View<float> out, fl
 }
 
 // One head of one row: `seen` points at `count` slots, each a key and then a value of `width`.
-inline void attend_head(const float* query, const float* const* seen, Size count, Size offset,
-                        Size size, Size width, float* weights, float* out) {
+// The usual head sizes are `fixed` at compile time, which unrolls the loops over a head.
+template <Size fixed>
+void attend_head(const float* query, const float* const* seen, Size count, Size offset, Size size,
+                 Size width, float* weights, float* out) {
+  if (fixed) size = fixed;
   const float scale = 1.f / std::sqrt(float(size));
   float top = -infinity;
   store(weights + count / lanes * lanes, splat(-infinity));
@@ -66,6 +69,10 @@ inline void attend_head(const float* query, const float* const* seen, Size count
 void attend(View<float> query, View<float> memory, View<std::int32_t> slots, View<float> out,
             Size heads, int threads) {
   const Size width = query.columns, size = width / heads;
+  const auto head = size == 32    ? attend_head<32>
+                    : size == 64  ? attend_head<64>
+                    : size == 128 ? attend_head<128>
+                                  : attend_head<0>;
 #pragma omp parallel num_threads(threads)
   {
     std::vector<const float*> seen(slots.columns);
@@ -75,10 +82,11 @@ void attend(View<float> query, View<float> memory, View<std::int32_t> slots, Vie
       const Size member = job / query.rows, r = job % query.rows;
       Size count = 0;
       for (Size t = 0; t < slots.columns; ++t)
-        if (const Size slot = slots.row(0, r)[t]; slot >= 0) seen[count++] = memory.row(member, slot);
+        if (const Size slot = slots.row(0, r)[t]; slot >= 0)
+          seen[count++] = memory.row(member, slot);
       for (Size offset = 0; offset < width; offset += size)
-        attend_head(query.row(member, r), seen.data(), count, offset, size, width, weights.data(),
-                    out.row(member, r));
+        head(query.row(member, r), seen.data(), count, offset, size, width, weights.data(),
+             out.row(member, r));
     }
   }
 }

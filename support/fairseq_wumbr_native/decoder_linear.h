@@ -65,8 +65,12 @@ inline void multiply(const Tile& tile, Size rows) {
 // With `add`, the result is added to `out`.
 void linear(View<float> x, View<float> weights, View<float> bias, View<float> out, bool relu,
             bool add, int threads) {
-  const Size blocks = (x.rows + block_rows - 1) / block_rows, panels = weights.rows;
-  if (blocks == 0) return;
+  if (x.rows == 0) return;
+  // Given enough rows, each thread takes whole blocks, and so the rows that it has in its cache
+  // from the kernel before. With fewer, reading the weights is the cost, and threads share those.
+  Size blocks = (x.rows + block_rows - 1) / block_rows;
+  if (x.members == 1 && x.rows >= block_rows / 3 * threads) blocks = round_up(blocks, threads);
+  const Size panels = weights.rows;
   const Size height = round_up((x.rows + blocks - 1) / blocks, tile_rows);
 #pragma omp parallel for schedule(static) num_threads(threads)
   for (Size job = 0; job < x.members * blocks * panels; ++job) {

@@ -22,6 +22,12 @@ ARCHITECTURES = {
         "no_scale_embedding": True,
         "share_decoder_input_output_embed": True,
     },
+    "heads of 128 and 32": {
+        **{f"{side}_embed_dim": 128 for side in ("encoder", "decoder")},
+        **{f"{side}_layers": 1 for side in ("encoder", "decoder")},
+        "encoder_attention_heads": 1,
+        "decoder_attention_heads": 4,
+    },
     "other widths, no positions, no final norm": {
         **PRE_NORM,
         "no_decoder_final_norm": True,

@@ -20,7 +20,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 def exact(models, symbols, source, search, prefix=()):
-    """Every sequence's chance of being drawn and its log-probability, by stock fairseq's forward."""
+    """Each sequence's chance of being drawn and its log-probability, by fairseq's forward."""
     previous = torch.tensor([[symbols.eos(), *prefix]])
     logits = torch.stack([model(source, None, previous)[0][0, -1] for model in models])
     probabilities = (logits / search.temperature).softmax(1).mean(0)
@@ -96,6 +96,20 @@ def test_kernels_draw_what_plain_torch_draws(truncation, backend):
     # Rounding may tip a draw that falls on the border between two tokens.
     assert sum(a != b for a, b in zip(fast, plain, strict=True)) <= 1
     assert len(set(fast)) > 300
+
+
+@pytest.mark.parametrize("sampling", [True, False])
+def test_the_number_of_threads_changes_no_bit(sampling):
+    model, symbols = copier()
+    source, search = sentences(symbols, 25), search_of(symbols, 13, sampling=sampling)
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            results.append([f.token_scores.tolist() for (f,) in decode([[model]], source, search)])
+    finally:
+        torch.set_num_threads(before)
+    assert results[0] == results[1]
 
 
 def test_top_one_is_greedy():

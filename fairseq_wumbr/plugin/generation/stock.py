@@ -98,7 +98,8 @@ class StockEngine:
 
 def _found(hypotheses: list[dict[str, Any]], search: Search) -> Found:
     if not hypotheses:
-        return Found(*(np.empty(0) for _ in range(5)))
+        nothing = np.empty(0)
+        return Found(nothing, nothing, nothing, nothing, nothing)
     tokens, token_scores = (
         pad_sequence([h[key] for h in hypotheses], batch_first=True).cpu().numpy()
         for key in ("tokens", "positional_scores")

@@ -209,7 +209,7 @@ class MbrTranslationTask(TranslationTask):
 
     def _sign(self, request: Request) -> str:
         searches, samples = len(self._ensemble.groups), request.candidates.size
-        references = request.references and searches * request.references.size
+        references = searches * request.references.size if request.references else None
         check_count(searches * samples, f"{searches} searches with --beam {samples}")
         check_count(references or 0, f"{searches} searches with --mbr-reference-samples")
         return build_signature(

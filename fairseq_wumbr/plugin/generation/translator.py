@@ -38,8 +38,10 @@ class Translator:
         sentencepiece_model: Path | None = None,
         flags: Sequence[str] = (),
     ) -> None:
-        paths = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
-        words = [os.fspath(data), "--path", os.pathsep.join(map(os.fspath, paths))]
+        paths: Sequence[Path] = (
+            [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
+        )
+        words = [os.fspath(data), "--path", os.pathsep.join(map(str, paths))]
         words += ["--mbr-aggregation", aggregation, "--beam", str(beam)]
         if sampling:
             words += ["--sampling", "--nbest", str(beam)]

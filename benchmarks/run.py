@@ -1,0 +1,92 @@
+"""Every speed benchmark, one after another. `make benchmark` runs this.
+
+    python benchmarks/run.py DATA [--only decoding training] [--sentences 250]
+
+DATA is laid out as docs/architecture.md says. The two models are trained first, and kept in --out.
+Where there is a GPU, it is used, and decoding runs in half precision.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from tuning import MODELS, SHARED
+
+HERE = Path(__file__).parent
+NEEDS = {
+    "decoding": "multi30k/train.de",
+    "scale": "multi30k/train.de",
+    "utilities": "samples1024.txt",
+    "comet": "samples1024.txt",
+    "rerank": "tatoeba/beam10.fr",
+    "training": "",
+}
+RECIPES = {
+    "small": f"{SHARED} {MODELS['pre-norm']} --lr 0.15 --max-epoch 6",
+    # Long enough for its outputs to have the lengths of real sentences.
+    "paper-size": """
+        --arch transformer_iwslt_de_en --share-decoder-input-output-embed --dropout 0 --lr 0.05
+        --max-tokens 1024 --lr-scheduler inverse_sqrt --warmup-updates 100 --max-update 200
+    """,
+}
+
+
+def python(*words: object, quiet: bool = False) -> None:
+    print(f"\n$ python {' '.join(map(str, words))}", flush=True)
+    command = [sys.executable, *map(str, words)]
+    if status := subprocess.run(command, stdout=subprocess.DEVNULL if quiet else None).returncode:
+        sys.exit(status)
+
+
+def trained(data: Path, out: Path) -> tuple[Path, Path, Path]:
+    """The binarised data and the two checkpoints. A finished run resumes and ends at once."""
+    if not (out / "bin").exists():
+        python(HERE.parent / "examples/stages/binarize.py", data / "multi30k", out)
+    common = "--user-dir fairseq_wumbr --optimizer ivon --no-epoch-checkpoints"
+    common += " --disable-validation --distributed-world-size 1"
+    for name, recipe in RECIPES.items():
+        flags = f"{common} {recipe}".split()
+        python("-m", "fairseq_cli.train", out / "bin", *flags, "--save-dir", out / name, quiet=True)
+    small, large = (out / name / "checkpoint_last.pt" for name in RECIPES)
+    return out / "bin", small, large
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmark"))
+    parser.add_argument("--only", nargs="+", choices=NEEDS, default=list(NEEDS))
+    parser.add_argument("--sentences", type=int, default=1000, help="of the test set")
+    args = parser.parse_args()
+    for name in args.only:
+        if not (args.data / NEEDS[name]).exists():
+            sys.exit(
+                f"error: the {name} benchmark needs {args.data / NEEDS[name]}; set WUMBR_DATA to a"
+                " folder that has it, or choose other benchmarks with FLAGS='--only NAME'"
+            )
+
+    gpu = torch.cuda.is_available()
+    if {"decoding", "scale"} & set(args.only):
+        data, small, large = trained(args.data, args.out)
+    if "decoding" in args.only:
+        script = HERE / "decoding.py"
+        if gpu:
+            flags = "--fp16", "--max-tokens", 8000, "--work", "seq", "tok"
+            python(script, data, large, "--sentences", args.sentences, *flags)
+        else:
+            python(script, data, small, "--sentences", args.sentences)
+            python(script, data, large, "--sentences", args.sentences // 25, "--work", "seq", "one")
+    if "scale" in args.only:
+        python(HERE / "decoding_scale.py", data, small, large)
+    scripts = {"utilities": "utilities", "comet": "comet_utility", "rerank": "rerank_scaling"}
+    for name, script_name in scripts.items():
+        if name in args.only:
+            python(HERE / f"{script_name}.py", args.data)
+    if "training" in args.only:
+        python(HERE / "training.py", "--device", "cuda" if gpu else "cpu")
+
+
+if __name__ == "__main__":
+    main()
