@@ -41,9 +41,8 @@ def main() -> None:
     large = Job("ours", args.data, args.large, 1, 2048, flags=f"--mbr-memory {args.memory}")
     for members, size in ((1, 1), (32, 20), (32, 256)):
         timing = measure(replace(large, members=members, size=size))
-        print(
-            f"| one sentence | {members} | {size} | {timing.seconds:.1f} | {timing.megabytes:,.0f} |"
-        )
+        cells = members, size, f"{timing.seconds:.1f}", f"{timing.megabytes:,.0f}"
+        print("| one sentence |", " | ".join(map(str, cells)), "|")
 
 
 if __name__ == "__main__":

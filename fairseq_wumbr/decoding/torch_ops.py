@@ -9,6 +9,7 @@ import sys
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_wumbr.decoding.ops import Affine, Attention
 from fairseq_wumbr.decoding.rules import StepRules, Truncation
@@ -17,6 +18,8 @@ from fairseq_wumbr.decoding.workspace import Workspace
 # The CDF is inverted over spans of the vocabulary and then within one, because a single running
 # sum in float32 would round rare tokens away.
 SPAN = 64
+# Not cuDNN's, which builds a plan for each new shape: ours change at every step.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TorchOps:
@@ -126,10 +129,11 @@ def _attend(query: Tensor, memory: Tensor, heads: int, mask: Tensor | None = Non
     q, k, v = (t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (query, *memory.chunk(2, 2)))
     # CUDA's fused kernels put X on an axis of the launch grid that ends at 65,535.
     parts = [slice(start, start + 65535) for start in range(0, len(query), 65535)]
-    contexts = [
-        F.scaled_dot_product_attention(q[p], k[p], v[p], None if mask is None else mask[p])
-        for p in parts
-    ]
+    with sdpa_kernel(ATTENTION_KERNELS):
+        contexts = [
+            F.scaled_dot_product_attention(q[p], k[p], v[p], None if mask is None else mask[p])
+            for p in parts
+        ]
     context = contexts[0] if len(parts) == 1 else torch.cat(contexts)
     return context.transpose(1, 2).flatten(2).contiguous()
 

@@ -1,22 +1,40 @@
-"""The demo without a network, and the download of Multi30k from a local mirror."""
+"""The demo without a network, the examples that build on it, and the download of Multi30k."""
 
 import gzip
 import re
 import sys
 
+import pytest
 from harness import ROOT, run
 
 FETCH = ROOT / "examples" / "stages" / "fetch_multi30k.py"
 
 
-def test_offline_the_demo_says_so_and_prints_its_table(tmp_path):
-    flags = "--offline", "--updates", 20, "--sentences", 3, "--out", tmp_path
-    printed = run(
-        sys.executable, ROOT / "examples/demo/run.py", *flags, env={"MULTI30K": ""}
-    ).stdout
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The folder that the demo ran in, and what it printed."""
+    folder = tmp_path_factory.mktemp("demo")
+    command = sys.executable, ROOT / "examples/demo/run.py", "--offline"
+    done = run(*command, "--updates", 20, "--sentences", 3, env={"MULTI30K": ""}, cwd=folder)
+    return folder, done.stdout
+
+
+def test_offline_the_demo_says_so_and_prints_its_table(demo):
+    _, printed = demo
     assert "GENERATED corpus" in printed and "confidence" in printed
     rows = re.findall(r"^(\w+).*?(?: +\d+\.\d){3}$", printed, re.MULTILINE)
     assert rows == ["one", "beam", "plain", "seq", "tok"]
+
+
+def test_the_python_examples_in_the_docs_run(demo, monkeypatch, capsys):
+    monkeypatch.chdir(demo[0])
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    examples = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert len(examples) >= 4
+    for example in examples:
+        exec(example, {})
+    assert "A dog runs on the beach." in capsys.readouterr().out
 
 
 def test_multi30k_is_kept_only_with_the_right_checksum(data_dir, tmp_path):

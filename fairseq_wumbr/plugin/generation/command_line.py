@@ -9,6 +9,7 @@ import functools
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NoReturn
@@ -17,7 +18,22 @@ from fairseq import options
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 
 from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
+from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags, spelled
+
+UNSUPPORTED = {
+    "score_reference": "it scores the references and runs no search",
+    "replace_unk": "fairseq's own replacement fails on the alignments that its generator gives",
+    "print_step": "it is for non-autoregressive models",
+    "retain_iter_history": "it is for non-autoregressive models",
+}
+# Flags that fairseq-interactive accepts and ignores, with their defaults.
+GENERATE_ONLY = {
+    "num_shards": 1,
+    "shard_id": 0,
+    "lm_path": None,
+    "prefix_size": 0,
+    "results_path": None,
+}
 
 
 def install() -> None:
@@ -41,26 +57,28 @@ def _parse(
     """fairseq parses twice, and takes the task's flags from the first result."""
     args, rest = type(parser).parse_known_args(parser, words, namespace)
     assert args is not None
-    given = [
-        flag.name
-        for flag in dataclasses.fields(MbrFlags)
-        if getattr(args, flag.name, flag.default) != flag.default
-    ]
+    typed = {word.partition("=")[0] for word in (sys.argv[1:] if words is None else words)}
+    given = sorted(typed & {spelled(flag.name) for flag in dataclasses.fields(MbrFlags)})
     if given or args.task == TASK:
         if words is None:  # a command, not a program that calls fairseq
             _own_the_exit()
         _select_task(args, given)
+        _check_early(args)
     return args, rest
 
 
 def _select_task(args: argparse.Namespace, given: list[str]) -> None:
     if args.mbr_aggregation is None and args.task != TASK:
-        flag = "--" + given[0].replace("_", "-")
-        raise WumbrError(f"{flag} has no effect without --mbr-aggregation; add seq, tok or hier")
+        raise WumbrError(
+            f"{given[0]} has no effect without --mbr-aggregation; add seq, tok or hier"
+        )
     if args.task not in ("translation", TASK):
         raise WumbrError(f"--mbr-aggregation cannot serve --task {args.task}; drop one of them")
     args.task = TASK
-    # fairseq asserts these two before any of our code would run.
+
+
+def _check_early(args: argparse.Namespace) -> None:
+    """What fairseq's commands would ignore, or crash on before the task could object."""
     if args.path is None:
         raise WumbrError("--path is missing; name one checkpoint, or several with : between them")
     if args.sampling and args.nbest != args.beam:
@@ -68,6 +86,35 @@ def _select_task(args: argparse.Namespace, given: list[str]) -> None:
             f"fairseq's --sampling needs --nbest to equal --beam; add --nbest {args.beam}"
             " (--mbr-nbest sets how many candidates are printed)"
         )
+    for name, reason in UNSUPPORTED.items():
+        if getattr(args, name) not in (None, False):
+            raise WumbrError(f"{spelled(name)} does not work with MBR, since {reason}; drop it")
+
+    if not hasattr(args, "buffer_size"):  # fairseq-generate
+        if args.constraints:
+            raise WumbrError("only fairseq-interactive reads --constraints; use that command")
+        if args.results_path is not None:
+            _check_writable(args.results_path)
+        return
+    for name, default in GENERATE_ONLY.items():
+        if getattr(args, name) != default:
+            raise WumbrError(f"only fairseq-generate honours {spelled(name)}; drop it, or use that")
+    if (args.batch_size or 0) > max(args.buffer_size, 1):
+        raise WumbrError(
+            f"--batch-size needs as large a buffer; add --buffer-size {args.batch_size}"
+        )
+    if args.input != "-" and (os.path.isdir(args.input) or not os.access(args.input, os.R_OK)):
+        raise WumbrError(f"cannot read --input {args.input}; name a text file")
+
+
+def _check_writable(folder: str) -> None:
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise WumbrError(
+            f"cannot write to --results-path {folder}: {error.strerror}; name another folder"
+        ) from None
 
 
 @functools.cache

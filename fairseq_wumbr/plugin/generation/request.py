@@ -9,7 +9,7 @@ from fairseq.ngram_repeat_block import is_cuda_extension_usable
 
 from fairseq_wumbr.decoding.rules import Search, Truncation, Vocabulary
 from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
+from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig, spelled
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +28,6 @@ STOCK_ONLY = {
 # Of those, the ones that replace the search, and the ones that leave no true log-probability.
 STRATEGIES = ("constraints", "diverse_beam_groups", "diversity_rate", "match_source_len")
 RESCORING = ("lm_path", "diverse_beam_groups", "diversity_rate", "match_source_len")
-
-UNSUPPORTED = {
-    "score_reference": "it scores the references and runs no search",
-    "replace_unk": "fairseq's own replacement fails on the alignments that its generator gives",
-    "print_step": "it is for non-autoregressive models",
-    "retain_iter_history": "it is for non-autoregressive models",
-}
-
-
-def spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -150,9 +139,6 @@ def _check_ranges(generation: Any, cfg: MbrTranslationConfig) -> None:
 def _check_combinations(
     generation: Any, cfg: MbrTranslationConfig, stock_only: dict[str, Any]
 ) -> None:
-    for name, reason in UNSUPPORTED.items():
-        if generation[name] not in (None, False):
-            raise WumbrError(f"{spelled(name)} does not work with MBR, since {reason}; drop it")
     if "no_repeat_ngram_size" in stock_only and not is_cuda_extension_usable():
         raise WumbrError(
             "fairseq ignores --no-repeat-ngram-size without its CUDA extension, which is not usable"

@@ -1,11 +1,14 @@
 """The `translation_mbr` task: fairseq's translation task with our generator in it."""
 
+import copy
 import logging
 from argparse import Namespace
 from typing import Any
 
 import numpy as np
 import torch
+from fairseq import utils
+from fairseq.data.data_utils import infer_language_pair
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationTask
 
@@ -48,6 +51,12 @@ class MbrTranslationTask(TranslationTask):
         if cfg.mbr_path is None:
             raise SystemExit(f"error: --task {TASK} is for decoding; train with --task translation")
         try:
+            named = cfg.source_lang and cfg.target_lang
+            if not named and None in infer_language_pair(utils.split_paths(cfg.data)[0]):
+                raise WumbrError(
+                    f"no file in {cfg.data} shows the language pair; give --source-lang and"
+                    " --target-lang"
+                )
             return super().setup_task(cfg, **kwargs)
         except OSError as error:
             raise WumbrError(
@@ -60,7 +69,9 @@ class MbrTranslationTask(TranslationTask):
         paths = checkpoint_paths(cfg.mbr_path or "", cfg.mbr_checkpoint_suffix)
         for path in paths:
             check_dictionaries(path, cfg.data, source, target)
-        # Taken now, because fairseq adds words to the dictionary while it scores.
+        # fairseq adds words to the target dictionary while it prints. Whatever is built later
+        # must see the dictionary as it is now.
+        self._stock_task = TranslationTask(cfg, source, copy.deepcopy(target))
         self._vocabulary = Vocabulary(len(target), target.pad(), target.unk(), target.eos())
         self._ensemble = ensemble.plan_ensemble(paths, cfg)
         self._settings = Settings(
@@ -82,8 +93,7 @@ class MbrTranslationTask(TranslationTask):
         self._shard, self._shards = cfg.mbr_shard_id, cfg.mbr_num_shards
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
-        # The translation task's own method only adds the generator of --eval-bleu.
-        model = super(TranslationTask, self).build_model(cfg, from_checkpoint)
+        model = self._stock_task.build_model(cfg, from_checkpoint)
         self._model_configs[model] = cfg
         return model
 
@@ -117,8 +127,8 @@ class MbrTranslationTask(TranslationTask):
         _, too_long = dataset.filter_indices_by_size(indices, max_positions)
         if too_long and not ignore_invalid_inputs:
             raise WumbrError(
-                f"line {self._batches.first_id + min(too_long) + 1} is longer than the model's"
-                f" {max_positions} positions; split it, or give --truncate-source"
+                f"line {self._batches.first_id + min(too_long) + 1} is longer than the limit of"
+                f" {max_positions} source and target tokens; split or shorten it"
             )
         indices = super().filter_indices_by_size(indices, dataset, max_positions, True)
         if self._max_tokens is not None:
@@ -147,12 +157,10 @@ class MbrTranslationTask(TranslationTask):
         self, models: list[Any], args: Any, extra_gen_cls_kwargs: dict[str, Any] | None = None
     ) -> PosteriorSequenceGenerator:
         cfg = self.cfg
-        if self._total is None and (self._shard, self._shards) != (0, 1):
-            raise WumbrError("--num-shards needs fairseq-generate; here, split the input instead")
-        if self._total is None and args.lm_path is not None:
-            raise WumbrError("only fairseq-generate loads --lm-path; drop it, or use that command")
         positions = min(model.max_decoder_positions() for model in models)
         request = read_request(args, cfg, self._vocabulary, positions, self._ensemble.within)
+        if args.prefix_size and any(data.tgt is None for data in self.datasets.values()):
+            raise WumbrError("--prefix-size needs references, which this data lacks; drop it")
         self.signature = self._sign(request)
         if self._threshold is not None:
             self._threshold.check(self.signature)
@@ -165,7 +173,7 @@ class MbrTranslationTask(TranslationTask):
 
             def build(members: list[Any], flags: Namespace) -> Any:
                 extra = dict(extra_gen_cls_kwargs or {})
-                return TranslationTask.build_generator(self, members, flags, None, extra)
+                return self._stock_task.build_generator(members, flags, None, extra)
 
             engine = ensemble.stock_engine(self._ensemble, models, args, self._blank_model, build)
         else:
@@ -222,4 +230,4 @@ class MbrTranslationTask(TranslationTask):
 
     def _blank_model(self, like: Any) -> tuple[Any, Any]:
         config = self._model_configs[like]
-        return super(TranslationTask, self).build_model(config, from_checkpoint=True), config
+        return self._stock_task.build_model(config, from_checkpoint=True), config

@@ -12,19 +12,20 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.mbr.decision import Decision
+from fairseq_wumbr.plugin.generation.flags import spelled
 from fairseq_wumbr.plugin.generation.task import DEFAULT_MAX_TOKENS
 
 Path = str | os.PathLike[str]
 
 # These act on what a command prints or reads, and here the caller has that in hand.
-COMMAND_ONLY = ("mbr_output", "mbr_abstain", "mbr_nbest", "constraints", "prefix_size")
+COMMAND_ONLY = ("mbr_output", "mbr_abstain", "mbr_nbest", "constraints")
 
 
 class Translator:
     """Loads `checkpoints` once. `data` is the folder with their dictionaries.
 
-    `sentencepiece_model` splits the sources and joins the translations. `flags` takes any other
-    option of `fairseq-interactive`, such as `["--mbr-utility", "chrf", "--cpu"]`.
+    `sentencepiece_model` splits the sources and joins the translations. `flags` takes other
+    options of `fairseq-interactive`, such as `["--mbr-utility", "chrf", "--cpu"]`.
     """
 
     def __init__(
@@ -112,6 +113,5 @@ def _parse(words: list[str]) -> argparse.Namespace:
     args: argparse.Namespace = options.parse_args_and_arch(parser, words)
     for name in COMMAND_ONLY:
         if getattr(args, name):
-            flag = "--" + name.replace("_", "-")
-            raise WumbrError(f"{flag} works only in fairseq's commands; drop it from `flags`")
+            raise WumbrError(f"{spelled(name)} works only in fairseq's commands; drop it")
     return args

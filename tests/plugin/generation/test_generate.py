@@ -9,6 +9,7 @@ import torch
 from training_rig import IVON, train
 
 from fairseq_wumbr import Hypothesis, WumbrError, load_posterior, rerank
+from fairseq_wumbr.decoding import scheduler
 from fairseq_wumbr.mbr.threshold import Threshold
 from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
@@ -86,6 +87,15 @@ def test_an_option_that_only_fairseq_has(generate, logs):
     assert "because --print-alignment is set" in logs.text
     stock = generate(flags)
     assert (run.outputs, run.lines("A")) == (stock.outputs, stock.lines("A"))
+
+
+@pytest.mark.parametrize("decoder", ["auto", "stock"])
+def test_the_dictionary_may_grow_between_batches(generate, decoder, monkeypatch):
+    # This joins the whole line into a new word, which fairseq adds to the dictionary.
+    flags = "--beam 2 --batch-size 2 --remove-bpe sentencepiece"
+    monkeypatch.setattr(scheduler, "DEFAULT_WEIGHT_BYTES", 0)  # members are rebuilt for each batch
+    run = generate(f"{SEQ} {flags} --posterior-temperature 0 --mbr-decoder {decoder}")
+    assert_search_is(run, 3, generate(f"{flags} --nbest 2"))
 
 
 def test_temperature_zero_prints_what_stock_fairseq_prints(generate):

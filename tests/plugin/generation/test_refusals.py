@@ -5,7 +5,7 @@ import shutil
 import pytest
 from decoding_rig import generate as generate_in_process
 
-from fairseq_wumbr import WumbrError
+from fairseq_wumbr import Translator, WumbrError
 from fairseq_wumbr.decoding.scheduler import Scheduler
 
 SEQ = "--mbr-aggregation seq"
@@ -21,7 +21,9 @@ def no_decoding(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--posterior-samples 4", "--posterior-samples has no effect without --mbr-aggregation"),
+        (f"{SEQ} --constraints", "only fairseq-interactive reads --constraints"),
+        (f"{SEQ} --results-path /dev/null/results", "cannot write to --results-path"),
+        ("--mbr-utility bleu", "--mbr-utility has no effect without --mbr-aggregation"),
         (f"{SEQ} --task language_modeling", "cannot serve --task language_modeling"),
         (f"{SEQ} --sampling --beam 7", "add --nbest 7"),
         (f"{SEQ} --posterior-temperature -1", "--posterior-temperature"),
@@ -49,6 +51,20 @@ def no_decoding(monkeypatch, tmp_path):
 def test_impossible_flags(generate, flags, message):
     with pytest.raises(WumbrError, match=message):
         generate(flags)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give --source-lang"),
+        ("--batch-size 32", "add --buffer-size 32"),
+        ("--input missing.txt", "cannot read --input missing.txt"),
+        ("--prefix-size 2", "only fairseq-generate honours --prefix-size"),
+    ],
+)
+def test_mistakes_in_interactive_use(flags, message, tmp_path):
+    with pytest.raises(WumbrError, match=message):
+        Translator("unread.pt", tmp_path, flags=flags.split())
 
 
 def test_no_silent_fall_back_to_the_mean(generate, adam_checkpoint):
