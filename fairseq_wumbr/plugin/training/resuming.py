@@ -18,6 +18,7 @@ from fairseq_wumbr.posterior.settings import Settings, flag
 logger = logging.getLogger(__name__)
 
 OVERRIDABLE = ("lr", "ess", "beta1", "beta2", "weight_decay", "clip_radius")
+PLATEAU = "reduce_lr_on_plateau"
 
 
 def load_checkpoint(
@@ -47,6 +48,10 @@ def load_checkpoint(
     if resuming:
         with blaming(filename):
             _report_changes(trainer, state)
+            if optimizer_overrides and "lr" in optimizer_overrides:
+                _report_lost_rate(trainer, optimizer_overrides["lr"])
+            elif trainer.cfg.lr_scheduler._name == PLATEAU and not reset_lr_scheduler:
+                _catch_up_plateau(trainer, state["extra_state"])
         if not reset_meters:
             patience.restore(state["extra_state"])
     elif is_own_state(state.get("last_optimizer_state")):
@@ -109,6 +114,22 @@ def _load_or_explain(load: Callable[..., Any], filename: str, *arguments: Any) -
         ) from None
 
 
+def _report_lost_rate(trainer: Any, rate: float) -> None:
+    if trainer.get_lr() != rate:
+        logger.warning(
+            "lr in --optimizer-overrides has no effect: the scheduler sets the rate; change --lr"
+        )
+
+
+def _catch_up_plateau(trainer: Any, extra_state: Mapping[str, Any]) -> None:
+    """fairseq saves at an epoch's end before this scheduler has seen that epoch's loss."""
+    position = extra_state["train_iterator"]
+    if position["iterations_in_epoch"] == 0:
+        trainer.lr_step(position["epoch"] - 1, extra_state["val_loss"])
+    if trainer.cfg.lr_scheduler.lr_patience:
+        logger.warning("fairseq does not save the count of --lr-patience, so it starts again")
+
+
 def _report_changes(trainer: Any, state: Mapping[str, Any]) -> None:
     """The command line wins over the saved optimizer, where stock fairseq would ignore it."""
     cfg, saved_cfg = trainer.cfg, state["cfg"]
@@ -129,7 +150,7 @@ def _report_changes(trainer: Any, state: Mapping[str, Any]) -> None:
         "hess_init": "this has no effect on a Hessian that is restored",
         "sentence_avg": "the new value applies, but the saved Hessian is on the old scale",
     }
-    if cfg.lr_scheduler._name == "reduce_lr_on_plateau":
+    if cfg.lr_scheduler._name == PLATEAU:
         remarks["lr"] = (
             "this scheduler goes on from the saved rate; set it with"
             " --optimizer-overrides \"{'lr': RATE}\""

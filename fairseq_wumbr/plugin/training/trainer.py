@@ -10,7 +10,9 @@ from typing import Any
 
 from fairseq import checkpoint_utils
 from fairseq.distributed import utils as distributed_utils
+from fairseq.models import distributed_fairseq_model
 from fairseq.trainer import Trainer
+from torch.nn.parallel import DistributedDataParallel
 
 from fairseq_wumbr.errors import exit_on_error
 from fairseq_wumbr.plugin.training import draws, resuming, saving, shadows
@@ -59,6 +61,14 @@ def _attach(trainer: Any) -> None:
     wrap(trainer, "save_checkpoint", saving.save_and_warn)
     wrap(trainer, "load_checkpoint", exit_on_error()(resuming.load_checkpoint))
     checkpoint_utils.PathManager = saving.AtomicPathManager
+    distributed_fairseq_model.DistributedDataParallel = _data_parallel
+
+
+def _data_parallel(module: Any, **options: Any) -> DistributedDataParallel:
+    """fairseq's default --ddp-backend always names a GPU, which torch refuses for a CPU model."""
+    if next(module.parameters()).is_cpu:
+        options |= {"device_ids": None, "output_device": None}
+    return DistributedDataParallel(module, **options)
 
 
 def _build_optimizer(trainer: Any, build: Callable[[], None]) -> None:

@@ -24,10 +24,7 @@ def torchrun(*arguments):
 
 
 def test_torchrun_starts_fairseq_train_with_the_user_dir(corpus, tmp_path):
-    flags = (
-        f"--user-dir fairseq_wumbr {IVON} --max-epoch 1"
-        " --distributed-backend gloo --ddp-backend legacy_ddp"
-    )
+    flags = f"--user-dir fairseq_wumbr {IVON} --max-epoch 1 --distributed-backend gloo"
     result = torchrun("--no-python", "fairseq-train", *command_line(corpus, tmp_path, flags))
     assert "training on 2 devices" in result.stdout
     assert learned(tmp_path / "checkpoint_last.pt")["steps"] == 7  # 13 batches, two at a time
@@ -52,16 +49,39 @@ def test_two_ranks(ranks):
     assert torch.corrcoef(draws)[0, 1].abs() < 0.2
 
 
+# A spawned worker runs this file again, but for its last line.
+SAVE_EACH_RANK = """
+import torch
+from fairseq.trainer import Trainer
+from fairseq_cli.train import cli_main
+
+def step_and_save(trainer, samples, *args, step=Trainer.train_step):
+    log = step(trainer, samples, *args)
+    state = [(slot.mean.detach(), slot.hess) for slot in trainer.optimizer.optimizer.slots]
+    torch.save(state, f"{trainer.cfg.checkpoint.save_dir}/rank{trainer.data_parallel_rank}.pt")
+    return log
+
+Trainer.train_step = step_and_save
+if __name__ == "__main__":
+    cli_main()
+"""
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["", "--fp16", "--amp"])
 def test_fairseq_trains_and_resumes_on_every_gpu(corpus, tmp_path, precision):
-    """With several GPUs fairseq spawns its own workers, and stops if their gradients differ."""
+    """With several GPUs fairseq spawns its own workers."""
+    script = tmp_path / "save_each_rank.py"
+    script.write_text(SAVE_EACH_RANK)
     losses, gpus = [], torch.cuda.device_count()
     for epochs in (1, 6):
         flags = f"--user-dir fairseq_wumbr {IVON} --mc-samples 2 --max-epoch {epochs} {precision}"
-        arguments = command_line(corpus, tmp_path, flags)
+        arguments = command_line(corpus, tmp_path, f"{flags} --distributed-world-size {gpus}")
         arguments.remove("--cpu")
-        result = run("fairseq-train", *arguments, "--distributed-world-size", gpus, timeout=600)
+        result = run(sys.executable, script, *arguments, timeout=600)
         losses.append(read_checkpoint(tmp_path / "checkpoint_last.pt")["extra_state"]["val_loss"])
     assert f"training on {gpus} devices" in result.stdout
     assert losses[1] < losses[0]
+    first, *others = (torch.load(tmp_path / f"rank{rank}.pt", "cpu") for rank in range(gpus))
+    for other in others:
+        assert_same_bits(other, first)

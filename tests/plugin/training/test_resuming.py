@@ -96,6 +96,25 @@ def test_a_scheduler_that_ignores_a_new_lr_is_reported(corpus, tmp_path, logs):
     assert "goes on from the saved rate" in logs.text
 
 
+def test_a_rate_that_the_scheduler_overwrites_is_reported(corpus, ivon_checkpoint, tmp_path, logs):
+    flags = f"{SAME} --optimizer-overrides {{'lr':0.5}} --max-update 21"
+    train(corpus, save_dir_with(ivon_checkpoint, tmp_path), flags)
+    assert "lr in --optimizer-overrides has no effect" in logs.text
+
+
+def test_a_restart_between_epochs_loses_no_step_of_the_plateau_scheduler(corpus, tmp_path):
+    # The loss falls, so when it is to be maximised every epoch but the first is a plateau.
+    flags = (
+        f"{IVON} --lr-scheduler reduce_lr_on_plateau --warmup-updates 0 --batch-size 56"
+        " --maximize-best-checkpoint-metric --max-epoch"
+    )
+    whole = train(corpus, tmp_path / "whole", f"{flags} 3")
+    assert read_checkpoint(whole)["last_optimizer_state"]["lr"] == pytest.approx(0.015)
+    for epochs in (1, 2, 3):
+        resumed = train(corpus, tmp_path / "resumed", f"{flags} {epochs}")
+    assert_same_bits(learned(resumed), learned(whole))
+
+
 def test_an_adam_checkpoint_cannot_be_resumed_but_can_be_fine_tuned(
     corpus, adam_checkpoint, tmp_path
 ):

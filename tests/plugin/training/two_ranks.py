@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from fairseq.models import distributed_fairseq_model
 from fairseq.trainer import Trainer
 from training_rig import IVON, assert_learns_the_bowl, snapshot, toy_trainer, train
 
@@ -13,11 +12,6 @@ corpus, output = map(Path, sys.argv[1:])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 results = {}
-
-# fairseq's default backend names a GPU, which is all that keeps it from running on a CPU.
-distributed_fairseq_model.DistributedDataParallel = lambda device_ids, output_device, **kwargs: (
-    torch.nn.parallel.DistributedDataParallel(**kwargs)
-)
 
 trainers = []
 begin_epoch = Trainer.begin_epoch
