@@ -79,7 +79,7 @@ def _check_flags(args: argparse.Namespace, request: Request, settings: Settings)
 
 def _checked(sentences: Iterator[Sentence], settings: Settings) -> Iterator[Sentence]:
     """Passes the sentences on, with the checks that only a command makes."""
-    marker = None
+    marker, reads_source = None, settings.uses("comet")
     for sentence in sentences:
         pool, weights = sentence.pool, settings.member_weights
         if pool.id == 0 and weights:
@@ -91,7 +91,8 @@ def _checked(sentences: Iterator[Sentence], settings: Settings) -> Iterator[Sent
                 )
         # The ends of the lists stand for the rest, which would take as long to scan as to score.
         ends = [pool.hypotheses[0], pool.hypotheses[-1], *(pool.references or ())[:1]]
-        if marker is None and (marker := find_subword_marker(each.text for each in ends)):
+        texts = [each.text for each in ends] + [pool.source or ""] * reads_source
+        if marker is None and (marker := find_subword_marker(texts)):
             logger.warning(
                 "%s: the text has the subword marker %s, so the utility compares pieces and not "
                 "words; see --remove-bpe",

@@ -55,6 +55,7 @@ def read_sentences(request: Request) -> Iterator[Sentence]:
     """The pools in source order. Memory does not grow with their number."""
     count = len(request.files)
     candidates, references = _Members(), _Members()
+    subwords = _Subwords(request.remove_bpe) if request.remove_bpe else None
     sizes: Counter[int] = Counter()
     warned = False
     for row in _side_by_side(_open_all(request)):
@@ -85,7 +86,7 @@ def read_sentences(request: Request) -> Iterator[Sentence]:
             if pool.id == 0 and all(even):
                 _check_reached(sizes, request.samples)
         yield Sentence(
-            _without_subwords(pool, request.remove_bpe) if request.remove_bpe else pool,
+            subwords.remove(pool, row[0].where) if subwords else pool,
             row[0].where,
             next((record.total for record in row if record.total is not None), None),
             max(per_member) + 1,
@@ -235,19 +236,38 @@ def _merge_facts(facts: Sequence[Mapping[str, str]]) -> Mapping[str, str]:
     return merged
 
 
-def _without_subwords(pool: Pool, scheme: str) -> Pool:
-    def joined(hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
+class _Subwords:
+    """Joins the pieces in a pool.
+
+    SentencePiece's rule deletes every space, so a member or a source that has no ▁ at all is
+    already words, and stays as it is.
+    """
+
+    def __init__(self, scheme: str) -> None:
+        self._scheme = scheme
+        self._warned = False
+
+    def remove(self, pool: Pool, where: str) -> Pool:
+        source = pool.source
+        if source and self._applies(source):
+            source = remove_subwords(source, self._scheme)
+        references = pool.references and self._joined(pool.references, where)
+        return Pool(pool.id, self._joined(pool.hypotheses, where), source, references)
+
+    def _applies(self, text: str) -> bool:
+        return self._scheme != "sentencepiece" or "▁" in text
+
+    def _joined(self, hypotheses: Sequence[Hypothesis], where: str) -> list[Hypothesis]:
+        split = {h.member for h in hypotheses if self._applies(h.text)}
+        if not self._warned and any(h.member not in split and " " in h.text for h in hypotheses):
+            self._warned = True
+            logger.warning("%s: --remove-bpe leaves the spaces in lists that have no ▁", where)
         return [
-            Hypothesis(remove_subwords(h.text, scheme), h.member, h.logprob, h.score)
+            Hypothesis(remove_subwords(h.text, self._scheme), h.member, h.logprob, h.score)
+            if h.member in split
+            else h
             for h in hypotheses
         ]
-
-    return Pool(
-        pool.id,
-        joined(pool.hypotheses),
-        pool.source and remove_subwords(pool.source, scheme),
-        pool.references and joined(pool.references),
-    )
 
 
 def _check_reached(sizes: Counter[int], wanted: int) -> None:

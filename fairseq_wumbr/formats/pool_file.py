@@ -15,7 +15,14 @@ from fairseq_wumbr.formats.lines import StrPath, display_name, read_lines
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.mbr.decision import Confidence, Decision
-from fairseq_wumbr.mbr.pool import MAX_MEMBERS, Hypothesis, Pool, check_count, check_size
+from fairseq_wumbr.mbr.pool import (
+    MAX_MEMBERS,
+    Hypothesis,
+    Pool,
+    check_count,
+    check_length,
+    check_size,
+)
 
 VERSION = 1
 MAX_RECORD_CHARACTERS = 32_000_000
@@ -69,6 +76,8 @@ class PoolWriter:
 @contextmanager
 def pool_writer(path: StrPath) -> Iterator[PoolWriter]:
     """Write a pool file that gets its name only if the block ends without an error."""
+    if path == "-":
+        raise WumbrError("a pool file cannot be written to standard output (-); name a file")
     with atomic_path(path) as temporary, ExitStack() as files:
         stream: BinaryIO = files.enter_context(temporary.open("wb"))
         if os.fspath(path).endswith(".gz"):
@@ -154,8 +163,10 @@ def _record(fields: dict[str, Any], file: str, number: int, where: str) -> Recor
         raise TypeError('"id" and "hypotheses" are required')
     references = _hypotheses(fields, "references", where)
     utilities = tuple(_number(entry, "utility") for entry in fields["hypotheses"])
+    source = _typed(fields, "source", str)
+    check_length(len(source or ""), where)
     return Record(
-        Pool(identifier, hypotheses, _typed(fields, "source", str), references),
+        Pool(identifier, hypotheses, source, references),
         file,
         number,
         total=_count(fields, "total"),

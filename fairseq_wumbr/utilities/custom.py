@@ -1,9 +1,11 @@
 """A user's own function as a utility."""
 
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +22,13 @@ class Custom:
     """
 
     def __init__(self, function: Callable[..., Any], label: str):
+        try:
+            with suppress(ValueError):  # a compiled function may have no signature
+                inspect.signature(function, follow_wrapped=False).bind([], [], None)
+        except TypeError as error:
+            raise WumbrError(
+                f"{label} must take the arguments (candidates, references, source): {error}"
+            ) from None
         self._function = function
         self._label = label
 

@@ -156,6 +156,15 @@ def test_leftover_subwords_get_a_warning(rerank):
     assert "marker" not in rerank.messages
 
 
+def test_removing_sentencepiece_does_not_run_whole_words_together(rerank):
+    files = write("pieces", "▁a ▁c at", "c at"), write("words", "a cat", "a dog")
+    flags = "-n 2 --remove-bpe sentencepiece --print hypotheses --output pool --source"
+    printed = rerank(*files, *flags.split(), write("source", "eine Katze"))
+    assert printed == ["a cat", "cat", "a cat", "a dog"]
+    assert records("pool")[0]["source"] == "eine Katze"
+    assert "leaves the spaces" in rerank.messages
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -182,6 +191,7 @@ def test_leftover_subwords_get_a_warning(rerank):
         ("pool --print hypotheses", "pool, line 2: this pool has 2 hypotheses"),
         ("pool two", "pool, line 2: member 1 is not in the file's first record"),
         ("two --output two", "would replace an input"),
+        ("two --output -", "cannot be written to standard output"),
         ("two --output absent/out", "cannot write absent/out"),
     ],
 )
@@ -270,6 +280,17 @@ def test_real_files(rerank, data_dir, name, size, step):
             pools.setdefault(int(line[2:].split("\t")[0]), []).append(line.split("\t")[2])
     winners = rerank(data_dir / name, *(["-n", size] if size else []))
     assert_winners(winners, [pools[number] for number in sorted(pools)], step)
+
+
+def test_a_pool_of_1024_samples(rerank, data_dir):
+    """The plain loop would take minutes, so it checks the winner and a few of the others."""
+    pool, bleu = lines_of(data_dir / "samples1024.txt"), BLEU(effective_order=True)
+    (winner,) = rerank(data_dir / "samples1024.txt", "-n", 1024, "--output", "pool")
+    stored = {each["text"]: each["utility"] for each in records("pool")[0]["hypotheses"]}
+    assert winner == max(stored, key=stored.get)
+    for text in (winner, pool[0], pool[-1]):
+        expected = mean(bleu.sentence_score(text, [reference]).score for reference in pool)
+        assert stored[text] == pytest.approx(expected)
 
 
 def test_combining_wmt22_systems_beats_the_best_one(rerank, data_dir):

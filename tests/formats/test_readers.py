@@ -153,6 +153,7 @@ MISTAKES = [
     ('{"id": 0}', 'line 1: "id" and "hypotheses" are required'),
     ('{"id": 0, "hypotheses": [{"text": "", "logprob": NaN}]}', '"logprob" must be a finite'),
     ('{"id": 0, "hypotheses": [{"text": "", "member": 1024}]}', "limit of 1,024"),
+    ('{"id": 0, "hypotheses": [{"text": ""}], "source": "' + "a" * 20_001 + '"}', "of 20,000"),
     ('{"id": 0, "hypotheses": [{"text": "\\ud83d"}]}', "line 1: a \\u escape is half"),
 ]
 

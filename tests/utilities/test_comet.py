@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import sys
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ import yaml
 
 from fairseq_wumbr.cli.main import main
 from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.formats.pool_file import read_pool_file
 from fairseq_wumbr.mbr.pool import Hypothesis, Pool
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
@@ -186,6 +187,26 @@ def test_reranker_picks_what_predict_would(folder, oracle):
     (decision,) = reranker.decide([Pool(0, [Hypothesis(text) for text in texts], SOURCE)])
     expected = predict_matrix(oracle, Comparison(texts, texts, SOURCE)).mean(axis=1)
     np.testing.assert_allclose(decision.utilities, expected, **TOLERANCE)
+
+
+def test_wumbr_rerank_picks_what_predict_would(folder, oracle, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pools = {SOURCE: [*CANDIDATES[:3], CANDIDATES[0]], "Hun@@ de": REFERENCES}
+    for name, lines in {"src": pools, "text": chain(*pools.values())}.items():
+        (tmp_path / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    command = ["rerank", "text", "-n", "4", "--utility", "comet", "--comet-model", str(folder)]
+    with pytest.raises(SystemExit, match="needs the source text; give it with --source"):
+        main(command)
+    main([*command, "--source", "src", "--output", "pool"])
+    printed, messages = capsys.readouterr()
+    assert f"utility:comet|comet:{folder}|" in messages
+    assert "line 5: the text has the subword marker @@" in messages
+
+    rows = zip(pools.items(), read_pool_file("pool"), printed.splitlines(), strict=True)
+    for (source, texts), record, winner in rows:
+        expected = predict_matrix(oracle, Comparison(texts, texts, source)).mean(axis=1)
+        np.testing.assert_allclose(record.utilities, expected, **TOLERANCE)
+        assert winner == texts[expected.argmax()]
 
 
 def test_evaluate_gives_the_mean_over_sentences_and_references(
