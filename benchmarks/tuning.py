@@ -4,7 +4,7 @@
 
 PREPARED is the output of examples/stages/binarize.py, and REFERENCE the raw English test set.
 Each optimizer tries as many learning rates for three epochs with seed 1. The one with the lowest
-validation loss is run in full with three seeds. Finished runs are kept in OUT.
+validation loss is run in full with each of SEEDS. Finished runs are kept in OUT.
 """
 
 import argparse
@@ -41,9 +41,9 @@ RATES = {
     ("post-norm", "adam"): (0.0015, 0.003, 0.006),
     ("post-norm", "ivon"): (0.075, 0.15, 0.3),
 }
-SEEDS = (1, 2, 3)
+SEEDS = {"pre-norm": (1, 2, 3), "post-norm": (1,)}
 SCREENING_EPOCHS = 3
-EPOCHS = {"pre-norm": 6, "post-norm": 3}
+EPOCHS = 6
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def train(run: Run, epochs: int, args: argparse.Namespace) -> tuple[int, float]:
 def measure(run: Run, args: argparse.Namespace) -> Result:
     saved = args.out / run.name / "result.json"
     if not saved.exists():
-        updates, loss = train(run, EPOCHS[run.model], args)
+        updates, loss = train(run, EPOCHS, args)
         flags = ["--path", saved.with_name("checkpoint_last.pt"), "--remove-bpe", "sentencepiece"]
         flags += ["--beam", 5, "--max-tokens", 2048]
         printed = fairseq("generate", args.prepared / "bin", *flags)
@@ -102,7 +102,8 @@ def measure(run: Run, args: argparse.Namespace) -> Result:
 
 
 def spread(values: list[float], digits: int) -> str:
-    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
+    mean = f"{statistics.mean(values):.{digits}f}"
+    return f"{mean} ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else mean
 
 
 def main() -> None:
@@ -114,24 +115,24 @@ def main() -> None:
     args = parser.parse_args()
 
     with ThreadPoolExecutor(args.jobs) as pool:
-        tried = [Run(*arm, rate, SEEDS[0]) for arm in RATES for rate in RATES[arm]]
+        tried = [Run(*arm, rate, 1) for arm in RATES for rate in RATES[arm]]
         losses = pool.map(lambda run: train(run, SCREENING_EPOCHS, args)[1], tried)
         grid = dict(zip(tried, losses, strict=True))
         best = {
-            arm: min(rates, key=lambda rate: grid[Run(*arm, rate, SEEDS[0])])
+            arm: min(rates, key=lambda rate: grid[Run(*arm, rate, 1)])
             for arm, rates in RATES.items()
         }
-        chosen = [Run(*arm, best[arm], seed) for arm in RATES for seed in SEEDS]
+        chosen = [Run(*arm, best[arm], seed) for arm in RATES for seed in SEEDS[arm[0]]]
         final = dict(zip(chosen, pool.map(lambda run: measure(run, args), chosen), strict=True))
 
     print("| Model | Optimizer | Validation loss by learning rate |\n|---|---|---|")
     for arm, rates in RATES.items():
-        cell = ", ".join(f"{rate}: {grid[Run(*arm, rate, SEEDS[0])]:.3f}" for rate in rates)
+        cell = ", ".join(f"{rate}: {grid[Run(*arm, rate, 1)]:.3f}" for rate in rates)
         print(f"| {arm[0]} | {arm[1]} | {cell} |")
     print("\n| Model | Optimizer | lr | Updates | Validation loss | Test BLEU |")
     print("|---|---|---|---|---|---|")
     for arm in RATES:
-        results = [final[Run(*arm, best[arm], seed)] for seed in SEEDS]
+        results = [final[Run(*arm, best[arm], seed)] for seed in SEEDS[arm[0]]]
         loss, bleu = spread([r.loss for r in results], 3), spread([r.bleu for r in results], 2)
         print(f"| {arm[0]} | {arm[1]} | {best[arm]} | {results[0].updates} | {loss} | {bleu} |")
 

@@ -12,7 +12,7 @@ from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.errors import WumbrError
 
 
-def run(groups=3, size=8, count=24, max_tokens=12000, budget=None, kind=-1, sampling=True):
+def run(groups=3, size=8, count=40, max_tokens=12000, budget=None, kind=-1, sampling=True):
     """The hypotheses, the bytes of the buffers, and the bytes of the weights that were kept."""
     symbols, ops = copier()[1], make_ops(kind)
     engine = engine_of([[copier(seed=group % 3)[0]] for group in range(groups)], ops)

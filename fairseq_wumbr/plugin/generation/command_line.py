@@ -36,6 +36,10 @@ GENERATE_ONLY = {
 }
 
 
+class Terminated(BaseException):
+    """Not an `Exception`, which logging would swallow if the signal came while it wrote."""
+
+
 def install() -> None:
     stock = options.add_generation_args
 
@@ -124,7 +128,7 @@ def _own_the_exit() -> None:
     def report(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, WumbrError):
+        if isinstance(error, WumbrError | Terminated):
             print(f"error: {error}", file=sys.stderr)
         elif isinstance(error, BrokenPipeError):
             # Python flushes standard output again at exit, and would complain there.
@@ -133,7 +137,7 @@ def _own_the_exit() -> None:
             stock(kind, error, trace)
 
     def terminate(*_signal: object) -> NoReturn:
-        raise WumbrError("stopped by SIGTERM")  # unwinds, so the partial pool file is removed
+        raise Terminated("stopped by SIGTERM")  # unwinds, so the partial pool file is removed
 
     sys.excepthook = report
     signal.signal(signal.SIGTERM, terminate)
