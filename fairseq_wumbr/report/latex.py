@@ -72,7 +72,7 @@ def _block(block: Block) -> str:
     lines = [r"\hline", _row(block.header), r"\hline", *map(_row, block.rows), r"\hline"]
     body = "\n".join(lines)
     if "p" in block.alignment:
-        columns = block.alignment.replace("p", r"p{0.6\linewidth}")
+        columns = block.alignment.replace("p", r"p{0.55\linewidth}")
         return f"\\begin{{longtable}}[l]{{{columns}}}\n{body}\n\\end{{longtable}}"
     return f"\\fit{{\\begin{{tabular}}{{{block.alignment}}}\n{body}\n\\end{{tabular}}}}"
 
