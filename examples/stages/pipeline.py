@@ -47,7 +47,7 @@ def check_packages(settings: Settings) -> None:
     for package in ("matplotlib", *subwords):
         if importlib.util.find_spec(package) is None:
             raise WumbrError(
-                f"{package} is missing; in the checkout, run: pip install '.[examples]'"
+                f"{package} is missing; in the checkout, run: pip install '.[examples,plot]'"
             )
 
 
