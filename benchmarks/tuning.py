@@ -39,11 +39,11 @@ RATES = {
     ("pre-norm", "adam"): (0.003, 0.006, 0.012),
     ("pre-norm", "ivon"): (0.075, 0.15, 0.3),
     ("post-norm", "adam"): (0.0015, 0.003, 0.006),
-    ("post-norm", "ivon"): (0.075, 0.15, 0.3),
+    ("post-norm", "ivon"): (0.0375, 0.075, 0.15),
 }
 SEEDS = {"pre-norm": (1, 2, 3), "post-norm": (1,)}
 SCREENING_EPOCHS = 3
-EPOCHS = 6
+EPOCHS = {"pre-norm": 6, "post-norm": 3}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def train(run: Run, epochs: int, args: argparse.Namespace) -> tuple[int, float]:
 def measure(run: Run, args: argparse.Namespace) -> Result:
     saved = args.out / run.name / "result.json"
     if not saved.exists():
-        updates, loss = train(run, EPOCHS, args)
+        updates, loss = train(run, EPOCHS[run.model], args)
         flags = ["--path", saved.with_name("checkpoint_last.pt"), "--remove-bpe", "sentencepiece"]
         flags += ["--beam", 5, "--max-tokens", 2048]
         printed = fairseq("generate", args.prepared / "bin", *flags)

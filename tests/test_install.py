@@ -34,7 +34,8 @@ def copy_of_the_tree(folder):
 def train_and_decode(interpreter, data, folder, updates=(2,)):
     def fairseq(command, *words):
         words = ("-m", f"fairseq_cli.{command}", "--user-dir", "fairseq_wumbr", *words)
-        return run(interpreter, *words, cwd=folder).stdout
+        done = run(interpreter, *words, cwd=folder)
+        return done.stdout + done.stderr
 
     for count in updates:
         log = fairseq("train", *command_line(data, "model", f"{IVON} --max-update {count}"))
