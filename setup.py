@@ -76,6 +76,7 @@ setup(
             "ctranslate2",
             "hypothesis",
             "ivon-opt",
+            "markdown",
             "mypy",
             "pytest",
             "pytest-timeout",

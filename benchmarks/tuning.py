@@ -43,7 +43,7 @@ RATES = {
 }
 SEEDS = {"pre-norm": (1, 2, 3), "post-norm": (1,)}
 SCREENING_EPOCHS = 3
-EPOCHS = {"pre-norm": 6, "post-norm": 3}
+EPOCHS = 6
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def train(run: Run, epochs: int, args: argparse.Namespace) -> tuple[int, float]:
 def measure(run: Run, args: argparse.Namespace) -> Result:
     saved = args.out / run.name / "result.json"
     if not saved.exists():
-        updates, loss = train(run, EPOCHS[run.model], args)
+        updates, loss = train(run, EPOCHS, args)
         flags = ["--path", saved.with_name("checkpoint_last.pt"), "--remove-bpe", "sentencepiece"]
         flags += ["--beam", 5, "--max-tokens", 2048]
         printed = fairseq("generate", args.prepared / "bin", *flags)
