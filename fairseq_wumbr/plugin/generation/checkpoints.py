@@ -34,5 +34,6 @@ def check_dictionaries(path: str, data: str, source: Any, target: Any) -> None:
     if changed := changed_side(state, {"source": source, "target": target}):
         raise WumbrError(
             f"{path} was trained with a {changed} dictionary of other symbols, or another order,"
-            f" than the one in {data}; give the data folder and language pair that it was trained on"
+            f" than the one in {data}; give the data folder and language pair that it was"
+            " trained on"
         )
