@@ -88,7 +88,8 @@ def test_architectures(architecture, backend):
 )
 def test_length_flags_and_penalties(size, options, backend):
     model, symbols = copier()
-    source = sentences(symbols, 4, seed=101, left_pad=False)
+    # Scores that tie to the last bit may fall either way, and these sentences give none.
+    source = sentences(symbols, 4, seed=104, left_pad=False)
     search = search_of(symbols, size, **options)
     found = decode([[model]], source, search, backend)
     assert_stock([one for (one,) in found], [model], symbols, source, search)
