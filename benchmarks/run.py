@@ -25,7 +25,7 @@ NEEDS = {
 }
 RECIPES = {
     "small": f"{SHARED} {MODELS['pre-norm']} --lr 0.15 --max-epoch 6",
-    # Long enough for its outputs to have the lengths of real sentences.
+    # Barely trained. Its rows count only if their Length is near the small model's.
     "paper-size": """
         --arch transformer_iwslt_de_en --share-decoder-input-output-embed --dropout 0 --lr 0.01
         --max-tokens 1024 --lr-scheduler inverse_sqrt --warmup-updates 100 --max-update 200
