@@ -76,10 +76,10 @@ def beam_search(model: Transformer, search: Search) -> list[list[Found]]:
 
     tokens, totals = _trace(history, end_lengths, end_rows, end_totals, vocabulary.eos)
     token_scores = totals - F.pad(totals, (1, -1))
-    results = (
+    tokens, token_scores, lengths = (
         t[:, :spare].unflatten(1, (batch, size)) for t in (tokens, token_scores, end_lengths)
     )
-    return collect(next(results), next(results), next(results), search)
+    return collect(tokens, token_scores, lengths, search)
 
 
 def _trace(

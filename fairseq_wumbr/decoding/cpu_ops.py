@@ -72,8 +72,9 @@ class CpuOps:
     ) -> tuple[Tensor, Tensor]:
         tokens, scores = torch.empty_like(rows), torch.empty_like(uniform)
         arrays = rows.numpy(), uniform.numpy(), tokens.numpy(), scores.numpy()
+        step = _native(rules, len(x))
         for block, logits in self._logits(x, output, rules, together=1):
-            self._kernels.draw(logits, _native(rules, len(x)), block.start, *arrays, self._threads)
+            self._kernels.draw(logits, step, block.start, *arrays, self._threads)
         return tokens, scores
 
     def extend(
@@ -85,9 +86,10 @@ class CpuOps:
             torch.empty(1, batch, count, dtype=torch.long),
         )
         arrays = totals.numpy(), scores.numpy(), indices.numpy()
+        step = _native(rules, len(x))
         for block, logits in self._logits(x, output, rules, together=beams):
             parts = (array[0, block] for array in arrays)
-            self._kernels.extend(logits, _native(rules, len(x)), *parts, self._threads)
+            self._kernels.extend(logits, step, *parts, self._threads)
         return scores, indices
 
     def _logits(
