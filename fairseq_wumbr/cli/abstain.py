@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from fairseq_wumbr.atomic import atomic_path
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.mbr.threshold import SIGNS
@@ -135,9 +135,7 @@ def _fit(args: argparse.Namespace) -> None:
 def _check_fit_flags(args: argparse.Namespace) -> None:
     for name, most in (("coverage", 1), ("confidence", 1), ("min_quality", 100)):
         if (value := getattr(args, name)) is not None and not 0 < value < most:
-            raise WumbrError(
-                f"--{name.replace('_', '-')} must be above 0 and below {most}, not {value:g}"
-            )
+            raise WumbrError(f"{spelled(name)} must be above 0 and below {most}, not {value:g}")
     for name in ("confidence", "metric", "reference", "source"):
         if args.coverage is not None and getattr(args, name):
             raise WumbrError(f"--{name} has no effect with --coverage; drop it")

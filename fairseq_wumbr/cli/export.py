@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 
 DEFAULT_SEED = 1  # fairseq's
 
@@ -66,13 +66,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _check_flags(args: argparse.Namespace) -> None:
     from fairseq_wumbr.posterior.members import check_samples
-    from fairseq_wumbr.posterior.settings import flag
 
     check_samples(args.posterior_samples)
     for name in ("posterior_temperature", "seed", "component"):
         if getattr(args, name) is not None and not args.posterior_samples:
             raise WumbrError(
-                f"{flag(name)} has no effect when no draws are taken; add --posterior-samples K"
+                f"{spelled(name)} has no effect when no draws are taken; add --posterior-samples K"
             )
     if (args.component or 0) < 0:
         raise WumbrError(f"--component counts from 0, so it cannot be {args.component}")

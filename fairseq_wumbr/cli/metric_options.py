@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Collection
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 
 # The metrics that each option bears on.
@@ -53,7 +53,7 @@ def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> Metric
     for name, users in _USED_BY.items():
         if getattr(args, name) != getattr(MetricOptions, name) and users.isdisjoint(metrics):
             raise WumbrError(
-                f"--{name.replace('_', '-')} applies only to {', '.join(sorted(users))}; "
+                f"{spelled(name)} applies only to {', '.join(sorted(users))}; "
                 "ask for such a metric, or drop the flag"
             )
     for metric in metrics:

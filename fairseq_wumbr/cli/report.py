@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.report.experiment import find_manifest
 
@@ -50,8 +50,7 @@ def run(args: argparse.Namespace) -> None:
     }
     for name, is_used in used.items():
         if not is_used and getattr(args, name) != getattr(MetricOptions, name, None):
-            flag = name.replace("_", "-")
-            raise WumbrError(f"--{flag} has no effect with --neural {args.neural}; drop one")
+            raise WumbrError(f"{spelled(name)} has no effect with --neural {args.neural}; drop one")
     manifest = find_manifest(args.folder)
     if importlib.util.find_spec("matplotlib") is None:
         raise WumbrError("a report needs matplotlib; in the checkout, run: pip install '.[plot]'")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.posterior.checkpoint import (
     Path,
     blaming,
@@ -25,7 +25,6 @@ from fairseq_wumbr.posterior.diagnostics import (
 )
 from fairseq_wumbr.posterior.gaussian import Posterior
 from fairseq_wumbr.posterior.learned import LearnedState
-from fairseq_wumbr.posterior.settings import flag
 
 REPORT_VERSION = 1
 SAMPLE_SIZE = 1 << 18  # a larger row is judged from so many evenly spaced weights
@@ -63,7 +62,7 @@ class Report:
     def to_table(self) -> str:
         lines = []
         if self.updates is not None:
-            flags = " ".join(f"{flag(name)} {value:g}" for name, value in self.settings.items())
+            flags = " ".join(f"{spelled(name)} {value:g}" for name, value in self.settings.items())
             lines.append(f"{self.updates:,} updates with {flags}")
         if self.initial_share is not None:
             lines.append(

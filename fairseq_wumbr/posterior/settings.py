@@ -5,11 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fairseq_wumbr.errors import WumbrError
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+from fairseq_wumbr.errors import WumbrError, spelled
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,9 @@ class Settings:
 
     def _require(self, name: str, holds: bool, what: str) -> None:
         if not holds:
-            raise WumbrError(f"IVON needs {flag(name)} to be {what}, not {getattr(self, name):g}")
+            raise WumbrError(
+                f"IVON needs {spelled(name)} to be {what}, not {getattr(self, name):g}"
+            )
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":

@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 from fairseq import options
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags, spelled
+from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
 
 UNSUPPORTED = {
     "score_reference": "it scores the references and runs no search",

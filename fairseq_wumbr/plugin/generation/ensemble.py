@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.mbr.settings import Settings, parse_weights
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
-from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig, spelled
+from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
 from fairseq_wumbr.plugin.generation.request import Request
 from fairseq_wumbr.plugin.generation.stock import StockEngine
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint

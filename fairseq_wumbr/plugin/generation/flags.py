@@ -19,10 +19,6 @@ Estimator: Any = ChoiceEnum(list(ESTIMATORS))
 Weighting: Any = ChoiceEnum(list(WEIGHTINGS))
 
 
-def spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def flag(default: object, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 

@@ -8,8 +8,8 @@ from typing import Any
 from fairseq.ngram_repeat_block import is_cuda_extension_usable
 
 from fairseq_wumbr.decoding.rules import Search, Truncation, Vocabulary
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig, spelled
+from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,8 @@ import torch
 from fairseq import checkpoint_utils, options, tasks, utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.mbr.decision import Decision
-from fairseq_wumbr.plugin.generation.flags import spelled
 from fairseq_wumbr.plugin.generation.task import DEFAULT_MAX_TOKENS
 
 Path = str | os.PathLike[str]

@@ -7,13 +7,13 @@ from typing import Any
 
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.training import patience
 from fairseq_wumbr.plugin.training.dictionaries import changed_side, task_dictionaries
 from fairseq_wumbr.posterior.checkpoint import blaming, learned_state, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.learned import is_own_state
-from fairseq_wumbr.posterior.settings import Settings, flag
+from fairseq_wumbr.posterior.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -158,4 +158,6 @@ def _report_changes(trainer: Any, state: Mapping[str, Any]) -> None:
     for name, value in now.items():
         if value != before[name]:
             remark = remarks.get(name, "the new value applies")
-            logger.warning("%s was %s and is now %s: %s", flag(name), before[name], value, remark)
+            logger.warning(
+                "%s was %s and is now %s: %s", spelled(name), before[name], value, remark
+            )
