@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 REPAIRS = {
     "hydra.conf": "hashable_classes",
     "hydra.core.plugins": "legacy_finders",
+    "hydra._internal.utils": "plain_tracebacks",
     "fairseq.dataclass.configs": "hashable_classes",
     "fairseq.models.transformer.transformer_config": "hashable_classes",
     "fairseq.modules.transformer_layer": "plain_encoder_layers",

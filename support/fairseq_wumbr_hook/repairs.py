@@ -8,6 +8,7 @@ import logging
 import os
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -65,6 +66,13 @@ def legacy_finders(module: ModuleType) -> Iterator[None]:
         return ((finder, found.name, found.ispkg) for found in pkgutil.walk_packages(**kwargs))
 
     vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
+
+
+@contextmanager
+def plain_tracebacks(module: ModuleType) -> Iterator[None]:
+    """hydra 1.0 reports a crash through a signature that Python 3.10 removed, and crashes too."""
+    yield
+    vars(module)["print_exception"] = lambda etype, value, tb: traceback.print_exception(value)
 
 
 @contextmanager

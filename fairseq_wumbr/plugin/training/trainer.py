@@ -1,4 +1,4 @@
-"""Where IVON attaches to fairseq's training. Nothing here changes a run with another optimizer.
+"""Where IVON attaches to fairseq's training. Nothing here changes how other optimizers train.
 
 No registered extension point can do this job: an optimizer sees neither the model nor the forward
 pass, and a task of our own would rule out every other task.
@@ -15,7 +15,7 @@ from fairseq.trainer import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from fairseq_wumbr.errors import exit_on_error
-from fairseq_wumbr.plugin.training import draws, resuming, saving, shadows
+from fairseq_wumbr.plugin.training import draws, mistakes, resuming, saving, shadows
 from fairseq_wumbr.plugin.training.modes import check_modes, uses_ivon
 from fairseq_wumbr.plugin.training.monitor import Monitor
 
@@ -28,6 +28,7 @@ def patch_trainer() -> None:
     @wraps(stock_call_main)
     def call_main(cfg: Any, *args: Any, **kwargs: Any) -> None:
         _refuse_unsupported(cfg)
+        mistakes.check_ranks(cfg)
         stock_call_main(cfg, *args, **kwargs)
 
     @wraps(stock_init)
@@ -38,6 +39,7 @@ def patch_trainer() -> None:
             _attach(trainer)
 
     distributed_utils.call_main, Trainer.__init__ = call_main, init
+    checkpoint_utils.load_checkpoint = mistakes.explaining(checkpoint_utils.load_checkpoint)
 
 
 @exit_on_error()

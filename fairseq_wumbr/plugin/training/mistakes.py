@@ -1,0 +1,65 @@
+"""Plain errors for mistakes in starting an IVON run, which fairseq answers with a traceback."""
+
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.plugin.training.modes import uses_ivon
+from fairseq_wumbr.posterior.checkpoint import read_checkpoint
+from fairseq_wumbr.posterior.learned import is_own_state
+
+_TORCHRUN = {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK"}
+
+
+@exit_on_error()
+def check_ranks(cfg: Any) -> None:
+    """fairseq starts ranks itself only on GPUs, and its default backend needs them too."""
+    if not uses_ivon(cfg) or (torch.cuda.is_available() and not cfg.common.cpu):
+        return
+    ranks = cfg.distributed_training
+    by_torchrun = os.environ.keys() >= _TORCHRUN
+    launched = by_torchrun or ranks.distributed_init_method or ranks.distributed_port > 0
+    if not launched and ranks.distributed_world_size == 1:
+        return
+    can_start = launched or ranks.distributed_world_size <= torch.cuda.device_count()
+    if not can_start or ranks.distributed_backend == "nccl":
+        raise WumbrError(
+            "data-parallel training on CPUs needs torchrun and --distributed-backend gloo;"
+            " for one process, run fairseq-train itself with --distributed-world-size 1"
+        )
+
+
+def explaining(load_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """fairseq's `load_checkpoint`, which chooses a file by the flags and restores the run."""
+
+    @wraps(load_checkpoint)
+    @exit_on_error()
+    def explained(cfg: Any, trainer: Any, **kwargs: Any) -> Any:
+        try:
+            return load_checkpoint(cfg, trainer, **kwargs)
+        except ValueError as error:
+            if uses_ivon(trainer.cfg) and str(error).startswith("--finetune-from-model"):
+                raise WumbrError(str(error).removesuffix(f": {cfg}")) from None
+            raise
+        # The first is fairseq's check of the optimizer's name, which --fp16 and --amp slip past.
+        except (AssertionError, KeyError):
+            if not uses_ivon(trainer.cfg):
+                _refuse_ivon_state(cfg)
+            raise
+
+    return explained
+
+
+def _refuse_ivon_state(cfg: Any) -> None:
+    path = cfg.restore_file
+    if path == "checkpoint_last.pt":
+        path = os.path.join(cfg.save_dir, path)
+    if os.path.isfile(path) and is_own_state(read_checkpoint(path).get("last_optimizer_state")):
+        raise WumbrError(
+            f"{path} is a run of --optimizer ivon, which another optimizer cannot resume; to start"
+            " from its mean, give it as --finetune-from-model, with a new --save-dir"
+        )
