@@ -7,9 +7,11 @@ from pathlib import Path
 
 from fairseq_wumbr.errors import WumbrError
 
+StrPath = str | os.PathLike[str]
+
 
 @contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield an empty temporary file that replaces `path` if the block ends without an error.
 
     The file is created on entry, so an unwritable `path` is refused before any work is done.

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from fairseq_wumbr.atomic import StrPath
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.formats.detect import open_input
-from fairseq_wumbr.formats.lines import StrPath, display_name, read_lines
+from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.pool_file import parse_pool_file
 from fairseq_wumbr.formats.record import Record

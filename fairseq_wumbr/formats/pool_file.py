@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
-from fairseq_wumbr.atomic import atomic_path
+from fairseq_wumbr.atomic import StrPath, atomic_path
 from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.formats.lines import StrPath, display_name, read_lines
+from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.mbr.decision import Confidence, Decision

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fairseq_wumbr.atomic import StrPath
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.formats.detect import open_input
 from fairseq_wumbr.formats.fairseq_log import parse_fairseq_log
-from fairseq_wumbr.formats.lines import StrPath, display_name
+from fairseq_wumbr.formats.lines import display_name
 from fairseq_wumbr.formats.nbest import parse_nbest
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.plain_text import parse_plain_text

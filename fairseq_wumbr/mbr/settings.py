@@ -36,10 +36,7 @@ class Settings:
                 raise WumbrError(f"{self.flag(name)} must be {' or '.join(choices)}, not {value!r}")
         if self.member_weights is not None:
             weights = tuple(self.member_weights)
-            if not (all(weight >= 0 for weight in weights) and 0 < sum(weights) < math.inf):
-                raise WumbrError(
-                    f"{self.flag('member_weights')} must be finite, not negative and not all zero"
-                )
+            check_weights(weights, self.flag("member_weights"))
             object.__setattr__(self, "member_weights", weights)
         self._refuse_unused()
 
@@ -67,6 +64,11 @@ class Settings:
     def flag(self, name: str) -> str:
         """A setting's name as the user types it."""
         return self.flag_prefix + name.replace("_", "-") if self.flag_prefix else name
+
+
+def check_weights(weights: Sequence[float], flag: str) -> None:
+    if not (all(weight >= 0 for weight in weights) and 0 < sum(weights) < math.inf):
+        raise WumbrError(f"{flag} must be finite, not negative and not all zero")
 
 
 def parse_weights(text: str | None, flag: str) -> tuple[float, ...] | None:

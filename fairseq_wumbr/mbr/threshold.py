@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+from fairseq_wumbr.atomic import StrPath
 from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.formats.lines import StrPath, display_name, read_lines
+from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.mbr.decision import Confidence
 from fairseq_wumbr.mbr.signature import differences
 

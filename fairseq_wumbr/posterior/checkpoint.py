@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fairseq_wumbr.atomic import StrPath
 from fairseq_wumbr.errors import WumbrError
 from fairseq_wumbr.posterior.foreign import is_ivon_opt_state, state_from_flat_layout
 from fairseq_wumbr.posterior.gaussian import Posterior
@@ -19,10 +20,8 @@ from fairseq_wumbr.posterior.learned import LearnedState, is_own_state, state_by
 from fairseq_wumbr.posterior.slim import SLIM_KEY, posterior_from_slim
 from fairseq_wumbr_hook.plain_data import allow_plain_data
 
-Path = str | os.PathLike[str]
 
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: StrPath) -> dict[str, Any]:
     """A fairseq checkpoint as saved, with its tensors on the CPU and mapped from the file."""
     try:
         status = os.stat(path)
@@ -71,7 +70,7 @@ def _verify_checksums(path: str, *_version: int) -> None:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: StrPath) -> Iterator[None]:
     """Name `path` in whatever goes wrong while its contents are interpreted."""
     try:
         yield
@@ -98,7 +97,7 @@ def learned_state(state: Mapping[str, Any]) -> LearnedState | None:
     return None
 
 
-def posterior_in(state: Mapping[str, Any], path: Path) -> Posterior:
+def posterior_in(state: Mapping[str, Any], path: StrPath) -> Posterior:
     """The posterior in `state`, which was read from `path`."""
     with blaming(path):
         if SLIM_KEY in state:
@@ -111,6 +110,6 @@ def posterior_in(state: Mapping[str, Any], path: Path) -> Posterior:
     )
 
 
-def load_posterior(path: Path) -> Posterior:
+def load_posterior(path: StrPath) -> Posterior:
     """The posterior in an IVON checkpoint or a slim export. Raises `WumbrError` if it has none."""
     return posterior_in(read_checkpoint(path), path)

@@ -7,8 +7,9 @@ from functools import partial
 
 from torch import Tensor
 
+from fairseq_wumbr.atomic import StrPath
 from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.posterior.checkpoint import Path, has_posterior, posterior_in, read_checkpoint
+from fairseq_wumbr.posterior.checkpoint import has_posterior, posterior_in, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import warn_of_doubts
 from fairseq_wumbr.posterior.gaussian import check_temperature, fp32_weights
 
@@ -34,7 +35,7 @@ def check_samples(samples: int | None) -> None:
 
 
 def plan_members(
-    paths: Sequence[Path], samples: int | None, temperature: float | None, seed: int
+    paths: Sequence[StrPath], samples: int | None, temperature: float | None, seed: int
 ) -> list[Member]:
     """`samples` draws from each checkpoint, ordered by checkpoint and then draw; 0 takes the means.
 

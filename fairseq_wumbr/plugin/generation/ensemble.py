@@ -12,7 +12,7 @@ from typing import Any
 
 from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
 from fairseq_wumbr.errors import WumbrError, spelled
-from fairseq_wumbr.mbr.settings import Settings, parse_weights
+from fairseq_wumbr.mbr.settings import check_weights, parse_weights
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
 from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
 from fairseq_wumbr.plugin.generation.request import Request
@@ -30,7 +30,8 @@ class Ensemble:
     groups: Sequence[Sequence[Member]]
     across: tuple[float, ...] | None
     within: tuple[float, ...] | None
-    facts: dict[str, object]
+    draws: int  # from each checkpoint; 0 for the means
+    facts: dict[str, object]  # for the signature
 
 
 def plan_ensemble(paths: Sequence[str], cfg: MbrTranslationConfig) -> Ensemble:
@@ -52,7 +53,7 @@ def plan_ensemble(paths: Sequence[str], cfg: MbrTranslationConfig) -> Ensemble:
                 f"--mbr-member-weights has {len(weights)} weights for {len(paths)} checkpoints;"
                 " give one for each"
             )
-        Settings(member_weights=weights, flag_prefix="--mbr-")  # refuses impossible values
+        check_weights(weights, "--mbr-member-weights")
         if aggregation != "tok":
             across = tuple(weights[group[0].checkpoint] for group in groups)
         elif len(set(weights)) > 1:
@@ -66,7 +67,7 @@ def plan_ensemble(paths: Sequence[str], cfg: MbrTranslationConfig) -> Ensemble:
         "posterior-temperature": temperature if draws else None,
         "mixture": within and ",".join(f"{weight / sum(within):g}" for weight in within),
     }
-    return Ensemble(paths, groups, across, within, facts)
+    return Ensemble(paths, groups, across, within, draws, facts)
 
 
 def why_stock(
@@ -104,7 +105,7 @@ def _obstacle(
         if reason := obstacle(model):
             return f"{reason} ({path})"
         # Draws keep the names in the file, which fairseq changes in old or pruned models.
-        if ensemble.facts["draws"] and not _names_match(path, model):
+        if ensemble.draws and not _names_match(path, model):
             return f"fairseq renamed parameters while loading {path}"
     architectures = [describe(model) for model in models]
     for first, *others in ensemble.groups:
@@ -154,4 +155,4 @@ def stock_engine(
 
     groups = [[partial(model_of, member) for member in group] for group in ensemble.groups]
     size = max(sum(parameter.nbytes for parameter in model.parameters()) for model in models)
-    return StockEngine(groups, size if ensemble.facts["draws"] else 1, build_generator, generation)
+    return StockEngine(groups, size if ensemble.draws else 1, build_generator, generation)

@@ -10,11 +10,10 @@ import torch
 from fairseq import checkpoint_utils, options, tasks, utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
+from fairseq_wumbr.atomic import StrPath
 from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.mbr.decision import Decision
 from fairseq_wumbr.plugin.generation.task import DEFAULT_MAX_TOKENS
-
-Path = str | os.PathLike[str]
 
 # These act on what a command prints or reads, and here the caller has that in hand.
 COMMAND_ONLY = ("mbr_output", "mbr_abstain", "mbr_nbest", "constraints")
@@ -29,16 +28,16 @@ class Translator:
 
     def __init__(
         self,
-        checkpoints: Path | Sequence[Path],
-        data: Path,
+        checkpoints: StrPath | Sequence[StrPath],
+        data: StrPath,
         *,
         aggregation: Literal["seq", "tok", "hier"] = "seq",
         beam: int = 20,
         sampling: bool = False,
-        sentencepiece_model: Path | None = None,
+        sentencepiece_model: StrPath | None = None,
         flags: Sequence[str] = (),
     ) -> None:
-        paths: Sequence[Path] = (
+        paths: Sequence[StrPath] = (
             [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
         )
         words = [os.fspath(data), "--path", os.pathsep.join(map(str, paths))]
