@@ -3,12 +3,13 @@
     python benchmarks/decoding.py BIN CHECKPOINT [--sentences 1000] [--fp16]
 
 CHECKPOINT is an IVON checkpoint on SentencePiece data. A GPU is used if there is one.
+With --repeats the sides take turns, and each is given its median run.
 """
 
 import argparse
 from dataclasses import replace
 
-from decoding_side import Job, measure
+from decoding_side import Job, Timing, measure
 
 # Work -> the peer, the aggregation and the members.
 WORK = {
@@ -16,9 +17,14 @@ WORK = {
     "tok": ("stock", "tok", 4),
     "one": ("ctranslate2", "seq", 0),
 }
+SEARCHES = ("sampling", "beam")
 HEADER = """\
 | Work | Peer | Peer's s | Our s | Ratio | Products' share | Peak MB, peer / ours | Length |
 |---|---|--:|--:|--:|--:|--:|--:|"""
+
+
+def median(timings: tuple[Timing, ...]) -> Timing:
+    return sorted(timings, key=lambda timing: timing.seconds)[len(timings) // 2]
 
 
 def main() -> None:
@@ -29,18 +35,21 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=2048)
     parser.add_argument("--fp16", action="store_true")
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--search", nargs="+", choices=SEARCHES, default=SEARCHES)
+    parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
 
     print(HEADER)
     for work in args.work:
         peer, aggregation, members = WORK[work]
-        for search in ("sampling", "beam"):
+        for search in args.search:
             job = Job("ours", args.data, args.checkpoint, args.sentences, args.max_tokens)
             job = replace(job, aggregation=aggregation, members=members, fp16=args.fp16)
             job = replace(
                 job, sampling=search == "sampling", flags="--mbr-utility none" * (not members)
             )
-            ours, theirs = measure(job), measure(replace(job, side=peer))
+            turns = [(measure(job), measure(replace(job, side=peer))) for _ in range(args.repeats)]
+            ours, theirs = map(median, zip(*turns, strict=True))
             cells = (
                 f"`{work}` {search}" if members else f"one member, {search}",
                 peer,

@@ -22,6 +22,7 @@ NEEDS = {
     "comet": "samples1024.txt",
     "rerank": "tatoeba/beam10.fr",
     "training": "",
+    "start-up": "",
 }
 RECIPES = {
     "small": f"{SHARED} {MODELS['pre-norm']} --lr 0.15 --max-epoch 6",
@@ -86,6 +87,8 @@ def main() -> None:
             python(HERE / f"{script_name}.py", args.data)
     if "training" in args.only:
         python(HERE / "training.py", "--device", "cuda" if gpu else "cpu")
+    if "start-up" in args.only:
+        python(HERE / "start_up.py")
 
 
 if __name__ == "__main__":

@@ -116,9 +116,6 @@ def main():
     )
     check_winners(output, [texts], matrices)
     print_row(f"`wumbr rerank`, one pool of {len(texts):,}, chrf", "fastChrF", theirs, ours)
-    print(
-        f"| `wumbr rerank --help` | | | {best_of_three(lambda: wumbr_rerank('--help'))[0]:.3g} | |"
-    )
 
 
 if __name__ == "__main__":
