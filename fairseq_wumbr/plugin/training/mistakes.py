@@ -1,4 +1,4 @@
-"""Plain errors for mistakes in starting an IVON run, which fairseq answers with a traceback."""
+"""Plain errors for mistakes in starting an IVON run, which fairseq crashes on or misses."""
 
 import os
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from fairseq.file_io import PathManager
 
 from fairseq_wumbr.errors import WumbrError, exit_on_error
 from fairseq_wumbr.plugin.training.modes import uses_ivon
@@ -39,6 +40,8 @@ def explaining(load_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(load_checkpoint)
     @exit_on_error()
     def explained(cfg: Any, trainer: Any, **kwargs: Any) -> Any:
+        if uses_ivon(trainer.cfg) and not cfg.finetune_from_model:
+            _require_restore_file(cfg, trainer.checkpoint_suffix or "")
         try:
             return load_checkpoint(cfg, trainer, **kwargs)
         except ValueError as error:
@@ -52,6 +55,22 @@ def explaining(load_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return explained
+
+
+def _require_restore_file(cfg: Any, suffix: str) -> None:
+    """fairseq would start afresh, and overwrite the checkpoints in --save-dir.
+
+    A job script may name the run's own last checkpoint, which its first launch does not have.
+    """
+    own = os.path.realpath(os.path.join(cfg.save_dir, "checkpoint_last.pt"))
+    if cfg.restore_file == "checkpoint_last.pt" or os.path.realpath(cfg.restore_file) == own:
+        return
+    path = cfg.restore_file.replace(".pt", f"{suffix}.pt")
+    if not PathManager.isfile(path):
+        raise WumbrError(
+            f"--restore-file {path} does not exist; give its path from the working directory,"
+            " or drop the flag to use the last checkpoint in --save-dir, if there is one"
+        )
 
 
 def _refuse_ivon_state(cfg: Any) -> None:

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from harness import run
 from training_rig import ADAM, IVON, train
 
@@ -16,6 +17,22 @@ from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 def test_a_mistake_in_fine_tuning_gives_one_line(corpus, tmp_path, flags, message):
     with pytest.raises(SystemExit, match=f"^error: --finetune-from-model .*{message}"):
         train(corpus, tmp_path, f"{IVON} --finetune-from-model {tmp_path}/absent.pt {flags}")
+
+
+def test_a_mistyped_restore_file_does_not_start_afresh_over_the_run(corpus, tmp_path):
+    flags = f"{IVON} --max-update 1 --restore-file {tmp_path}/checkpoint_last.pt"
+    last = train(corpus, tmp_path, flags)
+    before = last.read_bytes()
+    with pytest.raises(SystemExit, match=r"^error: --restore-file checkpoint1\.pt does not exist"):
+        train(corpus, tmp_path, f"{IVON} --max-update 2 --restore-file checkpoint1.pt")
+    assert last.read_bytes() == before
+
+
+def test_adam_in_half_precision_cannot_resume_an_ivon_run(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: None)  # asked even with --cpu
+    train(corpus, tmp_path, f"{IVON} --fp16 --max-update 1")
+    with pytest.raises(SystemExit, match="is a run of --optimizer ivon"):
+        train(corpus, tmp_path, f"{ADAM} --fp16 --max-update 2")
 
 
 def test_adam_cannot_resume_an_ivon_run_but_can_fine_tune_it(corpus, ivon_checkpoint, tmp_path):
