@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fairseq_wumbr.atomic import StrPath
 from fairseq_wumbr.errors import WumbrError, spelled
 from fairseq_wumbr.posterior.checkpoint import (
-    Path,
     blaming,
     learned_state,
     posterior_in,
@@ -78,7 +78,7 @@ class Report:
         return "\n".join(lines).lstrip("\n")
 
 
-def inspect_checkpoint(path: Path, by_tensor: bool = False) -> Report:
+def inspect_checkpoint(path: StrPath, by_tensor: bool = False) -> Report:
     state = read_checkpoint(path)
     posterior = posterior_in(state, path)
     warn_of_doubts(posterior, path)
