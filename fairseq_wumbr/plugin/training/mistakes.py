@@ -21,6 +21,8 @@ def check_ranks(cfg: Any) -> None:
     """fairseq starts ranks itself only on GPUs, and its default backend needs them too."""
     if not uses_ivon(cfg) or (torch.cuda.is_available() and not cfg.common.cpu):
         return
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return  # a script has connected the ranks itself, and fairseq uses its backend
     ranks = cfg.distributed_training
     by_torchrun = os.environ.keys() >= _TORCHRUN
     launched = by_torchrun or ranks.distributed_init_method or ranks.distributed_port > 0
