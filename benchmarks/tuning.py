@@ -3,8 +3,8 @@
     python benchmarks/tuning.py PREPARED REFERENCE OUT [--jobs 2]
 
 PREPARED is the output of examples/stages/binarize.py, and REFERENCE the raw English test set.
-Each optimizer tries as many learning rates for three epochs with seed 1. The one with the lowest
-validation loss is run in full with each of SEEDS. Finished runs are kept in OUT.
+Each of TRIALS runs for three epochs with seed 1, and the lowest validation losses pick those that
+run in full with each of SEEDS. Finished runs are kept in OUT.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import sacrebleu
@@ -35,13 +35,60 @@ MODELS = {
     "post-norm": "--dropout 0.1",
 }
 OPTIMIZERS = {"adam": "--optimizer adam --adam-betas (0.9,0.98)", "ivon": "--optimizer ivon"}
-RATES = {
-    ("pre-norm", "adam"): (0.003, 0.006, 0.012),
-    ("pre-norm", "ivon"): (0.075, 0.15, 0.3),
-    ("post-norm", "adam"): (0.0015, 0.003, 0.006),
-    ("post-norm", "ivon"): (0.0375, 0.075, 0.15),
+# Each line is a learning rate and further flags. On a model, both optimizers get as many.
+TRIALS = {
+    ("pre-norm", "adam"): """
+        0.003
+        0.006
+        0.012
+        0.005 --adam-betas (0.7,0.98) --weight-decay 0.1 --clip-norm 1
+    """,
+    ("pre-norm", "ivon"): """
+        0.075
+        0.15
+        0.3
+        0.035 --ess 3e8 --beta1 0.8 --clip-radius 0.04 --weight-decay 1e-4 --beta2 0.9999
+    """,
+    ("post-norm", "adam"): """
+        0.0015
+        0.003
+        0.004
+        0.006
+        0.004 --adam-betas (0.8,0.98)
+        0.004 --adam-betas (0.8,0.95)
+        0.004 --adam-betas (0.8,0.999)
+        0.006 --adam-betas (0.7,0.98)
+        0.004 --adam-betas (0.8,0.98) --clip-norm 1
+        0.004 --adam-betas (0.8,0.98) --weight-decay 0.1
+        0.004 --adam-betas (0.8,0.98) --weight-decay 0.3
+        0.003 --adam-betas (0.8,0.98) --weight-decay 0.2
+        0.005 --adam-betas (0.8,0.98) --weight-decay 0.2
+        0.004 --adam-betas (0.7,0.98) --weight-decay 0.2
+        0.004 --adam-betas (0.8,0.98) --weight-decay 0.2 --clip-norm 1
+        0.006 --adam-betas (0.8,0.98) --weight-decay 0.2 --clip-norm 1
+        0.005 --adam-betas (0.7,0.98) --weight-decay 0.1 --clip-norm 1
+    """,
+    ("post-norm", "ivon"): """
+        0.0375
+        0.075
+        0.15
+        0.075 --ess 1e9
+        0.075 --ess 1e8
+        0.11 --ess 1e8
+        0.075 --ess 1e8 --hess-init 1e-4 --weight-decay 1e-6
+        0.075 --ess 1e8 --beta2 0.9999
+        0.04 --ess 1e8 --clip-radius 0.04
+        0.075 --ess 1e8 --beta1 0.95
+        0.11 --ess 1e8 --beta1 0.8
+        0.15 --ess 1e8 --beta1 0.7
+        0.2 --ess 1e8 --beta1 0.6
+        0.11 --ess 1e8 --beta1 0.8 --weight-decay 1e-4
+        0.035 --ess 1e8 --beta1 0.8 --clip-radius 0.04 --weight-decay 1e-4
+        0.045 --ess 1e8 --beta1 0.7 --clip-radius 0.04 --weight-decay 1e-4 --beta2 0.998
+        0.035 --ess 3e8 --beta1 0.8 --clip-radius 0.04 --weight-decay 1e-4 --beta2 0.9999
+    """,
 }
-SEEDS = {"pre-norm": (1, 2, 3), "post-norm": (1,)}
+SEEDS = (1, 2, 3)
 SCREENING_EPOCHS = 3
 EPOCHS = 6
 
@@ -52,10 +99,16 @@ class Run:
     optimizer: str
     rate: float
     seed: int
+    flags: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.model}-{self.optimizer}-{self.rate}-{self.seed}"
+        flags = re.findall(r"[\w.]+", self.flags)
+        return "-".join([self.model, self.optimizer, str(self.rate), str(self.seed), *flags])
+
+    @property
+    def cells(self) -> str:
+        return f"| {self.model} | {self.optimizer} | `--lr {f'{self.rate} {self.flags}'.strip()}` |"
 
 
 @dataclass(frozen=True)
@@ -78,7 +131,7 @@ def train(run: Run, epochs: int, args: argparse.Namespace) -> tuple[int, float]:
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "train.log"
     if not (folder / f"checkpoint{epochs}.pt").exists():
-        flags = f"{SHARED} {MODELS[run.model]} {OPTIMIZERS[run.optimizer]}".split()
+        flags = f"{SHARED} {MODELS[run.model]} {OPTIMIZERS[run.optimizer]} {run.flags}".split()
         flags += ["--user-dir", args.user_dir] if run.optimizer == "ivon" else []
         flags += ["--lr", run.rate, "--seed", run.seed, "--max-epoch", epochs]
         fairseq("train", args.prepared / "bin", *flags, "--save-dir", folder, "--log-file", log)
@@ -101,9 +154,20 @@ def measure(run: Run, args: argparse.Namespace) -> Result:
     return Result(*json.loads(saved.read_text()))
 
 
+def trials(model: str, optimizer: str) -> list[Run]:
+    lines = map(str.split, TRIALS[model, optimizer].strip().splitlines())
+    return [Run(model, optimizer, float(rate), 1, " ".join(flags)) for rate, *flags in lines]
+
+
+def finalists(losses: dict[Run, float]) -> list[Run]:
+    """Each optimizer's best trial on each model; on pre-norm, also its best with a rate alone."""
+    groups = [[run for run in trials("pre-norm", name) if not run.flags] for name in OPTIMIZERS]
+    groups += [trials(*arm) for arm in TRIALS]
+    return list(dict.fromkeys(min(group, key=losses.__getitem__) for group in groups))
+
+
 def spread(values: list[float], digits: int) -> str:
-    mean = f"{statistics.mean(values):.{digits}f}"
-    return f"{mean} ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else mean
+    return f"{statistics.mean(values):.{digits}f} ± {statistics.stdev(values):.{digits}f}"
 
 
 def main() -> None:
@@ -115,26 +179,22 @@ def main() -> None:
     args = parser.parse_args()
 
     with ThreadPoolExecutor(args.jobs) as pool:
-        tried = [Run(*arm, rate, 1) for arm in RATES for rate in RATES[arm]]
+        tried = [run for arm in TRIALS for run in trials(*arm)]
         losses = pool.map(lambda run: train(run, SCREENING_EPOCHS, args)[1], tried)
-        grid = dict(zip(tried, losses, strict=True))
-        best = {
-            arm: min(rates, key=lambda rate: grid[Run(*arm, rate, 1)])
-            for arm, rates in RATES.items()
-        }
-        chosen = [Run(*arm, best[arm], seed) for arm in RATES for seed in SEEDS[arm[0]]]
+        screened = dict(zip(tried, losses, strict=True))
+        best = finalists(screened)
+        chosen = [replace(run, seed=seed) for run in best for seed in SEEDS]
         final = dict(zip(chosen, pool.map(lambda run: measure(run, args), chosen), strict=True))
 
-    print("| Model | Optimizer | Validation loss by learning rate |\n|---|---|---|")
-    for arm, rates in RATES.items():
-        cell = ", ".join(f"{rate}: {grid[Run(*arm, rate, 1)]:.3f}" for rate in rates)
-        print(f"| {arm[0]} | {arm[1]} | {cell} |")
-    print("\n| Model | Optimizer | lr | Updates | Validation loss | Test BLEU |")
-    print("|---|---|---|---|---|---|")
-    for arm in RATES:
-        results = [final[Run(*arm, best[arm], seed)] for seed in SEEDS[arm[0]]]
+    print("| Model | Optimizer | Flags | Validation loss |\n|---|---|---|--:|")
+    for run, loss in screened.items():
+        print(f"{run.cells} {loss:.3f} |")
+    print("\n| Model | Optimizer | Flags | Updates | Validation loss | Test BLEU |")
+    print("|---|---|---|--:|--:|--:|")
+    for run in best:
+        results = [final[replace(run, seed=seed)] for seed in SEEDS]
         loss, bleu = spread([r.loss for r in results], 3), spread([r.bleu for r in results], 2)
-        print(f"| {arm[0]} | {arm[1]} | {best[arm]} | {results[0].updates} | {loss} | {bleu} |")
+        print(f"{run.cells} {results[0].updates} | {loss} | {bleu} |")
 
 
 if __name__ == "__main__":
