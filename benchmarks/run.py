@@ -26,10 +26,12 @@ NEEDS = {
 }
 RECIPES = {
     "small": f"{SHARED} {MODELS['pre-norm']} --lr 0.15 --max-epoch 6",
-    # Barely trained. Its rows count only if their Length is near the small model's.
+    # One epoch or so gives outputs of realistic lengths. Pre-norm decodes at the same cost as
+    # post-norm, which learns too slowly for that: its beams repeat a word up to the length limit.
     "paper-size": """
-        --arch transformer_iwslt_de_en --share-decoder-input-output-embed --dropout 0 --lr 0.01
-        --max-tokens 1024 --lr-scheduler inverse_sqrt --warmup-updates 100 --max-update 200
+        --arch transformer_iwslt_de_en --encoder-normalize-before --decoder-normalize-before
+        --dropout 0 --lr 0.015 --ess 1e8 --beta1 0.8 --clip-radius 0.04 --max-tokens 1024
+        --lr-scheduler inverse_sqrt --warmup-updates 100 --max-update 700 --num-workers 0
     """,
 }
 
@@ -78,7 +80,7 @@ def main() -> None:
             python(script, data, large, "--sentences", args.sentences, *flags)
         else:
             python(script, data, small, "--sentences", args.sentences)
-            python(script, data, large, "--sentences", args.sentences // 25, "--work", "seq", "one")
+            python(script, data, large, "--sentences", args.sentences // 10, "--work", "seq", "one")
     if "scale" in args.only:
         python(HERE / "decoding_scale.py", data, small, large)
     scripts = {"utilities": "utilities", "comet": "comet_utility", "rerank": "rerank_scaling"}
