@@ -5,10 +5,10 @@ current folder. Text streams through, since WMT14 has millions of lines.
 """
 
 import functools
-import multiprocessing
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -115,10 +115,11 @@ def _test_set(raw: Path, names: Sequence[Sequence[str]]) -> list[Pair]:
 def _in_parallel(
     function: Callable[[Pair], Pair], pairs: Iterator[Pair], workers: int
 ) -> Iterator[Pair]:
-    with multiprocessing.Pool(workers) as pool:
-        # In batches, since imap would read the whole corpus ahead of the workers.
+    # multiprocessing.Pool ends its workers by SIGTERM, and hangs if they inherit a handler for it.
+    with ProcessPoolExecutor(workers) as pool:
+        # In batches, since map would read the whole corpus ahead of the workers.
         while batch := list(islice(pairs, 100_000)):
-            yield from pool.map(function, batch)
+            yield from pool.map(function, batch, chunksize=1000)
 
 
 def _fits(pair: Sequence[str], most: int) -> bool:
