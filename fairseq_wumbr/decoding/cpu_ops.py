@@ -44,8 +44,7 @@ class CpuOps:
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
     ) -> Tensor:
-        arrays = x.numpy(), layer.weight.flatten(2).numpy(), layer.bias.numpy(), out.numpy()
-        self._kernels.linear(*arrays, relu, add, self._threads)
+        self._kernels.linear(x.numpy(), *_packed(layer), out.numpy(), relu, add, self._threads)
         return out
 
     def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
@@ -102,10 +101,19 @@ class CpuOps:
         if output.weight.nbytes > SMALL_LAYER_BYTES:
             block = ROWS_OF_A_LARGE_LAYER
         runs = math.ceil(block / together / self._threads) * self._threads
+        # The other threads wait while Python runs, so the loop is kept free of torch's calls.
+        features, layer = x.numpy(), _packed(output)
+        room = self.work.get("logits", members * min(runs * together, rows) * columns).numpy()
         for start in range(0, rows // together, runs):
-            part = x[:, start * together : (start + runs) * together]
-            logits = self.work.get("logits", members, part.shape[1], columns)
-            yield slice(start, start + runs), self.linear(part, output, logits).numpy()
+            part = features[:, start * together : (start + runs) * together]
+            logits = room[: members * part.shape[1] * columns].reshape(members, -1, columns)
+            self._kernels.linear(part, *layer, logits, False, False, self._threads)
+            yield slice(start, start + runs), logits
+
+
+def _packed(layer: Affine) -> tuple[np.ndarray, np.ndarray]:
+    weight = layer.weight.numpy()
+    return weight.reshape(*weight.shape[:2], -1), layer.bias.numpy()
 
 
 def _native(rules: StepRules, members: int) -> native.Rules:
