@@ -9,7 +9,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fairseq_wumbr.errors import exit_on_error
+from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.evaluation.calibration import cut_for_coverage, cut_for_quality
 from fairseq_wumbr.evaluation.coverage import auroc, curves
 from fairseq_wumbr.evaluation.metrics import Floats, Scores, make_scorer

@@ -26,8 +26,8 @@ from fairseq.tasks.translation import TranslationTask
 from fairseq.trainer import Trainer
 
 import fairseq_wumbr.plugin  # noqa: F401
+from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.ivon import IVON
-from fairseq_wumbr.posterior.settings import Settings
 
 SENTENCE_LENGTH = 20
 
@@ -105,9 +105,9 @@ def optimizer_steps(device):
     parameters = list(weights.values())
     copies = [torch.nn.Parameter(weight.detach().clone()) for weight in parameters]
     gradients = [1e-4 * torch.randn_like(weight) for weight in parameters]
-    ours = IVON(parameters, 0.01, Settings())
+    ours = IVON(parameters, 0.01, Hyperparameters())
     ours.bind(weights, seed=1)
-    theirs = ivon.IVON(copies, lr=0.01, rescale_lr=False, **asdict(Settings()))
+    theirs = ivon.IVON(copies, lr=0.01, rescale_lr=False, **asdict(Hyperparameters()))
 
     def backward(tensors):
         """Runs the tensors' hooks as a backward pass does, and allocates nothing."""

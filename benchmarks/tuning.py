@@ -21,7 +21,7 @@ from pathlib import Path
 
 import sacrebleu
 
-from fairseq_wumbr.atomic import atomic_path
+from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.formats.lines import read_lines
 
 SHARED = """

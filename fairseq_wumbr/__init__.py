@@ -9,10 +9,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fairseq_wumbr.errors import WumbrError
+    from fairseq_wumbr.core.decision import Confidence, Decision
+    from fairseq_wumbr.core.errors import WumbrError
+    from fairseq_wumbr.core.pool import Hypothesis, Pool
     from fairseq_wumbr.mbr.api import rerank
-    from fairseq_wumbr.mbr.decision import Confidence, Decision
-    from fairseq_wumbr.mbr.pool import Hypothesis, Pool
     from fairseq_wumbr.mbr.reranker import Reranker
     from fairseq_wumbr.mbr.settings import Settings
     from fairseq_wumbr.plugin.generation.translator import Translator
@@ -36,15 +36,15 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Confidence": "mbr.decision",
-    "Decision": "mbr.decision",
-    "Hypothesis": "mbr.pool",
-    "Pool": "mbr.pool",
+    "Confidence": "core.decision",
+    "Decision": "core.decision",
+    "Hypothesis": "core.pool",
+    "Pool": "core.pool",
     "Posterior": "posterior.gaussian",
     "Reranker": "mbr.reranker",
     "Settings": "mbr.settings",
     "Translator": "plugin.generation.translator",
-    "WumbrError": "errors",
+    "WumbrError": "core.errors",
     "load_posterior": "posterior.checkpoint",
     "posterior_from_ivon": "posterior.foreign",
     "rerank": "mbr.api",

@@ -16,7 +16,7 @@ import sacrebleu
 import toy_corpus
 from tqdm import tqdm
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.formats.pool_file import read_pool_file
 

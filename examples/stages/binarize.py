@@ -14,7 +14,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 
 LANGUAGES = ("de", "en")

@@ -10,7 +10,7 @@ import os
 import random
 from pathlib import Path
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 
 
 @exit_on_error()

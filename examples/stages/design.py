@@ -1,13 +1,14 @@
 """The design of the experiment: which systems there are, and where the report shows each.
 
-A pool is one run of fairseq-generate. A system is one way to choose from a pool, so many share one.
+A decoding is one run of fairseq-generate, which gives a pool. A selection is one way to choose from
+that pool, so many share one. The report calls each selection a system.
 """
 
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from settings import Settings
+from settings import ExperimentConfig
 
 Layout = list[dict[str, Any]]
 
@@ -15,7 +16,7 @@ SEARCH_TITLES = {"sampling": "Ancestral sampling", "beam": "Beam search"}
 
 
 @dataclass(frozen=True)
-class Pool:
+class Decoding:
     search: str  # sampling or beam
     posterior: str  # mean, adam, unimodal, snapshot or mixture
     aggregation: str  # seq or tok
@@ -29,15 +30,19 @@ class Pool:
 
     @property
     def name(self) -> str:
-        parts = [self.search, *[self.aggregation] * (self.posterior not in ("mean", "adam"))]
+        parts = [self.search]
+        if self.posterior not in ("mean", "adam"):
+            parts.append(self.aggregation)
         parts += [self.posterior, f"M{self.members}", f"N{self.samples}"]
-        return "-".join(parts + [f"T{self.temperature:g}"] * (self.temperature != 1))
+        if self.temperature != 1:
+            parts.append(f"T{self.temperature:g}")
+        return "-".join(parts)
 
 
 @dataclass(frozen=True)
-class System:
-    pool: Pool
-    used: Pool  # the part of the pool that is kept: its first members, and their first samples
+class Selection:
+    pool: Decoding
+    used: Decoding  # the part of the pool that is kept: its first members, and their first samples
     estimator: str = "pooled"  # or blocks, or none for the search's own first choice
 
     @property
@@ -59,11 +64,11 @@ class System:
 class Design:
     """`layout` is the part of experiment.json that arranges the systems."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ExperimentConfig) -> None:
         self._settings = settings
         self._m, self._n = len(settings.seeds), settings.samples
-        self.systems: dict[str, System] = {}
-        self.greedy: dict[str, Pool] = {}
+        self.systems: dict[str, Selection] = {}
+        self.greedy: dict[str, Decoding] = {}
         self.layout = {
             "tables": [self._table(search) for search in settings.searches],
             "diversity": self._diversity() if 1 in settings.figures else [],
@@ -71,20 +76,22 @@ class Design:
             "scaling": self._scaling() if 3 in settings.figures else [],
         }
 
-    def _add(self, system: System) -> str:
+    def _add(self, system: Selection) -> str:
         """The first pool that offers a system keeps it."""
         return self.systems.setdefault(system.name, system).name
 
-    def _mean(self, search: str, samples: int) -> System:
-        used = Pool(search, "mean", "seq", 1, samples)
+    def _mean(self, search: str, samples: int) -> Selection:
+        used = Decoding(search, "mean", "seq", 1, samples)
         if search == "sampling":
-            return System(replace(used, samples=self._m * self._n), used)
+            return Selection(replace(used, samples=self._m * self._n), used)
         # The top of a wide beam is not a narrow beam, so each width needs a search of its own.
-        return System(used, used)
+        return Selection(used, used)
 
-    def _ensemble(self, search: str, posterior: str, aggregation: str, heat: float = 1) -> System:
-        pool = Pool(search, posterior, aggregation, self._m, self._n, heat)
-        return System(pool, pool)
+    def _ensemble(
+        self, search: str, posterior: str, aggregation: str, temperature: float = 1
+    ) -> Selection:
+        pool = Decoding(search, posterior, aggregation, self._m, self._n, temperature)
+        return Selection(pool, pool)
 
     def _table(self, search: str) -> dict[str, Any]:
         """A row's baseline makes as many comparisons: N² (tok), M·N² (blocks), (M·N)² (pooled)."""
@@ -93,12 +100,14 @@ class Design:
         means = {budget: self._mean(search, width) for budget, width in widths.items()}
         plain = replace(means["tok"], estimator="none")
 
-        rows: list[tuple[System, System | None]] = []
+        rows: list[tuple[Selection, Selection | None]] = []
         if settings.adam_flags:
-            pool = Pool(search, "adam", "seq", 1, n)
-            rows += [(System(pool, pool, "none"), plain)] * (search == "beam")
-            rows += [(System(pool, pool), means["tok"])]
-        rows += [(plain, None)] * (search == "beam")
+            pool = Decoding(search, "adam", "seq", 1, n)
+            if search == "beam":
+                rows.append((Selection(pool, pool, "none"), plain))
+            rows += [(Selection(pool, pool), means["tok"])]
+        if search == "beam":
+            rows.append((plain, None))
         rows += [(mean, None) for mean in dict.fromkeys(means.values())]
         for aggregation in settings.aggregations:
             for posterior in settings.posteriors:
@@ -107,7 +116,8 @@ class Design:
                     rows += [(replace(system, estimator=e), means[e]) for e in ("blocks", "pooled")]
                     continue
                 # The paper has snapshots only at sequence level, in its first figure.
-                rows += [(system, means["tok"])] * (posterior != "snapshot")
+                if posterior != "snapshot":
+                    rows.append((system, means["tok"]))
                 if search == "beam" and posterior == "mixture":
                     rows += [(replace(system, estimator="none"), plain)]
         return {
@@ -125,7 +135,7 @@ class Design:
             ],
         }
 
-    def _heats(self, search: str) -> list[float]:
+    def _temperatures(self, search: str) -> list[float]:
         swept = search in self._settings.sweep_searches
         return sorted({1, *self._settings.temperatures}) if swept else [1]
 
@@ -136,8 +146,8 @@ class Design:
             panel = SEARCH_TITLES[search]
             points.append({"panel": panel, "series": "best mean", "system": self._add(mean)})
             for posterior in self._settings.posteriors:
-                for heat in self._heats(search) if posterior == "unimodal" else [1]:
-                    system = self._ensemble(search, posterior, "seq", heat)
+                for temperature in self._temperatures(search) if posterior == "unimodal" else [1]:
+                    system = self._ensemble(search, posterior, "seq", temperature)
                     greedy = replace(system.pool, search="beam", samples=1)
                     self.greedy[greedy.name] = greedy
                     points.append(
@@ -146,12 +156,12 @@ class Design:
                             "series": posterior,
                             "system": self._add(system),
                             "greedy": greedy.name,
-                            "note": f"T = {heat:g}" if posterior == "unimodal" else None,
+                            "note": f"T = {temperature:g}" if posterior == "unimodal" else None,
                         }
                     )
         return points
 
-    def _families(self, search: str) -> dict[str, System]:
+    def _families(self, search: str) -> dict[str, Selection]:
         """The systems that get a curve of their own."""
         settings = self._settings
         families = {"best mean": self._mean(search, self._n)}
@@ -168,15 +178,15 @@ class Design:
             for search in self._settings.searches
             for series, system in self._families(search).items()
         ]
-        heats = self._heats("beam") if "beam" in self._settings.searches else []
-        if len(heats) > 1 and "unimodal" in self._settings.posteriors:
+        temperatures = self._temperatures("beam") if "beam" in self._settings.searches else []
+        if len(temperatures) > 1 and "unimodal" in self._settings.posteriors:
             curves += [
                 (
                     "Beam search, unimodal",
                     f"T = {t:g}",
                     self._ensemble("beam", "unimodal", "seq", t),
                 )
-                for t in heats
+                for t in temperatures
             ]
         return [{"panel": p, "series": s, "system": self._add(system)} for p, s, system in curves]
 
@@ -184,7 +194,7 @@ class Design:
         settings, m, n = self._settings, self._m, self._settings.scaling_samples
         points: Layout = []
 
-        def add(panel: str, axis: str, series: str, x: int, system: System) -> None:
+        def add(panel: str, axis: str, series: str, x: int, system: Selection) -> None:
             name = self._add(system)
             points.append({"panel": panel, "axis": axis, "series": series, "x": x, "system": name})
 
@@ -201,12 +211,12 @@ class Design:
         for posterior in settings.posteriors:
             most = settings.scaling_members if posterior == "unimodal" else m
             for members in _doublings(most) if posterior == "unimodal" else range(1, m + 1):
-                used = Pool("sampling", posterior, "seq", members, n)
+                used = Decoding("sampling", posterior, "seq", members, n)
                 # Table 1's pool serves wherever it is large enough.
                 pool = self._ensemble("sampling", posterior, "seq").pool
                 if members > m or n > self._n:
                     pool = replace(used, members=most)
-                add(panel, axis, f"seq, {posterior}", members, System(pool, used))
+                add(panel, axis, f"seq, {posterior}", members, Selection(pool, used))
 
         panel, axis = f"More samples, M = {m}", "Samples N of each search"
         for series, system in self._families("sampling").items():

@@ -11,7 +11,7 @@ from typing import Any
 from plan import POOL
 from tasks import DONE, LOG, STDOUT
 
-from fairseq_wumbr.errors import exit_on_error
+from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.report.experiment import MANIFEST, VERSION
 

@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 
 from corpora import CORPORA, MULTI30K_FILES
 
-from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 
 RAW = Path("raw")
 

@@ -13,8 +13,8 @@ import urllib.request
 import zlib
 from pathlib import Path
 
-from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 
 HOME = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d2/data/task1/raw"
 # Of the text, once unpacked.

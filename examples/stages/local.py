@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tasks import Attempt, Task, Workspace
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 
 # The environment variables of one task at a time.
 Slot = Mapping[str, str]

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from local import make_slots, run_tasks
 from plan import GPU_STAGES, STAGES, plan_tasks
-from settings import Settings, load_settings
+from settings import ExperimentConfig, load_settings
 from slurm import refuse_while_queued, submit
 from tasks import Task, Workspace
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def check_packages(settings: Settings) -> None:
+def check_packages(settings: ExperimentConfig) -> None:
     """Now, and not after days of training."""
     subwords = ["sentencepiece"] if settings.corpus == "multi30k" else ["sacremoses", "subword_nmt"]
     for package in ("matplotlib", *subwords):

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from corpora import CORPORA
-from design import Design, Pool, System
+from design import Decoding, Design, Selection
 from fetch import local_files
-from settings import Settings
+from settings import ExperimentConfig
 from tasks import STDOUT, Task
 
 from fairseq_wumbr.formats.lines import read_lines
@@ -30,7 +30,7 @@ POOL = "pool.jsonl.gz"
 PLUGIN = ("--user-dir", "fairseq_wumbr")
 
 
-def plan_tasks(settings: Settings, data: Path | None, paper: Path) -> list[Task]:
+def plan_tasks(settings: ExperimentConfig, data: Path | None, paper: Path) -> list[Task]:
     """`data` is a local copy of the corpus, and `paper` a table of published scores, if any."""
     design = Design(settings)
     pools = {system.pool.name: system.pool for system in design.systems.values()} | design.greedy
@@ -57,7 +57,7 @@ def plan_tasks(settings: Settings, data: Path | None, paper: Path) -> list[Task]
     return sorted(tasks, key=lambda task: STAGES.index(task.stage))
 
 
-def _fetch(settings: Settings, data: Path | None) -> Task:
+def _fetch(settings: ExperimentConfig, data: Path | None) -> Task:
     command, files = ["fetch.py", settings.corpus], {}
     if data is not None:
         command += ["--data", str(data.resolve())]
@@ -67,13 +67,13 @@ def _fetch(settings: Settings, data: Path | None) -> Task:
     return Task("fetch", command, ["raw/*"], files=files, resumes=True)
 
 
-def _prepare(settings: Settings) -> Task:
+def _prepare(settings: ExperimentConfig) -> Task:
     command = ["prepare.py", settings.corpus, "in/fetch/raw", str(settings.subwords)]
     outputs = ["bin/*.bin", "bin/*.idx", "bin/dict.*", "source.txt", "reference*.txt"]
     return Task("prepare", command, outputs, {"fetch": "fetch"})
 
 
-def _training(settings: Settings) -> Iterator[Task]:
+def _training(settings: ExperimentConfig) -> Iterator[Task]:
     def train(name: str, seed: int, *flags: str) -> Task:
         command = ["train.py", "in/data/bin", *settings.model_flags, *settings.train_flags, *flags]
         command += ["--seed", str(seed), "--max-epoch", str(settings.max_epoch)]
@@ -94,7 +94,7 @@ def _training(settings: Settings) -> Iterator[Task]:
         yield Task("choose/snapshots", command, outputs, runs)
 
 
-def _decoding(settings: Settings, pool: Pool, printed: bool) -> Iterator[Task]:
+def _decoding(settings: ExperimentConfig, pool: Decoding, printed: bool) -> Iterator[Task]:
     corpus = CORPORA[settings.corpus]
     models = {"adam": "train/adam", "snapshot": "choose/snapshots"}.get(pool.posterior)
     inputs = {"data": "prepare", "models": models or "choose/runs"}
@@ -127,17 +127,17 @@ def _decoding(settings: Settings, pool: Pool, printed: bool) -> Iterator[Task]:
     yield Task(_whole(settings, pool), merge, [POOL], links)
 
 
-def _shards(settings: Settings, pool: Pool) -> list[str]:
+def _shards(settings: ExperimentConfig, pool: Decoding) -> list[str]:
     if settings.shards == 1:
         return [f"decode/{pool.name}"]
     return [f"decode/{pool.name}-shard{index}" for index in range(settings.shards)]
 
 
-def _whole(settings: Settings, pool: Pool) -> str:
+def _whole(settings: ExperimentConfig, pool: Decoding) -> str:
     return f"{'decode' if settings.shards == 1 else 'merge'}/{pool.name}"
 
 
-def _rerank(settings: Settings, system: System, keep_pool: bool) -> Task:
+def _rerank(settings: ExperimentConfig, system: Selection, keep_pool: bool) -> Task:
     command = ["wumbr", "rerank", f"in/pool/{POOL}", "--source", "in/data/source.txt"]
     if system.used.searches < system.pool.searches:
         command += ["--members", str(system.used.searches)]
@@ -153,9 +153,9 @@ def _rerank(settings: Settings, system: System, keep_pool: bool) -> Task:
 
 
 def _experiment(
-    settings: Settings,
+    settings: ExperimentConfig,
     design: Design,
-    pools: dict[str, Pool],
+    pools: dict[str, Decoding],
     tokenised: list[str],
     paper: dict[str, dict[str, float]],
 ) -> Task:

@@ -8,7 +8,7 @@ from pathlib import Path
 from corpora import CORPORA, MULTI30K_SPLITS
 from local import count_cores
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 
 

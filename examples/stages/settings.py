@@ -11,7 +11,7 @@ from typing import Any, get_args, get_type_hints
 
 from corpora import CORPORA
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.lines import read_lines
 
 Words = tuple[str, ...]
@@ -37,7 +37,7 @@ RANGES = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExperimentConfig:
     """docs/reproduce.md describes each field. A list is split as a shell would split it."""
 
     corpus: str
@@ -67,7 +67,7 @@ class Settings:
     slurm_gpu_flags: Words = ()
 
 
-def load_settings(path: Path, overrides: Sequence[str]) -> Settings:
+def load_settings(path: Path, overrides: Sequence[str]) -> ExperimentConfig:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#",))
     try:
         parser.read_file(read_lines(path), str(path))
@@ -82,16 +82,16 @@ def load_settings(path: Path, overrides: Sequence[str]) -> Settings:
         if not equals:
             raise WumbrError(f"--set {override}: write it as NAME=VALUE")
         values[name] = _parse(name, text, "--set")
-    for field in fields(Settings):
+    for field in fields(ExperimentConfig):
         if field.default is MISSING and field.name not in values:
             raise WumbrError(f"{path} must set {field.name}")
-    settings = Settings(**values)
+    settings = ExperimentConfig(**values)
     _check_together(settings)
     return settings
 
 
 def _parse(name: str, text: str, where: str) -> Any:
-    kinds = get_type_hints(Settings)
+    kinds = get_type_hints(ExperimentConfig)
     if name not in kinds:
         near = difflib.get_close_matches(name, kinds, 1)
         advice = f"did you mean {near[0]}?" if near else "docs/reproduce.md lists them"
@@ -115,7 +115,7 @@ def _parse(name: str, text: str, where: str) -> Any:
     return tuple(items) if is_list else items[0]
 
 
-def _check_together(settings: Settings) -> None:
+def _check_together(settings: ExperimentConfig) -> None:
     members = len(settings.seeds)
     if not 2 <= members <= 32:
         raise WumbrError("seeds must list 2 to 32 seeds: their number is M, the ensemble's size")

@@ -17,7 +17,7 @@ from pathlib import Path
 from local import run_tasks
 from tasks import Task, Workspace
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 
 JOBS = Path("slurm/jobs.txt")
 

@@ -20,8 +20,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError
 
 VERSION = 1
 HERE = Path(__file__).resolve().parent

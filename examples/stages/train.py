@@ -11,7 +11,7 @@ import math
 import sys
 from pathlib import Path
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 

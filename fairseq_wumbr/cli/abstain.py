@@ -9,16 +9,17 @@ import os
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from fairseq_wumbr.atomic import atomic_path
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.threshold import SIGNS
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 from fairseq_wumbr.evaluation.table import format_table
-from fairseq_wumbr.mbr.threshold import SIGNS
+from fairseq_wumbr.formats.threshold_file import threshold_json
 
 if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.metrics import Scores
-    from fairseq_wumbr.evaluation.systems import System
+    from fairseq_wumbr.evaluation.systems import SystemOutput
 
 logger = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ def _fit(args: argparse.Namespace) -> None:
         else:
             scores, level = _score(args, system, options), args.confidence or DEFAULT_CONFIDENCE
             threshold, facts = dev.fit_quality(scores, args.min_quality, level)
-        temporary.write_text(threshold.to_json(facts), encoding="utf-8")
+        temporary.write_text(threshold_json(threshold, facts), encoding="utf-8")
 
 
 def _check_fit_flags(args: argparse.Namespace) -> None:
@@ -144,7 +145,7 @@ def _check_fit_flags(args: argparse.Namespace) -> None:
         raise WumbrError(f"--output {args.output} would replace an input; name another file")
 
 
-def _score(args: argparse.Namespace, system: System, options: MetricOptions) -> Scores:
+def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOptions) -> Scores:
     from fairseq_wumbr.evaluation.metrics import make_scorer
     from fairseq_wumbr.evaluation.systems import read_aligned, read_sources
 

@@ -9,13 +9,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS
 from fairseq_wumbr.evaluation.table import format_table
 
 if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.comparison import Evaluation, Result
-    from fairseq_wumbr.evaluation.systems import System
+    from fairseq_wumbr.evaluation.systems import SystemOutput
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
         print(_format(result))
 
 
-def _note_abstentions(system: System) -> None:
+def _note_abstentions(system: SystemOutput) -> None:
     if count := sum(each.abstained for each in system.records or []):
         logger.info("%s marks %d abstention(s); their stored outputs count too", system.name, count)
     if count := sum(not output.strip() for output in system.outputs):

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError, spelled
 
 DEFAULT_SEED = 1  # fairseq's
 

@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fairseq_wumbr.errors import exit_on_error
+from fairseq_wumbr.core.errors import exit_on_error
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {

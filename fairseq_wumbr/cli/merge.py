@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Pool
+from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import with_extras_in_id_order
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, parse_pool_file, pool_writer
 from fairseq_wumbr.formats.printing import print_lines
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.mbr.pool import Pool
-from fairseq_wumbr.mbr.signature import parse_signature
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Collection
 
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 
 # The metrics that each option bears on.

@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.report.experiment import find_manifest
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from fairseq_wumbr.mbr.settings import DEFAULT_COMET_MODEL, ESTIMATORS, WEIGHTINGS
-from fairseq_wumbr.mbr.subwords import SCHEMES
+from fairseq_wumbr.cli.settings_flags import add_settings_arguments
+from fairseq_wumbr.core.subwords import SCHEMES
 
 
 def _count(text: str) -> int:
@@ -52,34 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how the input was decoded, where it does not say; --samples needs to know",
     )
 
-    add = parser.add_argument_group("selection").add_argument
-    add(
-        "--utility",
-        default="bleu",
-        metavar="NAME",
-        help="bleu (default), chrf, chrf++, comet, exact, a mix such as bleu:0.5,chrf:0.5, "
-        "module:callable, or none to rank by model score",
-    )
-    add(
-        "--estimator",
-        choices=ESTIMATORS,
-        default="pooled",
-        help="compare across members (pooled, the default) or only within them (blocks)",
-    )
-    add(
-        "--weighting",
-        choices=WEIGHTINGS,
-        default="uniform",
-        help="weigh references equally (default) or by their probability",
-    )
-    add("--member-weights", metavar="W1,W2,...", help="one for each member (default: equal)")
-    add("--tokenize", default="13a", metavar="NAME", help="sacreBLEU's tokenizer (default: 13a)")
-    add(
-        "--comet-model",
-        default=DEFAULT_COMET_MODEL,
-        metavar="MODEL",
-        help="a hub name or a local checkpoint (default: %(default)s)",
-    )
+    selection = parser.add_argument_group("selection")
+    add_settings_arguments(selection)
+    add = selection.add_argument
     add("--abstain", metavar="FILE", help="apply a threshold from `wumbr abstain fit`")
 
     add = parser.add_argument_group("output").add_argument

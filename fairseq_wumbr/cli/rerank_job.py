@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import fields
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.formats.combine import Request, Sentence, read_sentences
+from fairseq_wumbr.cli.settings_flags import read_settings
+from fairseq_wumbr.core.decision import Decision
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import check_count
+from fairseq_wumbr.core.signature import parse_signature
+from fairseq_wumbr.core.subwords import find_subword_marker
+from fairseq_wumbr.core.threshold import Threshold
+from fairseq_wumbr.formats.combine import InputOptions, Sentence, read_sentences
 from fairseq_wumbr.formats.pool_file import pool_writer
 from fairseq_wumbr.formats.printing import Layout, print_lines
-from fairseq_wumbr.mbr.decision import Decision
-from fairseq_wumbr.mbr.pool import check_count
+from fairseq_wumbr.formats.threshold_file import load_threshold
 from fairseq_wumbr.mbr.reranker import Reranker
-from fairseq_wumbr.mbr.settings import Settings, parse_weights
-from fairseq_wumbr.mbr.signature import build_signature, parse_signature
-from fairseq_wumbr.mbr.subwords import find_subword_marker
-from fairseq_wumbr.mbr.threshold import Threshold
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.mbr.signature import build_signature
 
 logger = logging.getLogger(__name__)
 
@@ -29,23 +32,18 @@ BATCH_SECONDS = 1.0
 
 
 def rerank_files(args: argparse.Namespace) -> None:
-    request = Request(**{field.name: getattr(args, field.name) for field in fields(Request)})
-    settings = Settings(
-        args.utility,
-        args.estimator,
-        args.weighting,
-        parse_weights(args.member_weights, "--member-weights"),
-        args.tokenize,
-        args.comet_model,
+    options = InputOptions(
+        **{field.name: getattr(args, field.name) for field in fields(InputOptions)}
     )
-    _check_flags(args, request, settings)
-    threshold = Threshold.load(args.abstain) if args.abstain else None
+    settings = read_settings(args)
+    _check_flags(args, options, settings)
+    threshold = load_threshold(args.abstain) if args.abstain else None
     signatures = _Signatures(settings, threshold)
     progress = _Progress()
     layout = None
     with pool_writer(args.output) if args.output else nullcontext() as writer:
         reranker = Reranker(settings, args.threads, args.device)
-        for batch in _batches(_checked(read_sentences(request), settings)):
+        for batch in _batches(_checked(read_sentences(options), settings)):
             size = args.samples and args.samples * batch[0].members
             layout = layout or Layout(args.print, args.nbest, size)
             signed = [signatures.of(sentence) for sentence in batch]
@@ -63,14 +61,14 @@ def rerank_files(args: argparse.Namespace) -> None:
     print(progress.summary(abstaining=threshold is not None), file=sys.stderr)
 
 
-def _check_flags(args: argparse.Namespace, request: Request, settings: Settings) -> None:
+def _check_flags(args: argparse.Namespace, options: InputOptions, settings: Settings) -> None:
     check_count(args.nbest, f"--nbest {args.nbest}")
     if args.print == "hypotheses" and (args.abstain or args.nbest > 1):
         raise WumbrError("--print hypotheses prints them all; drop --abstain and --nbest")
-    if request.pseudo_references and not settings.terms:
+    if options.pseudo_references and not settings.terms:
         raise WumbrError("--pseudo-references has no effect with --utility none; drop one of them")
     if args.output and os.path.exists(args.output):
-        for path in [*request.paths, *([args.abstain] if args.abstain else [])]:
+        for path in [*options.paths, *([args.abstain] if args.abstain else [])]:
             if os.path.exists(path) and os.path.samefile(path, args.output):
                 raise WumbrError(
                     f"--output {args.output} would replace an input; name another file"
@@ -79,7 +77,7 @@ def _check_flags(args: argparse.Namespace, request: Request, settings: Settings)
 
 def _checked(sentences: Iterator[Sentence], settings: Settings) -> Iterator[Sentence]:
     """Passes the sentences on, with the checks that only a command makes."""
-    marker, reads_source = None, settings.uses("comet")
+    marker, reads_source = None, bool(settings.source_readers)
     for sentence in sentences:
         pool, weights = sentence.pool, settings.member_weights
         if pool.id == 0 and weights:
@@ -91,7 +89,9 @@ def _checked(sentences: Iterator[Sentence], settings: Settings) -> Iterator[Sent
                 )
         # The ends of the lists stand for the rest, which would take as long to scan as to score.
         ends = [pool.hypotheses[0], pool.hypotheses[-1], *(pool.references or ())[:1]]
-        texts = [each.text for each in ends] + [pool.source or ""] * reads_source
+        texts = [each.text for each in ends]
+        if reads_source:
+            texts.append(pool.source or "")
         if marker is None and (marker := find_subword_marker(texts)):
             logger.warning(
                 "%s: the text has the subword marker %s, so the utility compares pieces and not "
@@ -129,14 +129,14 @@ class _Signatures:
 
     def of(self, sentence: Sentence) -> str:
         references = sentence.pool.references and len(sentence.pool.references)
-        key = (sentence.members, sentence.samples, references, *sentence.facts.items())
+        key = (sentence.members, sentence.samples, references, *sentence.provenance.items())
         if key not in self._seen:
             self._seen[key] = build_signature(
                 self._settings,
                 members=sentence.members,
                 samples=sentence.samples,
                 references=references or None,
-                decoding=sentence.facts,
+                provenance=sentence.provenance,
             )
             if self._threshold is not None:
                 self._threshold.check(self._seen[key])

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_wumbr.decoding.found import Found, collect
 from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search_result import SearchResult, collect
 from fairseq_wumbr.decoding.transformer import Transformer
 
 
@@ -26,7 +26,7 @@ class _Rows:
     totals: Tensor
 
 
-def beam_search(model: Transformer, search: Search) -> list[list[Found]]:
+def beam_search(model: Transformer, search: Search) -> list[list[SearchResult]]:
     groups, batch, device, vocabulary = model.groups, model.batch, model.device, search.vocabulary
     size = min(search.size, vocabulary.size - 1)
     spare = batch * size  # the place for candidates that do not finish

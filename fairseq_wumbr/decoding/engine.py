@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from fairseq_wumbr.decoding.found import Found
 from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search_result import SearchResult
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Batch:
 
 
 # Some groups with their weights in place. Returns what they found, by group and sentence.
-Loaded = Callable[[Batch, Search], list[list[Found]]]
+LoadedGroups = Callable[[Batch, Search], list[list[SearchResult]]]
 
 
 class Engine(Protocol):
@@ -41,7 +41,7 @@ class Engine(Protocol):
     def chunk_tokens(self, max_tokens: int) -> int:
         """The most source tokens times hypotheses times members to search at once."""
 
-    def load(self, groups: Sequence[int]) -> Loaded:
+    def load(self, groups: Sequence[int]) -> LoadedGroups:
         """Compute and arrange the weights of `groups`, at most `stacked_groups` of them."""
 
     def reset(self, limit: float) -> None:

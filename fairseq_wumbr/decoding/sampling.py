@@ -5,15 +5,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_wumbr.decoding import streams
-from fairseq_wumbr.decoding.found import Found, collect
 from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search_result import SearchResult, collect
 from fairseq_wumbr.decoding.transformer import Transformer
 
 # Sorts after every live prefix.
 ENDED = 2**62
 
 
-def sample(model: Transformer, search: Search, keys: Tensor) -> list[list[Found]]:
+def sample(model: Transformer, search: Search, keys: Tensor) -> list[list[SearchResult]]:
     """One sample for each of the random `keys` [G, B, N]."""
     groups, batch, size = keys.shape
     vocabulary = search.vocabulary

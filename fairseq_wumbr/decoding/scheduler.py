@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from fairseq_wumbr.decoding.engine import Batch, Engine, Loaded
-from fairseq_wumbr.decoding.found import Found
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.decoding.engine import Batch, Engine, LoadedGroups
 from fairseq_wumbr.decoding.rules import Search
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.decoding.search_result import SearchResult
 
 logger = logging.getLogger(__name__)
 
@@ -57,9 +57,9 @@ class Scheduler:
         self._resident = {stack: engine.load(stack) for stack in self._stacks[:kept]}
 
     @torch.no_grad()
-    def run(self, batch: Batch, searches: Sequence[Search]) -> list[list[list[Found]]]:
+    def run(self, batch: Batch, searches: Sequence[Search]) -> list[list[list[SearchResult]]]:
         """What was found, by search, sentence and group."""
-        results: list[list[list[Found]]] = [[[] for _ in batch.ids] for _ in searches]
+        results: list[list[list[SearchResult]]] = [[[] for _ in batch.ids] for _ in searches]
         for stack in self._stacks:
             loaded = self._resident.get(stack) or self._engine.load(stack)
             for search, result in zip(searches, results, strict=True):
@@ -68,7 +68,12 @@ class Scheduler:
         return results
 
     def _run_in_chunks(
-        self, loaded: Loaded, groups: int, batch: Batch, search: Search, result: list[list[Found]]
+        self,
+        loaded: LoadedGroups,
+        groups: int,
+        batch: Batch,
+        search: Search,
+        result: list[list[SearchResult]],
     ) -> None:
         lengths = (batch.source != search.vocabulary.pad).sum(1).tolist()
         waiting = sorted(range(len(lengths)), key=lambda sentence: -lengths[sentence])
@@ -81,10 +86,11 @@ class Scheduler:
             if found is None:
                 # A lone sentence gets a second try, with the buffers of earlier chunks freed.
                 if failed_alone:
+                    budget = ", or raise --mbr-memory" if self._limit < math.inf else ""
                     raise WumbrError(
                         f"sentence {int(batch.ids[chunk[0]])} alone does not fit in memory with"
                         f" {rows} hypotheses at once; lower --beam, --posterior-samples or"
-                        " --max-len-b" + (", or raise --mbr-memory" * (self._limit < math.inf))
+                        f" --max-len-b{budget}"
                     )
                 failed_alone = len(chunk) == 1
                 self._chunk_tokens = min(self._chunk_tokens, len(chunk) * cost // 2)
@@ -97,7 +103,9 @@ class Scheduler:
             waiting, failed_alone = waiting[len(chunk) :], False
 
 
-def _unless_out_of_memory(loaded: Loaded, batch: Batch, search: Search) -> list[list[Found]] | None:
+def _unless_out_of_memory(
+    loaded: LoadedGroups, batch: Batch, search: Search
+) -> list[list[SearchResult]] | None:
     """Returning drops the traceback, which holds the tensors of the failed search."""
     try:
         return loaded(batch, search)

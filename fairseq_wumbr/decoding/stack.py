@@ -12,7 +12,7 @@ Weights = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Side:
+class BlockShape:
     """What the weights do not say about an encoder or a decoder.
 
     `activation` is None for ReLU, which is fused into the product before it. `sinusoids` is the
@@ -34,8 +34,8 @@ class Side:
 class Architecture:
     """Members can be stacked if their architectures are equal. `shapes` is by parameter name."""
 
-    encoder: Side
-    decoder: Side
+    encoder: BlockShape
+    decoder: BlockShape
     shapes: Mapping[str, tuple[int, ...]]
 
 

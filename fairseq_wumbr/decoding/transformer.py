@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fairseq_wumbr.decoding.ops import Attention, Ops
 from fairseq_wumbr.decoding.rules import Search, StepRules
-from fairseq_wumbr.decoding.stack import Side, Stack
+from fairseq_wumbr.decoding.stack import BlockShape, Stack
 
 
 class Transformer:
@@ -93,7 +93,9 @@ class Transformer:
             x = self._linear(x, "decoder.project_out_dim", "projected", width)
         return x
 
-    def _embed(self, name: str, side: Side, tokens: Tensor, positions: Tensor | slice) -> Tensor:
+    def _embed(
+        self, name: str, side: BlockShape, tokens: Tensor, positions: Tensor | slice
+    ) -> Tensor:
         """`tokens` [M or 1, R] -> [M, R, D]."""
         table = self._stack.table(f"{name}.embed_tokens")
         entries = tokens + self._member * table.shape[1]
@@ -110,7 +112,7 @@ class Transformer:
     def _attend(
         self,
         x: Tensor,
-        side: Side,
+        side: BlockShape,
         name: str,
         attention: Attention,
         memory: Tensor,
@@ -124,26 +126,26 @@ class Transformer:
         context = attention(query, memory, side.heads)
         self._leave(x, side, f"{name}_layer_norm", context, f"{name}.out_proj")
 
-    def _feed_forward(self, x: Tensor, side: Side, layer: str) -> None:
+    def _feed_forward(self, x: Tensor, side: BlockShape, layer: str) -> None:
         h = self._enter(x, side, f"{layer}.final_layer_norm")
         h = self._linear(h, f"{layer}.fc1", "hidden", side.hidden, relu=side.activation is None)
         if side.activation is not None:
             h = side.activation(h)
         self._leave(x, side, f"{layer}.final_layer_norm", h, f"{layer}.fc2")
 
-    def _enter(self, x: Tensor, side: Side, norm: str) -> Tensor:
+    def _enter(self, x: Tensor, side: BlockShape, norm: str) -> Tensor:
         """The input of a residual block."""
         if not side.pre_norm:
             return x
         return self._ops.norm(x, self._stack[norm], side.epsilon, self._buffer("h", x, side.width))
 
-    def _leave(self, x: Tensor, side: Side, norm: str, h: Tensor, projection: str) -> None:
+    def _leave(self, x: Tensor, side: BlockShape, norm: str, h: Tensor, projection: str) -> None:
         """End a residual block: x += projection(h)."""
         self._ops.linear(h, self._stack[projection], x, add=True)
         if not side.pre_norm:
             self._normalise(x, side, norm)
 
-    def _normalise(self, x: Tensor, side: Side, norm: str) -> None:
+    def _normalise(self, x: Tensor, side: BlockShape, norm: str) -> None:
         """In place, if the model has that norm."""
         if norm in self._stack:
             self._ops.norm(x, self._stack[norm], side.epsilon, x)

@@ -9,11 +9,11 @@ import torch
 
 from fairseq_wumbr.decoding.beam import beam_search
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
-from fairseq_wumbr.decoding.engine import Batch, Loaded
-from fairseq_wumbr.decoding.found import Found
+from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
 from fairseq_wumbr.decoding.ops import Ops
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.sampling import sample
+from fairseq_wumbr.decoding.search_result import SearchResult
 from fairseq_wumbr.decoding.stack import Architecture, Stack, Weights
 from fairseq_wumbr.decoding.streams import sample_keys
 from fairseq_wumbr.decoding.torch_ops import TorchOps
@@ -47,7 +47,7 @@ class TunedEngine:
         # Less memory than stock fairseq takes for one model with a beam of 16.
         return min(16 * max_tokens, self._ops.chunk_tokens)
 
-    def load(self, groups: Sequence[int]) -> Loaded:
+    def load(self, groups: Sequence[int]) -> LoadedGroups:
         members = [member for group in groups for member in self._groups[group].members]
         stack = Stack(self._groups[groups[0]].architecture, members, len(groups), self._ops)
         return partial(self._run, stack, torch.tensor(groups, device=self._ops.work.device))
@@ -58,7 +58,7 @@ class TunedEngine:
 
     def _run(
         self, stack: Stack, groups: torch.Tensor, batch: Batch, search: Search
-    ) -> list[list[Found]]:
+    ) -> list[list[SearchResult]]:
         # Positions count real tokens only, so columns that are all padding change nothing.
         source = batch.source[:, (batch.source != search.vocabulary.pad).any(0)]
         model = Transformer(stack, self._ops, source, search)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.diversity import diversity
 from fairseq_wumbr.evaluation.metrics import Lines, make_scorer
 from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.evaluation.significance import MAX_RESAMPLED_LINES, paired_bootstrap
-from fairseq_wumbr.evaluation.systems import System, member_outputs
+from fairseq_wumbr.evaluation.systems import SystemOutput, member_outputs
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Row:
+class SystemScores:
     file: str
     scores: dict[str, Result]  # by metric
 
@@ -34,13 +34,13 @@ class Diversity:
 @dataclass(frozen=True)
 class Evaluation:
     sentences: int
-    systems: list[Row]
+    systems: list[SystemScores]
     diversity: list[Diversity]
     signatures: dict[str, str]
 
 
 def evaluate(
-    systems: Sequence[System],
+    systems: Sequence[SystemOutput],
     references: Sequence[Lines],
     sources: Lines | None,
     metrics: Sequence[str],
@@ -61,7 +61,7 @@ def evaluate(
     ensembles = list(_ensembles(systems)) if "diversity" in metrics else []
     scorers = {name: make_scorer(name, references, sources, options) for name in scored}
 
-    result = Evaluation(size, [Row(system.name, {}) for system in systems], [], {})
+    result = Evaluation(size, [SystemScores(system.name, {}) for system in systems], [], {})
     for name, scorer in scorers.items():
         scores = scorer([system.outputs for system in systems])
         result.signatures[name] = scores[0].signature
@@ -79,7 +79,7 @@ def evaluate(
     return result
 
 
-def _ensembles(systems: Sequence[System]) -> Iterator[tuple[list[str], list[list[str]]]]:
+def _ensembles(systems: Sequence[SystemOutput]) -> Iterator[tuple[list[str], list[list[str]]]]:
     """File names and members' outputs. A pool file is an ensemble; the text files form another."""
     ensembles = [([each.name], member_outputs(each.records)) for each in systems if each.records]
     if texts := [each for each in systems if each.records is None]:

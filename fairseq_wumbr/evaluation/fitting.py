@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.threshold import SIGNS, Threshold
 from fairseq_wumbr.evaluation.calibration import CUTS, cut_for_coverage, cut_for_quality
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
 from fairseq_wumbr.evaluation.signals import NEEDS, mixed_settings, signals
-from fairseq_wumbr.evaluation.systems import Summary
-from fairseq_wumbr.mbr.threshold import SIGNS, Threshold
+from fairseq_wumbr.evaluation.systems import RecordSummary
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class DevSet:
     confidence: Floats
 
     @classmethod
-    def of(cls, records: Sequence[Summary], score: str) -> "DevSet":
+    def of(cls, records: Sequence[RecordSummary], score: str) -> "DevSet":
         first, available = records[0], signals(records)
         if not first.signature:
             raise WumbrError(

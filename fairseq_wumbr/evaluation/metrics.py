@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sacrebleu.metrics import BLEU, CHRF
 from tqdm import tqdm
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 
 Lines = Sequence[str]
@@ -69,7 +69,7 @@ def make_scorer(
         signature += f"|version:{version('unbabel-comet')}"
         return _neural(name, signature, comet.score, sources, references)
 
-    from fairseq_wumbr.evaluation.labse import Labse
+    from fairseq_wumbr.utilities.embedding import Labse
 
     labse = Labse(options.labse_model, options.device)
     signature = f"model:{options.labse_model}|version:{version('sentence-transformers')}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fairseq_wumbr.mbr.settings import DEFAULT_COMET_MODEL
+from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL
 
 # Each metric as flags and JSON spell it, and as tables do.
 METRICS = {"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "comet": "COMET", "labse": "LaBSE"}

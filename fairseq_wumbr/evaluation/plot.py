@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.coverage import PERCENTS, Curve
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Baselines are broken lines.

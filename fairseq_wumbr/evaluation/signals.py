@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.signature import differences
+from fairseq_wumbr.core.threshold import SIGNS
 from fairseq_wumbr.evaluation.metrics import Floats
-from fairseq_wumbr.evaluation.systems import Summary, System
-from fairseq_wumbr.mbr.signature import differences
-from fairseq_wumbr.mbr.threshold import SIGNS
+from fairseq_wumbr.evaluation.systems import RecordSummary, SystemOutput
 
 # Why a pool file may lack a signal.
 NEEDS = {
@@ -17,7 +17,7 @@ NEEDS = {
 }
 
 
-def scored_records(system: System) -> list[Summary]:
+def scored_records(system: SystemOutput) -> list[RecordSummary]:
     """The records, which must all have confidence scores."""
     advice = "write one with `wumbr rerank --output` or `fairseq-generate --mbr-output`"
     if system.records is None:
@@ -28,7 +28,7 @@ def scored_records(system: System) -> list[Summary]:
     return system.records
 
 
-def mixed_settings(records: Sequence[Summary]) -> str | None:
+def mixed_settings(records: Sequence[RecordSummary]) -> str | None:
     """Where the records stop sharing their settings, as those of ragged n-best lists do."""
     first = records[0]
     for each in records:
@@ -40,7 +40,7 @@ def mixed_settings(records: Sequence[Summary]) -> str | None:
     return None
 
 
-def signals(records: Sequence[Summary]) -> dict[str, Floats]:
+def signals(records: Sequence[RecordSummary]) -> dict[str, Floats]:
     """The confidence scores and the baselines that every record has."""
     found: dict[str, Floats] = {}
     for name, sign in SIGNS.items():

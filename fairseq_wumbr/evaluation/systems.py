@@ -5,22 +5,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from fairseq_wumbr.atomic import StrPath
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.decision import Confidence
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import by_member, check_length
+from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.formats.detect import open_input
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.pool_file import parse_pool_file
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.mbr.decision import Confidence
-from fairseq_wumbr.mbr.pool import by_member, check_length
-from fairseq_wumbr.mbr.subwords import find_subword_marker
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class RecordSummary:
     """One record of a pool file."""
 
     where: str
@@ -34,21 +34,21 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class System:
+class SystemOutput:
     name: str
     outputs: list[str]
-    records: list[Summary] | None = None  # None for plain text
+    records: list[RecordSummary] | None = None  # None for plain text
 
 
-def read_system(path: StrPath) -> System:
+def read_system(path: StrPath) -> SystemOutput:
     name = display_name(path)
     kind, lines = open_input(path)
     if kind == "pool":
         records = in_id_order(record for record, _ in parse_pool_file(lines, name))
         summaries = [_summarise(record) for record in records]
-        system = System(name, [each.output for each in summaries], summaries)
+        system = SystemOutput(name, [each.output for each in summaries], summaries)
     elif kind == "text":
-        system = System(name, _text(lines, name))
+        system = SystemOutput(name, _text(lines, name))
     else:
         raise WumbrError(
             f"{name} is {'a fairseq log' if kind == 'fairseq' else 'an n-best list'}; choose one "
@@ -61,14 +61,14 @@ def read_system(path: StrPath) -> System:
     return system
 
 
-def read_aligned(path: StrPath, system: System) -> list[str]:
+def read_aligned(path: StrPath, system: SystemOutput) -> list[str]:
     """References or sources, one for each output of `system`."""
     lines = list(read_lines(path))
     check_aligned(display_name(path), len(lines), system)
     return lines
 
 
-def read_sources(path: StrPath | None, systems: Sequence[System]) -> list[str] | None:
+def read_sources(path: StrPath | None, systems: Sequence[SystemOutput]) -> list[str] | None:
     """The lines of `path`; without it, those of the first pool file that has all its sources."""
     if path is not None:
         return read_aligned(path, systems[0])
@@ -79,7 +79,7 @@ def read_sources(path: StrPath | None, systems: Sequence[System]) -> list[str] |
     return None
 
 
-def check_aligned(name: str, count: int, system: System) -> None:
+def check_aligned(name: str, count: int, system: SystemOutput) -> None:
     if count != len(system.outputs):
         raise WumbrError(
             f"{name} has {count:,} line(s), but {system.name} has {len(system.outputs):,}; each "
@@ -87,7 +87,7 @@ def check_aligned(name: str, count: int, system: System) -> None:
         )
 
 
-def member_outputs(records: Sequence[Summary]) -> list[list[str]]:
+def member_outputs(records: Sequence[RecordSummary]) -> list[list[str]]:
     """Each member's first hypothesis for every sentence: its best beam, or its first sample."""
     members = list(records[0].firsts)
     for each in records:
@@ -107,7 +107,7 @@ def _text(lines: Iterable[str], name: str) -> list[str]:
     return outputs
 
 
-def _summarise(record: Record) -> Summary:
+def _summarise(record: Record) -> RecordSummary:
     output, hypotheses = record.output, record.pool.hypotheses
     if output is None:
         raise WumbrError(
@@ -115,7 +115,7 @@ def _summarise(record: Record) -> Summary:
         )
     check_length(max(len(output), len(record.pool.source or "")), record.where)
     logprobs = [h.logprob for h in hypotheses if h.text == output and h.logprob is not None]
-    return Summary(
+    return RecordSummary(
         record.where,
         output,
         record.pool.source,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from fairseq_wumbr.atomic import StrPath
+from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.mbr.pool import Hypothesis, Pool, check_count, check_length
 
 _TAG = r"([SHDP])-([0-9]{1,18})(?:\t|$)"
 _ENTRY = re.compile(_TAG)
@@ -91,8 +91,10 @@ class _Run:
             found = dict(_SETTING.findall(line))
             if sampling := found.pop("sampling", None):
                 found = {"search": "sampling" if sampling == "True" else "beam", **found}
-            facts = [f"{key}:{value}" for key, value in found.items() if not value.startswith("-1")]
-            self.signature = "|".join(["input:fairseq", *facts])
+            provenance = [
+                f"{key}:{value}" for key, value in found.items() if not value.startswith("-1")
+            ]
+            self.signature = "|".join(["input:fairseq", *provenance])
 
 
 def parse_fairseq_log(lines: Iterable[str], file: str) -> Iterator[Record]:

@@ -9,9 +9,9 @@ from collections.abc import Generator
 from contextlib import ExitStack
 from typing import cast
 
-from fairseq_wumbr.atomic import StrPath
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.mbr.pool import MAX_TEXT_CHARACTERS
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
 
 _GZIP_MAGIC = b"\x1f\x8b"
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.mbr.pool import Hypothesis, Pool, check_count, check_length
 
 _ID = re.compile(r"\s*[0-9]{1,18}\s*")
 _BARE_CARRIAGE_RETURN = re.compile(r"\r[0-9]+ ?\|\|\|")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS, Hypothesis, Pool, check_length
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.mbr.pool import MAX_TEXT_CHARACTERS, Hypothesis, Pool, check_length
 
 
 def parse_plain_text(lines: Iterable[str], file: str, size: int, flag: str) -> Iterator[Record]:

@@ -9,13 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
-from fairseq_wumbr.atomic import StrPath, atomic_path
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.formats.lines import display_name, read_lines
-from fairseq_wumbr.formats.order import in_id_order
-from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.mbr.decision import Confidence, Decision
-from fairseq_wumbr.mbr.pool import (
+from fairseq_wumbr.core.atomic import StrPath, atomic_path
+from fairseq_wumbr.core.decision import Confidence, Decision
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import (
     MAX_MEMBERS,
     Hypothesis,
     Pool,
@@ -23,6 +20,9 @@ from fairseq_wumbr.mbr.pool import (
     check_length,
     check_size,
 )
+from fairseq_wumbr.formats.lines import display_name, read_lines
+from fairseq_wumbr.formats.order import in_id_order
+from fairseq_wumbr.formats.record import Record
 
 VERSION = 1
 MAX_RECORD_CHARACTERS = 32_000_000

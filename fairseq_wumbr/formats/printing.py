@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable
 from itertools import cycle, islice
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.mbr.decision import Decision
+from fairseq_wumbr.core.decision import Decision
+from fairseq_wumbr.core.errors import WumbrError
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fairseq_wumbr.atomic import StrPath
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.detect import open_input
 from fairseq_wumbr.formats.fairseq_log import parse_fairseq_log
 from fairseq_wumbr.formats.lines import display_name

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fairseq_wumbr.mbr.decision import Confidence
-from fairseq_wumbr.mbr.pool import Pool
+from fairseq_wumbr.core.decision import Confidence
+from fairseq_wumbr.core.pool import Pool
 
 
 @dataclass(frozen=True, slots=True)

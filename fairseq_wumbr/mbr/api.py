@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.mbr.decision import Decision
-from fairseq_wumbr.mbr.pool import Hypothesis, Pool
+from fairseq_wumbr.core.decision import Decision
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.mbr.reranker import Reranker
-from fairseq_wumbr.mbr.settings import DEFAULT_COMET_MODEL, Settings
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL
 
 Member = Sequence[str | Hypothesis]
 

@@ -1,16 +1,47 @@
-"""The choices that define an MBR run. Imports nothing heavy, so that `--help` is quick."""
+"""The choices that define an MBR run. Imports nothing heavy, so that `--help` is quick.
+
+Each is declared once, as a field of `Settings`. The flags of `wumbr` and of fairseq's commands,
+and the signature, are derived from those declarations.
+"""
+
+# ruff: noqa: RUF009
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, UTILITIES, Entry
 from fairseq_wumbr.utilities.names import Term, parse_utility
 
-ESTIMATORS = ("pooled", "blocks")
-WEIGHTINGS = ("uniform", "model")
-DEFAULT_COMET_MODEL = "Unbabel/wmt22-comet-da"
+
+@dataclass(frozen=True)
+class Option:
+    """How a setting appears as a flag. `parse(text, flag)` reads a value that is no string."""
+
+    help: str
+    metavar: str | None = None
+    choices: tuple[str, ...] | None = None
+    parse: Callable[[str, str], Any] | None = None
+    signature_key: str | None = None
+
+
+def parse_weights(text: str, flag: str) -> tuple[float, ...]:
+    """Read `W1,W2,…` as given to `flag`."""
+    try:
+        return tuple(float(weight) for weight in text.split(","))
+    except ValueError:
+        raise WumbrError(f"{flag} takes numbers with commas between them, not {text!r}") from None
+
+
+def check_weights(weights: Sequence[float], flag: str) -> None:
+    if not (all(weight >= 0 for weight in weights) and 0 < sum(weights) < math.inf):
+        raise WumbrError(f"{flag} must be finite, not negative and not all zero")
+
+
+def _option(default: object, help: str, **details: Any) -> Any:
+    return field(default=default, metadata={"option": Option(help, **details)})
 
 
 @dataclass(frozen=True)
@@ -22,18 +53,57 @@ class Settings:
     spells these settings in errors: `--`, `--mbr-`, or the empty string for keyword arguments.
     """
 
-    utility: str | Callable[..., Any] = "bleu"
-    estimator: str = "pooled"
-    weighting: str = "uniform"
-    member_weights: Sequence[float] | None = None
-    tokenize: str = "13a"
-    comet_model: str = DEFAULT_COMET_MODEL
+    utility: str | Callable[..., Any] = _option(
+        "bleu",
+        f"{', '.join(UTILITIES)}, a mix such as bleu:0.5,chrf:0.5, module:callable, or none to "
+        "rank by model score (default: bleu)",
+        metavar="NAME",
+    )
+    estimator: str = _option(
+        "pooled",
+        "compare across members (pooled, the default) or only within them (blocks)",
+        choices=("pooled", "blocks"),
+    )
+    weighting: str = _option(
+        "uniform",
+        "weigh references equally (uniform, the default) or by their probability (model)",
+        choices=("uniform", "model"),
+    )
+    member_weights: Sequence[float] | None = _option(
+        None,
+        "one for each member; in fairseq's commands, for each checkpoint (default: equal)",
+        metavar="W1,W2,...",
+        parse=parse_weights,
+    )
+    tokenize: str = _option(
+        "13a", "sacreBLEU's tokenizer for BLEU (default: 13a)", metavar="NAME", signature_key="tok"
+    )
+    comet_model: str = _option(
+        DEFAULT_COMET_MODEL,
+        f"a hub name or a local checkpoint (default: {DEFAULT_COMET_MODEL})",
+        metavar="MODEL",
+        signature_key="comet",
+    )
     flag_prefix: str = field(default="--", compare=False)
 
+    @classmethod
+    def from_flags(cls, values: Mapping[str, Any], flag_prefix: str) -> "Settings":
+        """From each option's text, by the name of its field. None stands for a flag not given."""
+        given = {}
+        for name, option in OPTIONS.items():
+            value = values.get(name)
+            if isinstance(value, str) and option.parse is not None:
+                value = option.parse(value, flag_prefix + name.replace("_", "-"))
+            if value is not None:
+                given[name] = value
+        return cls(**given, flag_prefix=flag_prefix)
+
     def __post_init__(self) -> None:
-        for name, choices in (("estimator", ESTIMATORS), ("weighting", WEIGHTINGS)):
-            if (value := getattr(self, name)) not in choices:
-                raise WumbrError(f"{self.flag(name)} must be {' or '.join(choices)}, not {value!r}")
+        for name, option in OPTIONS.items():
+            value = getattr(self, name)
+            if option.choices is not None and value not in option.choices:
+                choices = " or ".join(option.choices)
+                raise WumbrError(f"{self.flag(name)} must be {choices}, not {value!r}")
         if self.member_weights is not None:
             weights = tuple(self.member_weights)
             check_weights(weights, self.flag("member_weights"))
@@ -41,13 +111,11 @@ class Settings:
         self._refuse_unused()
 
     def _refuse_unused(self) -> None:
-        used = {
-            "tokenize": self.uses("bleu"),
-            "comet_model": self.uses("comet"),
-            **dict.fromkeys(("estimator", "weighting", "member_weights"), bool(self.terms)),
-        }
-        for name, is_used in used.items():
-            if not is_used and getattr(self, name) != getattr(Settings, name):
+        unused = [name for name in UTILITY_OPTIONS if not self.depends_on(name)]
+        if not self.terms:
+            unused += ["estimator", "weighting", "member_weights"]
+        for name in unused:
+            if getattr(self, name) != getattr(Settings, name):
                 raise WumbrError(
                     f"{self.flag(name)} has no effect with {self.flag('utility')} "
                     f"{self.utility}; drop one of them"
@@ -61,21 +129,27 @@ class Settings:
     def uses(self, utility: str) -> bool:
         return any(term.name == utility for term in self.terms)
 
+    def depends_on(self, option: str) -> bool:
+        """Whether a utility in use reads `option`, such as `tokenize`."""
+        return any(option in entry.options for entry in self._entries().values())
+
+    @property
+    def source_readers(self) -> list[str]:
+        """The utilities in use that cannot work without the source text."""
+        return [name for name, entry in self._entries().items() if entry.needs_source]
+
+    def _entries(self) -> dict[str, Entry]:
+        return {name: entry for name, entry in UTILITIES.items() if self.uses(name)}
+
     def flag(self, name: str) -> str:
         """A setting's name as the user types it."""
         return self.flag_prefix + name.replace("_", "-") if self.flag_prefix else name
 
 
-def check_weights(weights: Sequence[float], flag: str) -> None:
-    if not (all(weight >= 0 for weight in weights) and 0 < sum(weights) < math.inf):
-        raise WumbrError(f"{flag} must be finite, not negative and not all zero")
-
-
-def parse_weights(text: str | None, flag: str) -> tuple[float, ...] | None:
-    """Read `W1,W2,…` as given to `flag`."""
-    if text is None:
-        return None
-    try:
-        return tuple(float(weight) for weight in text.split(","))
-    except ValueError:
-        raise WumbrError(f"{flag} takes numbers with commas between them, not {text!r}") from None
+OPTIONS: dict[str, Option] = {
+    each.name: each.metadata["option"] for each in fields(Settings) if "option" in each.metadata
+}
+# The options that belong to one utility or another.
+UTILITY_OPTIONS = [
+    name for name in OPTIONS if any(name in entry.options for entry in UTILITIES.values())
+]

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from fairseq_wumbr.atomic import StrPath
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.foreign import is_ivon_opt_state, state_from_flat_layout
 from fairseq_wumbr.posterior.gaussian import Posterior
 from fairseq_wumbr.posterior.learned import LearnedState, is_own_state, state_by_name

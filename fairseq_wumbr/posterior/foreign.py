@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.gaussian import (
     Posterior,
     fp32_weights,
@@ -14,7 +14,7 @@ from fairseq_wumbr.posterior.gaussian import (
     tied_names,
 )
 from fairseq_wumbr.posterior.learned import LearnedState
-from fairseq_wumbr.posterior.shadow import shadow_names
+from fairseq_wumbr.posterior.shadow_weights import shadow_names
 
 # A state dict does not say which entries are parameters. These are the buffers of stock models.
 BUFFERS = ("version", "_float_tensor", "running_mean", "running_var", "num_batches_tracked")

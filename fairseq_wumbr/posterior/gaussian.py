@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.noise import noise_key
-from fairseq_wumbr.posterior.shadow import drop_shadows
+from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 from fairseq_wumbr_native import ivon as kernel
 
 

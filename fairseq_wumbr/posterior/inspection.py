@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fairseq_wumbr.atomic import StrPath
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.posterior.checkpoint import (
     blaming,
     learned_state,
@@ -32,7 +32,7 @@ SETTINGS = ("ess", "hess_init", "beta1", "beta2", "weight_decay", "clip_radius")
 
 
 @dataclass(frozen=True)
-class Row:
+class TensorStats:
     name: str
     weights: int
     summary: Summary
@@ -42,7 +42,7 @@ class Row:
 class Report:
     """The last row covers the whole model. A slim posterior has no updates and no settings."""
 
-    rows: Sequence[Row]
+    rows: Sequence[TensorStats]
     updates: int | None
     settings: dict[str, float]
     initial_share: float | None
@@ -105,7 +105,9 @@ def _layer(name: str) -> str:
     return numbered[0] if numbered else name.rpartition(".")[0] or name
 
 
-def _row(label: str, names: list[str], posterior: Posterior, learned: LearnedState | None) -> Row:
+def _row(
+    label: str, names: list[str], posterior: Posterior, learned: LearnedState | None
+) -> TensorStats:
     def sample(tensors: Any) -> Any:
         return thin([tensors[name] for name in names], SAMPLE_SIZE) if tensors else None
 
@@ -115,10 +117,10 @@ def _row(label: str, names: list[str], posterior: Posterior, learned: LearnedSta
     else:
         hess, momentum = sample(learned.hess), sample(learned.momentum)
         summary = summarise_training(mean, hess, momentum, learned.group, learned.steps)
-    return Row(label, sum(posterior.mean[name].numel() for name in names), summary)
+    return TensorStats(label, sum(posterior.mean[name].numel() for name in names), summary)
 
 
-def _cells(row: Row) -> dict[str, str]:
+def _cells(row: TensorStats) -> dict[str, str]:
     summary = row.summary
     # The names come from the file, and must not reach the terminal as control codes.
     cells = {"layer": repr(row.name)[1:-1], "weights": f"{row.weights:,}"}

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.posterior.engines import Rule, Slot, choose_engine
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.posterior.arithmetic import Slot, UpdateTerms, choose_arithmetic
+from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.learned import STATE_VERSION
 from fairseq_wumbr.posterior.noise import noise_key
-from fairseq_wumbr.posterior.settings import Settings
 
 
 class IVON(torch.optim.Optimizer):
@@ -34,7 +34,7 @@ class IVON(torch.optim.Optimizer):
     they are accumulated or averaged over ranks, and normalises them by the counts.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float, settings: Settings) -> None:
+    def __init__(self, params: Iterable[Tensor], lr: float, settings: Hyperparameters) -> None:
         super().__init__(params, {"lr": lr, **asdict(settings)})
         self.slots: list[Slot] = []
         self.steps = 0
@@ -44,8 +44,8 @@ class IVON(torch.optim.Optimizer):
         self._reached: set[Slot] = set()
 
     @property
-    def settings(self) -> Settings:
-        return Settings.from_mapping(self.param_groups[0])
+    def settings(self) -> Hyperparameters:
+        return Hyperparameters.from_mapping(self.param_groups[0])
 
     @torch.no_grad()
     def bind(
@@ -81,7 +81,7 @@ class IVON(torch.optim.Optimizer):
                 weights.items(), means, correlations, strict=True
             )
         ]
-        self.engine = choose_engine(self.slots)
+        self.arithmetic = choose_arithmetic(self.slots)
 
     def _by_parameter(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Undo the concatenation of the master copies, if there was one."""
@@ -103,7 +103,7 @@ class IVON(torch.optim.Optimizer):
         # A discarded draw counts too, so that noise which overflows is not tried again.
         self._draws += 1
         with torch.no_grad():
-            self.engine.perturb(key, settings.ess, settings.weight_decay)
+            self.arithmetic.perturb(key, settings.ess, settings.weight_decay)
         hooks = [
             slot.weight.register_hook(partial(self._correlate, slot))
             for slot in self.slots
@@ -119,7 +119,7 @@ class IVON(torch.optim.Optimizer):
 
     def _correlate(self, slot: Slot, grad: Tensor | None) -> None:
         if grad is not None:
-            self.engine.correlate(slot, grad.detach(), first=slot not in self._reached)
+            self.arithmetic.correlate(slot, grad.detach(), first=slot not in self._reached)
             self._reached.add(slot)
 
     def count(self, size: float | Tensor) -> None:
@@ -146,7 +146,7 @@ class IVON(torch.optim.Optimizer):
             # A parameter that no loss reached stays as it is. Asking `.grad` would not tell:
             # half-precision and data-parallel wrappers fill it with zeros.
             active = [index for index, was_reached in enumerate(reached) if was_reached]
-            rule = Rule(
+            rule = UpdateTerms(
                 lr=self.param_groups[0]["lr"],
                 ess=settings.ess,
                 decay=settings.weight_decay,
@@ -156,7 +156,9 @@ class IVON(torch.optim.Optimizer):
                 debias=1 / (1 - settings.beta1**self.steps),
                 correlation_scale=1 / count,
             )
-            self.engine.update([self.slots[i] for i in active], [grads[i] for i in active], rule)
+            self.arithmetic.update(
+                [self.slots[i] for i in active], [grads[i] for i in active], rule
+            )
         self._draws = 0
         self.discard()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import Posterior, fp32_weights, log_sigma_from_hessian
 

@@ -7,8 +7,8 @@ from functools import partial
 
 from torch import Tensor
 
-from fairseq_wumbr.atomic import StrPath
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import has_posterior, posterior_in, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import warn_of_doubts
 from fairseq_wumbr.posterior.gaussian import check_temperature, fp32_weights

@@ -2,8 +2,8 @@
 
 import os
 
-from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.inspection import Report
 
 FORMATS = ("png", "svg", "pdf")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import Posterior, fp32_weights
 from fairseq_wumbr.posterior.learned import check_version

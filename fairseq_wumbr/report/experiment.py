@@ -9,7 +9,7 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.lines import read_lines
 
 VERSION = 1
@@ -32,7 +32,7 @@ class System:
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     label: str
     system: str
     baseline: str | None = None  # another row's system, with as many comparisons
@@ -42,7 +42,7 @@ class Row:
 @dataclass(frozen=True)
 class Table:
     title: str
-    rows: list[Row]
+    rows: list[TableRow]
     plain: str | None = None  # the row's system that is a search without MBR
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.coverage import curves
 from fairseq_wumbr.evaluation.diversity import diversity
 from fairseq_wumbr.evaluation.metrics import Scores, make_scorer
@@ -13,7 +13,7 @@ from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 from fairseq_wumbr.evaluation.signals import scored_records, signals
 from fairseq_wumbr.evaluation.significance import MAX_RESAMPLED_LINES, paired_bootstrap
 from fairseq_wumbr.evaluation.systems import (
-    System,
+    SystemOutput,
     check_aligned,
     member_outputs,
     read_aligned,
@@ -74,7 +74,7 @@ def measure(
     size = len(texts.references)
     results = Results(size, min(size, neural_sentences or size))
     options = replace(options, lowercase=experiment.lowercase)
-    whole = System(str(folder / experiment.reference), texts.references)
+    whole = SystemOutput(str(folder / experiment.reference), texts.references)
 
     lexical = {}
     for metric, names in (("bleu", list(experiment.systems)), ("chrf", experiment.tabled)):
@@ -107,12 +107,12 @@ def measure(
     return results
 
 
-def _whole(path: Path) -> System:
+def _whole(path: Path) -> SystemOutput:
     """The reference, as the file that the others must match."""
     lines = list(read_lines(path))
     if not 0 < len(lines) <= (most := MAX_RESAMPLED_LINES // RESAMPLES):
         raise WumbrError(f"{path} has {len(lines):,} lines; a report takes 1 to {most:,}")
-    return System(str(path), lines)
+    return SystemOutput(str(path), lines)
 
 
 def _record(
@@ -142,7 +142,11 @@ def _test_pairs(
 
 
 def _score_tokenised(
-    results: Results, experiment: Experiment, folder: Path, whole: System, options: MetricOptions
+    results: Results,
+    experiment: Experiment,
+    folder: Path,
+    whole: SystemOutput,
+    options: MetricOptions,
 ) -> None:
     paths = {name: each.tokenised for name, each in experiment.systems.items() if each.tokenised}
     if paths:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from fairseq_wumbr.evaluation.options import METRICS
 from fairseq_wumbr.report.document import Block, Grid, Heading, Paragraph
-from fairseq_wumbr.report.experiment import Experiment, Row, System, Table
+from fairseq_wumbr.report.experiment import Experiment, System, Table, TableRow
 from fairseq_wumbr.report.results import TOKENISED, Results, Texts
 
 TITLES = {**METRICS, TOKENISED: "Tokenised BLEU"}
@@ -123,7 +123,7 @@ def signatures(experiment: Experiment, results: Results) -> Iterator[Block]:
     yield Grid(["Of", "Signature"], rows, "lp")
 
 
-def _grid(rows: list[Row], columns: list[Column], labels: int = 1) -> Grid:
+def _grid(rows: list[TableRow], columns: list[Column], labels: int = 1) -> Grid:
     """The first `labels` columns hold text."""
     columns = [("System", [row.label for row in rows]), *columns]
     cells = list(zip(*(cells for _, cells in columns), strict=True))

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from fairseq_wumbr.atomic import atomic_path
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.report import tables
 from fairseq_wumbr.report.document import Picture

@@ -12,7 +12,7 @@ from itertools import groupby, product
 import numpy as np
 import torch
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.comet_checkpoint import load_comet
 from fairseq_wumbr.utilities.onednn import linear, use_onednn
 from fairseq_wumbr.utilities.pretrained import choose_device

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.pretrained import first_line, loading
 
 

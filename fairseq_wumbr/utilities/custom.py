@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
 
 

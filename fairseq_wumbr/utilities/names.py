@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fairseq_wumbr.errors import WumbrError
-
-BUILT_IN = ("bleu", "chrf", "chrf++", "comet", "exact")
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.utilities.catalogue import UTILITIES
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _TERM = re.compile(
-    rf"(?P<name>{'|'.join(map(re.escape, BUILT_IN))}|{_DOTTED}:{_DOTTED})(?::(?P<weight>[^:]+))?"
+    rf"(?P<name>{'|'.join(map(re.escape, UTILITIES))}|{_DOTTED}:{_DOTTED})(?::(?P<weight>[^:]+))?"
 )
 
 
@@ -44,7 +43,7 @@ def _parse_term(text: str, flag: str) -> Term:
     match = _TERM.fullmatch(text)
     if match is None:
         raise WumbrError(
-            f"{flag}: unknown utility {text!r}; use {', '.join(BUILT_IN)}, a mix such as "
+            f"{flag}: unknown utility {text!r}; use {', '.join(UTILITIES)}, a mix such as "
             "bleu:0.5,chrf:0.5, module:callable, or none"
         )
     try:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 
 
 def choose_device(name: str | None) -> torch.device:

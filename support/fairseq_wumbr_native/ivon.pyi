@@ -33,7 +33,7 @@ def update(
     threads: int,
     /,
 ) -> None:
-    """One IVON update of the first three arrays; see `fairseq_wumbr.posterior.engines.Rule`."""
+    """One IVON update of the first three arrays; see `posterior.arithmetic.UpdateTerms`."""
 
 def log_sigma(out: _Array, hess: _Array, ess: float, decay: float, threads: int, /) -> None:
     """out = −½ log(ess (hess + decay)), whose argument must be positive."""

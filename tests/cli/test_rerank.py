@@ -12,7 +12,8 @@ from harness import BIN, run
 from sacrebleu.metrics import BLEU
 
 from fairseq_wumbr.cli.main import main
-from fairseq_wumbr.mbr.threshold import Threshold
+from fairseq_wumbr.core.threshold import Threshold
+from fairseq_wumbr.formats.threshold_file import threshold_json
 
 
 @pytest.fixture
@@ -137,7 +138,7 @@ def test_ragged_pools_print_a_fixed_number_of_lines(rerank):
 def test_abstention_keeps_lines_aligned_and_is_bound_to_its_settings(rerank):
     write("text", "a", "a", "b", "c", "d", "d")
     rerank("text", "-n", 2, "--output", "dev")
-    write("threshold", Threshold("best", 75, records("dev")[0]["signature"]).to_json({}))
+    write("threshold", threshold_json(Threshold("best", 75, records("dev")[0]["signature"]), {}))
     assert rerank("dev", "--abstain", "threshold", "--output", "test") == ["a", "", "d"]
     assert [(r["abstained"], r["output"]) for r in records("test")[:2]] == [
         (False, "a"),

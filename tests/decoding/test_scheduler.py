@@ -7,9 +7,9 @@ import pytest
 import torch
 from decoding_rig import copier, engine_of, make_ops, search_of, sentences, token_lists
 
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.errors import WumbrError
 
 
 def run(groups=3, size=8, count=40, max_tokens=12000, budget=None, kind=-1, sampling=True):

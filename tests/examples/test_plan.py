@@ -11,10 +11,10 @@ from pipeline_rig import EXAMPLES, pipeline, write_toy_corpus
 # isort: split
 from design import Design
 from plan import plan_tasks
-from settings import Settings, load_settings
+from settings import ExperimentConfig, load_settings
 from train import best_epoch
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 
 CORPORA = ("multi30k", "iwslt14", "wmt14")
 
@@ -31,7 +31,7 @@ def test_scripts_pass_shellcheck():
 
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs/reproduce.md").read_text(encoding="utf-8")
-    assert [each.name for each in fields(Settings) if f"`{each.name}`" not in manual] == []
+    assert [each.name for each in fields(ExperimentConfig) if f"`{each.name}`" not in manual] == []
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_models_have_the_papers_parameter_counts(corpus, vocabularies, expected)
     from fairseq.models import ARCH_MODEL_REGISTRY
     from fairseq.tasks.translation import TranslationTask
 
-    from fairseq_wumbr.posterior.shadow import shadow_names
+    from fairseq_wumbr.posterior.shadow_weights import shadow_names
 
     dictionaries = [Dictionary(), Dictionary()]
     for dictionary, size in zip(dictionaries, vocabularies, strict=True):

@@ -12,7 +12,7 @@ from pipeline_rig import EXAMPLES, wait_until
 from local import make_slots, run_tasks
 from tasks import Task, Workspace
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 
 
 def shell(name, script, **options):

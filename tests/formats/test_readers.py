@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.formats.nbest import parse_nbest
 from fairseq_wumbr.formats.pool_file import pool_writer, read_pool_file
 from fairseq_wumbr.formats.reader import Input
-from fairseq_wumbr.mbr.pool import Hypothesis, Pool
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
 

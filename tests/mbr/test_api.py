@@ -1,8 +1,8 @@
 import pytest
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis
 from fairseq_wumbr.mbr.api import rerank
-from fairseq_wumbr.mbr.pool import Hypothesis
 
 
 def test_each_list_is_a_member():

@@ -7,12 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sacrebleu import sentence_bleu, sentence_chrf
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.mbr import reranker
-from fairseq_wumbr.mbr.pool import Hypothesis, Pool
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool
+from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.mbr.subwords import find_subword_marker
 
 LOGPROBS = {"a b c": -1.0, "a b": -2.5, "b c d e": -0.3, "a b c d e": -900.0, "": -4.0}
 MEMBER = st.lists(st.sampled_from(list(LOGPROBS)), min_size=1, max_size=4)
@@ -154,7 +153,7 @@ def test_blocks_only_scores_pairs_within_members():
 def test_bands_of_rows_give_the_same_decision(monkeypatch):
     members = [list(LOGPROBS), ["a b", "b c d e"]]
     whole = decide(members)
-    monkeypatch.setattr(reranker, "MAX_PAIRS", 11)
+    monkeypatch.setattr("fairseq_wumbr.mbr.expectation.MAX_PAIRS", 11)
     banded = decide(members)
     assert banded.ranking == whole.ranking
     assert banded.utilities == pytest.approx(whole.utilities)

@@ -1,17 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fairseq_wumbr.core.signature import differences, parse_signature, provenance_of
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.mbr.signature import (
-    build_signature,
-    decoding_facts,
-    differences,
-    parse_signature,
-)
+from fairseq_wumbr.mbr.signature import build_signature
 
 
 def signature(decoding=None, samples=20, **settings):
-    return build_signature(Settings(**settings), members=2, samples=samples, decoding=decoding)
+    return build_signature(Settings(**settings), members=2, samples=samples, provenance=decoding)
 
 
 def test_signature_names_every_setting():
@@ -30,7 +26,7 @@ def test_equivalent_settings_have_one_signature():
 def test_decoding_facts_survive_reranking(value):
     first = signature({"search": value}, utility="chrf", samples=5)
     assert parse_signature(first)["search"] == value
-    assert signature(decoding_facts(first)) == signature({"search": value})
+    assert signature(provenance_of(first)) == signature({"search": value})
 
 
 def test_differences_ignore_only_what_is_incidental():

@@ -4,16 +4,17 @@ import sys
 import pytest
 from harness import run
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.mbr.decision import Confidence
+from fairseq_wumbr.core.decision import Confidence
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.threshold import Threshold
+from fairseq_wumbr.formats.threshold_file import load_threshold, threshold_json
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.mbr.signature import build_signature
-from fairseq_wumbr.mbr.threshold import Threshold
 
 
 def signature(members=4, samples=20, decoding=(), **settings):
     facts = {"search": "sampling", "temperature": 1.0, "seed": 1, **dict(decoding)}
-    return build_signature(Settings(**settings), members=members, samples=samples, decoding=facts)
+    return build_signature(Settings(**settings), members=members, samples=samples, provenance=facts)
 
 
 THRESHOLD = Threshold("mean", 100 / 3, signature())
@@ -21,8 +22,10 @@ THRESHOLD = Threshold("mean", 100 / 3, signature())
 
 def test_the_file_round_trips_as_windows_saves_it(tmp_path):
     path = tmp_path / "t.json"
-    path.write_text(THRESHOLD.to_json({"coverage": 0.8}), encoding="utf-8-sig", newline="\r\n")
-    assert Threshold.load(path) == THRESHOLD
+    path.write_text(
+        threshold_json(THRESHOLD, {"coverage": 0.8}), encoding="utf-8-sig", newline="\r\n"
+    )
+    assert load_threshold(path) == THRESHOLD
 
 
 @pytest.mark.parametrize(
@@ -66,14 +69,14 @@ def test_other_settings_are_refused_by_name_but_another_seed_is_not(change, mess
 
 
 def edited(**fields):
-    return json.dumps({**json.loads(THRESHOLD.to_json({})), **fields})
+    return json.dumps({**json.loads(threshold_json(THRESHOLD, {})), **fields})
 
 
 @pytest.mark.parametrize(
     "text, message",
     [
         ("", "line 1: not a threshold file"),
-        (THRESHOLD.to_json({})[:40], "line 4: not a threshold file"),
+        (threshold_json(THRESHOLD, {})[:40], "line 4: not a threshold file"),
         ('{"id": 0}\n{"id": 1}\n', "line 2: not a threshold file"),
         ("[" * 10_000, "not a threshold file"),
         ("0.5", 'no "version"'),
@@ -89,9 +92,11 @@ def test_a_bad_file_is_named(tmp_path, text, message):
     path = tmp_path / "t.json"
     path.write_text(text)
     with pytest.raises(WumbrError, match=f"^{path}.*{message}"):
-        Threshold.load(path)
+        load_threshold(path)
 
 
 def test_it_imports_neither_torch_nor_fairseq():
-    code = "import sys, fairseq_wumbr.mbr.threshold; print({'torch', 'fairseq'} & set(sys.modules))"
+    code = (
+        "import sys, fairseq_wumbr.core.threshold; print({'torch', 'fairseq'} & set(sys.modules))"
+    )
     assert run(sys.executable, "-c", code).stdout == "set()\n"

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from training_rig import SPOILED, RunsCode, assert_same_bits, spoil
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 
 WEIGHT = "encoder.layers.0.fc1.weight"

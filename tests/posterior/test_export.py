@@ -8,7 +8,7 @@ from harness import run
 from training_rig import IVON, assert_same_bits, train
 
 from fairseq_wumbr.cli import export
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.members import plan_members
 from fairseq_wumbr.posterior.slim import SLIM_KEY

@@ -5,12 +5,12 @@ import torch
 from fairseq import checkpoint_utils
 from training_rig import assert_same_bits
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.foreign import posterior_from_ivon
 from fairseq_wumbr.posterior.inspection import inspect_checkpoint
 from fairseq_wumbr.posterior.members import plan_members
-from fairseq_wumbr.posterior.shadow import shadow_names
+from fairseq_wumbr.posterior.shadow_weights import shadow_names
 
 ivon = pytest.importorskip("ivon")
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from training_rig import IVON, train
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import thin
 from fairseq_wumbr.posterior.inspection import inspect_checkpoint

@@ -6,12 +6,12 @@ import pytest
 import torch
 from training_rig import assert_same_bits
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.posterior.engines import FusedEngine, TorchEngine
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.posterior.arithmetic import FusedArithmetic, TorchArithmetic
+from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.ivon import IVON
-from fairseq_wumbr.posterior.settings import Settings
 
-SETTINGS = Settings(ess=200, hess_init=0.5, beta2=0.9, weight_decay=0.01, clip_radius=0.3)
+SETTINGS = Hyperparameters(ess=200, hess_init=0.5, beta2=0.9, weight_decay=0.01, clip_radius=0.3)
 
 
 def network(width=9):
@@ -26,10 +26,10 @@ def loss_of(model, step):
     return (model(inputs) - inputs[:, :1]).square().mean()
 
 
-def optimizer_for(model, engine=FusedEngine, seed=1):
+def optimizer_for(model, arithmetic=FusedArithmetic, seed=1):
     optimizer = IVON(model.parameters(), 0.1, SETTINGS)
     optimizer.bind(dict(model.named_parameters()), seed)
-    optimizer.engine = engine(optimizer.slots)
+    optimizer.arithmetic = arithmetic(optimizer.slots)
     return optimizer
 
 
@@ -56,17 +56,19 @@ def update(model, optimizer, step, draws=1):
 
 @pytest.mark.parametrize("draws", [1, 3])
 @pytest.mark.parametrize(
-    ("engine", "device"),
+    ("arithmetic", "device"),
     [
-        (FusedEngine, "cpu"),
-        (TorchEngine, "cpu"),
-        pytest.param(TorchEngine, "cuda", marks=pytest.mark.cuda),
+        (FusedArithmetic, "cpu"),
+        (TorchArithmetic, "cpu"),
+        pytest.param(TorchArithmetic, "cuda", marks=pytest.mark.cuda),
     ],
 )
-def test_each_step_agrees_with_ivon_opt_given_the_same_noise(engine, device, draws, monkeypatch):
+def test_each_step_agrees_with_ivon_opt_given_the_same_noise(
+    arithmetic, device, draws, monkeypatch
+):
     ivon = pytest.importorskip("ivon")
     model, their_model = network().to(device), network().to(device)
-    ours = optimizer_for(model, engine)
+    ours = optimizer_for(model, arithmetic)
     theirs = ivon.IVON(their_model.parameters(), lr=0.1, rescale_lr=False, **asdict(SETTINGS))
     randn = torch.randn
     for step in range(30):
@@ -83,10 +85,10 @@ def test_each_step_agrees_with_ivon_opt_given_the_same_noise(engine, device, dra
             torch.testing.assert_close(flat(ours, part), expected[part], rtol=1e-3, atol=1e-4)
 
 
-def trained(engine, threads=1):
+def trained(arithmetic, threads=1):
     before = torch.get_num_threads()
     model = network(width=150)  # large enough for the kernel to use its threads
-    optimizer = optimizer_for(model, engine)
+    optimizer = optimizer_for(model, arithmetic)
     for step in range(3):
         optimizer.zero_grad()
         for _ in range(2):
@@ -103,11 +105,13 @@ def trained(engine, threads=1):
 
 
 def test_the_fused_kernel_equals_plain_torch():
-    torch.testing.assert_close(trained(FusedEngine), trained(TorchEngine), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(
+        trained(FusedArithmetic), trained(TorchArithmetic), rtol=1e-5, atol=1e-6
+    )
 
 
 def test_no_bit_depends_on_the_thread_count():
-    assert_same_bits(trained(FusedEngine, threads=3), trained(FusedEngine))
+    assert_same_bits(trained(FusedArithmetic, threads=3), trained(FusedArithmetic))
 
 
 def test_noise_is_independent_across_seeds_updates_and_draws():
@@ -128,9 +132,9 @@ def test_tensors_of_one_shape_get_different_noise():
             assert torch.corrcoef(torch.stack([first, second]))[0, 1].abs() < 0.04
 
 
-@pytest.mark.parametrize("engine", [FusedEngine, TorchEngine])
-def test_the_exact_mean_comes_back_after_an_error(engine):
-    optimizer = optimizer_for(network(), engine)
+@pytest.mark.parametrize("arithmetic", [FusedArithmetic, TorchArithmetic])
+def test_the_exact_mean_comes_back_after_an_error(arithmetic):
+    optimizer = optimizer_for(network(), arithmetic)
     mean = flat(optimizer, "weight")
     with pytest.raises(KeyboardInterrupt), optimizer.sampled_weights():
         assert not flat(optimizer, "weight").equal(mean)
@@ -162,4 +166,4 @@ def test_a_step_without_a_draw_is_an_error():
 )
 def test_an_impossible_setting_names_its_flag(name, value):
     with pytest.raises(WumbrError, match="--" + name.replace("_", "-")):
-        Settings(**{name: value})
+        Hyperparameters(**{name: value})

@@ -4,10 +4,10 @@ import pytest
 import torch
 from training_rig import IVON, assert_same_bits, train
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.members import plan_members
-from fairseq_wumbr.posterior.shadow import shadow_names
+from fairseq_wumbr.posterior.shadow_weights import shadow_names
 
 WEIGHT = "encoder.layers.0.fc1.weight"
 

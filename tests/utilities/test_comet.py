@@ -13,9 +13,9 @@ import torch
 import yaml
 
 from fairseq_wumbr.cli.main import main
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.formats.pool_file import read_pool_file
-from fairseq_wumbr.mbr.pool import Hypothesis, Pool
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities import comet as comet_module

@@ -7,8 +7,8 @@ import torch
 from fairseq.models import transformer
 from fairseq.modules import SinusoidalPositionalEmbedding, transformer_layer
 
-from fairseq_wumbr.decoding.stack import Architecture, Side
-from fairseq_wumbr.posterior.shadow import drop_shadows
+from fairseq_wumbr.decoding.stack import Architecture, BlockShape
+from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 
 # A subclass may change anything, so these are matched exactly.
 KNOWN_TYPES = (
@@ -62,10 +62,10 @@ def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in parameters.items()}
 
 
-def _side(side: Any) -> Side:
+def _side(side: Any) -> BlockShape:
     layer, positions = side.layers[0], side.embed_positions
     fixed = isinstance(positions, SinusoidalPositionalEmbedding)
-    return Side(
+    return BlockShape(
         layers=len(side.layers),
         heads=layer.self_attn.num_heads,
         width=layer.fc1.in_features,

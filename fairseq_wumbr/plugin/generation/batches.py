@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.errors import WumbrError
 
 
 class Batches:

@@ -4,8 +4,8 @@ from typing import Any
 
 from fairseq import checkpoint_utils, utils
 
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.plugin.training.dictionaries import changed_side
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.plugin.dictionaries import changed_side
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from fairseq import options
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
 
 UNSUPPORTED = {

@@ -2,29 +2,39 @@
 
 # ruff: noqa: UP045, RUF009
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from typing import Any, Optional
 
 from fairseq.dataclass import ChoiceEnum, FairseqDataclass
 from fairseq.tasks.translation import TranslationConfig
 from omegaconf import II
 
-from fairseq_wumbr.mbr.settings import DEFAULT_COMET_MODEL, ESTIMATORS, WEIGHTINGS
+from fairseq_wumbr.mbr.settings import OPTIONS, Settings, parse_weights
 
 TASK = "translation_mbr"
 
 Aggregation: Any = ChoiceEnum(["seq", "tok", "hier"])
 Decoder: Any = ChoiceEnum(["auto", "stock"])
-Estimator: Any = ChoiceEnum(list(ESTIMATORS))
-Weighting: Any = ChoiceEnum(list(WEIGHTINGS))
 
 
 def flag(default: object, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
+def _settings_fields() -> list[tuple[str, Any, Any]]:
+    """Each option of `Settings`, as a flag that starts with `--mbr-`."""
+    fields = []
+    for name, option in OPTIONS.items():
+        kind = str if option.choices is None else ChoiceEnum(list(option.choices))
+        fields.append((f"mbr_{name}", Optional[kind], flag(getattr(Settings, name), option.help)))
+    return fields
+
+
+SettingsFlags: Any = make_dataclass("SettingsFlags", _settings_fields(), bases=(FairseqDataclass,))
+
+
 @dataclass
-class MbrFlags(FairseqDataclass):
+class MbrFlags(SettingsFlags):
     mbr_aggregation: Optional[Aggregation] = flag(
         None,
         "decode with MBR. seq: each member searches on its own; tok: one search on the members'"
@@ -38,16 +48,6 @@ class MbrFlags(FairseqDataclass):
     posterior_temperature: Optional[float] = flag(
         None, "multiplies the variance that the checkpoint learned (default: 1)"
     )
-    mbr_utility: str = flag(
-        "bleu",
-        "bleu, chrf, chrf++, comet, exact, a mix such as bleu:0.5,chrf:0.5, module:callable, or"
-        " none to rank by model score (default: bleu)",
-    )
-    mbr_estimator: Estimator = flag("pooled", "compare across members, or only within each")
-    mbr_weighting: Weighting = flag("uniform", "weigh references equally, or by probability")
-    mbr_member_weights: Optional[str] = flag(None, "W1,W2,...: one weight for each checkpoint")
-    mbr_tokenize: str = flag("13a", "sacreBLEU's tokenizer for the BLEU utility (default: 13a)")
-    mbr_comet_model: str = flag(DEFAULT_COMET_MODEL, "hub name or checkpoint of the COMET utility")
     sampling_epsilon: Optional[float] = flag(
         None, "never sample a token whose probability is below this, unless it is the best"
     )
@@ -73,3 +73,20 @@ class MbrTranslationConfig(TranslationConfig, MbrFlags):
     mbr_max_tokens: Optional[int] = II("dataset.max_tokens")
     mbr_num_shards: int = II("dataset.num_shards")
     mbr_shard_id: int = II("dataset.shard_id")
+
+
+def parse_member_weights(cfg: MbrTranslationConfig) -> tuple[float, ...] | None:
+    """One weight for each checkpoint."""
+    if cfg.mbr_member_weights is None:
+        return None
+    return parse_weights(cfg.mbr_member_weights, "--mbr-member-weights")
+
+
+def read_settings(cfg: MbrTranslationConfig, member_weights: tuple[float, ...] | None) -> Settings:
+    """`member_weights` has one for each search, where the flag has one for each checkpoint."""
+    values = {}
+    for name, option in OPTIONS.items():
+        value = getattr(cfg, f"mbr_{name}")
+        # fairseq hands a choice over as a member of an enumeration.
+        values[name] = str(value) if option.choices and value is not None else value
+    return Settings.from_flags(values | {"member_weights": member_weights}, "--mbr-")

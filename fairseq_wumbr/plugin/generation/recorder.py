@@ -5,9 +5,9 @@ import os
 import sys
 from contextlib import ExitStack, suppress
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.pool_file import pool_writer
-from fairseq_wumbr.plugin.generation.generator import Translation
+from fairseq_wumbr.generation.generator import Translation
 
 
 class Recorder:

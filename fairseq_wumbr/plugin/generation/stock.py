@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_wumbr.decoding import streams, torch_ops
-from fairseq_wumbr.decoding.engine import Batch, Loaded
-from fairseq_wumbr.decoding.found import Found, without_unk_penalty
+from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
 from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search_result import SearchResult, without_unk_penalty
 
 
 class KeyedSampling(stock_search.Search):
@@ -59,7 +59,7 @@ class StockEngine:
     def chunk_tokens(self, max_tokens: int) -> int:
         return 5 * max_tokens  # what fairseq takes for one model with its default beam
 
-    def load(self, groups: Sequence[int]) -> Loaded:
+    def load(self, groups: Sequence[int]) -> LoadedGroups:
         (group,) = groups
         return partial(self._run, [member() for member in self._groups[group]], group)
 
@@ -68,7 +68,7 @@ class StockEngine:
 
     def _run(
         self, models: list[Any], group: int, batch: Batch, search: Search
-    ) -> list[list[Found]]:
+    ) -> list[list[SearchResult]]:
         flags = {**self._flags, "beam": search.size}
         if search.sampling:  # references are sampled whatever search finds the candidates
             flags |= {"sampling": True, "match_source_len": False}
@@ -96,16 +96,16 @@ class StockEngine:
         return [found]
 
 
-def _found(hypotheses: list[dict[str, Any]], search: Search) -> Found:
+def _found(hypotheses: list[dict[str, Any]], search: Search) -> SearchResult:
     if not hypotheses:
         nothing = np.empty(0)
-        return Found(nothing, nothing, nothing, nothing, nothing)
+        return SearchResult(nothing, nothing, nothing, nothing, nothing)
     tokens, token_scores = (
         pad_sequence([h[key] for h in hypotheses], batch_first=True).cpu().numpy()
         for key in ("tokens", "positional_scores")
     )
     totals = token_scores.sum(1, dtype=np.float64)
-    return Found(
+    return SearchResult(
         tokens,
         token_scores,
         np.array([len(h["tokens"]) for h in hypotheses]),

@@ -12,26 +12,32 @@ from fairseq.data.data_utils import infer_language_pair
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationTask
 
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import check_count
 from fairseq_wumbr.decoding.engine import Engine
 from fairseq_wumbr.decoding.rules import Vocabulary
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.mbr.pool import check_count
-from fairseq_wumbr.mbr.reranker import Reranker
-from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.mbr.signature import build_signature
-from fairseq_wumbr.mbr.threshold import Threshold
-from fairseq_wumbr.plugin.generation import ensemble
-from fairseq_wumbr.plugin.generation.batches import Batches, check_shard
-from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries, checkpoint_paths
-from fairseq_wumbr.plugin.generation.flags import TASK, MbrTranslationConfig
-from fairseq_wumbr.plugin.generation.generator import (
+from fairseq_wumbr.formats.threshold_file import load_threshold
+from fairseq_wumbr.generation.ensemble import plan_ensemble
+from fairseq_wumbr.generation.generator import (
     PosteriorSequenceGenerator,
     Translation,
     batch_of,
 )
+from fairseq_wumbr.generation.search_plan import SearchPlan
+from fairseq_wumbr.mbr.reranker import Reranker
+from fairseq_wumbr.mbr.signature import build_signature
+from fairseq_wumbr.plugin.generation import engines
+from fairseq_wumbr.plugin.generation.batches import Batches, check_shard
+from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries, checkpoint_paths
+from fairseq_wumbr.plugin.generation.flags import (
+    TASK,
+    MbrTranslationConfig,
+    parse_member_weights,
+    read_settings,
+)
 from fairseq_wumbr.plugin.generation.recorder import Recorder
-from fairseq_wumbr.plugin.generation.request import Request, read_request
+from fairseq_wumbr.plugin.generation.search_flags import read_search_plan
 from fairseq_wumbr.plugin.generation.text import Detokenizer
 
 logger = logging.getLogger(__name__)
@@ -73,18 +79,17 @@ class MbrTranslationTask(TranslationTask):
         # must see the dictionary as it is now.
         self._stock_task = TranslationTask(cfg, source, copy.deepcopy(target))
         self._vocabulary = Vocabulary(len(target), target.pad(), target.unk(), target.eos())
-        self._ensemble = ensemble.plan_ensemble(paths, cfg)
-        self._settings = Settings(
-            utility=cfg.mbr_utility,
-            estimator=str(cfg.mbr_estimator),
-            weighting=str(cfg.mbr_weighting),
-            member_weights=self._ensemble.across,
-            tokenize=cfg.mbr_tokenize,
-            comet_model=cfg.mbr_comet_model,
-            flag_prefix="--mbr-",
+        self._ensemble = plan_ensemble(
+            paths,
+            str(cfg.mbr_aggregation or "seq"),
+            samples=cfg.posterior_samples,
+            temperature=cfg.posterior_temperature,
+            weights=parse_member_weights(cfg),
+            seed=cfg.mbr_seed,
         )
+        self._settings = read_settings(cfg, member_weights=self._ensemble.across)
         self._detokenize = Detokenizer(cfg.mbr_post_process)
-        self._threshold = None if cfg.mbr_abstain is None else Threshold.load(cfg.mbr_abstain)
+        self._threshold = None if cfg.mbr_abstain is None else load_threshold(cfg.mbr_abstain)
         self._recorder = None if cfg.mbr_output is None else Recorder(cfg.mbr_output)
         self._model_configs: dict[Any, Any] = {}
         self._batches = Batches()
@@ -158,37 +163,37 @@ class MbrTranslationTask(TranslationTask):
     ) -> PosteriorSequenceGenerator:
         cfg = self.cfg
         positions = min(model.max_decoder_positions() for model in models)
-        request = read_request(args, cfg, self._vocabulary, positions, self._ensemble.within)
+        plan = read_search_plan(args, cfg, self._vocabulary, positions, self._ensemble.within)
         if args.prefix_size and any(data.tgt is None for data in self.datasets.values()):
             raise WumbrError("--prefix-size needs references, which this data lacks; drop it")
-        self.signature = self._sign(request)
+        self.signature = self._sign(plan)
         if self._threshold is not None:
             self._threshold.check(self.signature)
         device = next(models[0].parameters()).device
         reranker = Reranker(self._settings, torch.get_num_threads(), str(device))
 
         engine: Engine
-        if reason := ensemble.why_stock(self._ensemble, models, request, cfg):
+        if reason := engines.why_stock(self._ensemble, models, plan, cfg):
             logger.info("decoding with fairseq's generator, because %s", reason)
 
             def build(members: list[Any], flags: Namespace) -> Any:
                 extra = dict(extra_gen_cls_kwargs or {})
                 return self._stock_task.build_generator(members, flags, None, extra)
 
-            engine = ensemble.stock_engine(self._ensemble, models, args, self._blank_model, build)
+            engine = engines.stock_engine(self._ensemble, models, args, self._blank_model, build)
         else:
             logger.info("decoding with the tuned decoder")
-            engine = ensemble.tuned_engine(self._ensemble, models)
+            engine = engines.tuned_engine(self._ensemble, models)
         logger.info("signature: %s", self.signature)
 
         budget = None if cfg.mbr_memory is None else cfg.mbr_memory * 1e9
         scheduler = Scheduler(engine, device, cfg.mbr_max_tokens or DEFAULT_MAX_TOKENS, budget)
-        args.nbest = request.nbest  # fairseq prints no more than this
+        args.nbest = plan.nbest  # fairseq prints no more than this
         if self._recorder is not None:
             self._recorder.open_ended = self._total is None
         return PosteriorSequenceGenerator(
             scheduler,
-            request,
+            plan,
             reranker,
             self._threshold,
             self._detokenize,
@@ -215,9 +220,9 @@ class MbrTranslationTask(TranslationTask):
                 self._recorder.finish()
         return translations
 
-    def _sign(self, request: Request) -> str:
-        searches, samples = len(self._ensemble.groups), request.candidates.size
-        references = searches * request.references.size if request.references else None
+    def _sign(self, plan: SearchPlan) -> str:
+        searches, samples = len(self._ensemble.groups), plan.candidates.size
+        references = searches * plan.references.size if plan.references else None
         check_count(searches * samples, f"{searches} searches with --beam {samples}")
         check_count(references or 0, f"{searches} searches with --mbr-reference-samples")
         return build_signature(
@@ -225,7 +230,11 @@ class MbrTranslationTask(TranslationTask):
             members=searches,
             samples=samples,
             references=references,
-            decoding={**self._ensemble.facts, **request.facts(), "seed": self.cfg.mbr_seed},
+            provenance={
+                **self._ensemble.provenance,
+                **plan.provenance(),
+                "seed": self.cfg.mbr_seed,
+            },
         )
 
     def _blank_model(self, like: Any) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from fairseq.data.data_utils import post_process
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 
 
 class Detokenizer:

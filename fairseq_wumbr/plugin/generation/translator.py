@@ -10,9 +10,9 @@ import torch
 from fairseq import checkpoint_utils, options, tasks, utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-from fairseq_wumbr.atomic import StrPath
-from fairseq_wumbr.errors import WumbrError, spelled
-from fairseq_wumbr.mbr.decision import Decision
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.decision import Decision
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.generation.task import DEFAULT_MAX_TOKENS
 
 # These act on what a command prints or reads, and here the caller has that in hand.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.plugin.training.modes import uses_ivon
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 from fairseq_wumbr.posterior.learned import is_own_state

@@ -14,8 +14,8 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.optim import FairseqOptimizer, register_optimizer
 from omegaconf import II
 
+from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.ivon import IVON
-from fairseq_wumbr.posterior.settings import Settings
 
 
 def _option(default: float, text: str) -> Any:
@@ -24,12 +24,18 @@ def _option(default: float, text: str) -> Any:
 
 @dataclass
 class IVONConfig(FairseqDataclass):
-    ess: float = _option(Settings.ess, "effective sample size; a larger one means less noise")
-    hess_init: float = _option(Settings.hess_init, "the Hessian diagonal's initial value")
-    beta1: float = _option(Settings.beta1, "decay of the gradient's running mean")
-    beta2: float = _option(Settings.beta2, "decay of the Hessian's running mean")
-    weight_decay: float = _option(Settings.weight_decay, "weight decay, and the prior's precision")
-    clip_radius: float = _option(Settings.clip_radius, "no weight moves by more than lr times this")
+    ess: float = _option(
+        Hyperparameters.ess, "effective sample size; a larger one means less noise"
+    )
+    hess_init: float = _option(Hyperparameters.hess_init, "the Hessian diagonal's initial value")
+    beta1: float = _option(Hyperparameters.beta1, "decay of the gradient's running mean")
+    beta2: float = _option(Hyperparameters.beta2, "decay of the Hessian's running mean")
+    weight_decay: float = _option(
+        Hyperparameters.weight_decay, "weight decay, and the prior's precision"
+    )
+    clip_radius: float = _option(
+        Hyperparameters.clip_radius, "no weight moves by more than lr times this"
+    )
     mc_samples: int = _option(1, "draws of the weights for each batch")
     lr: List[float] = II("optimization.lr")  # noqa: RUF009, UP006
 
@@ -45,11 +51,11 @@ class FairseqIVON(FairseqOptimizer):
 
     def __init__(self, cfg: Any, params: Iterable[torch.Tensor]) -> None:
         super().__init__(cfg)
-        self._optimizer = IVON(params, cfg.lr[0], Settings.from_mapping(cfg))
+        self._optimizer = IVON(params, cfg.lr[0], Hyperparameters.from_mapping(cfg))
 
     @property
     def optimizer_config(self) -> dict[str, float]:
-        return {"lr": self.cfg.lr[0], **asdict(Settings.from_mapping(self.cfg))}
+        return {"lr": self.cfg.lr[0], **asdict(Hyperparameters.from_mapping(self.cfg))}
 
     @property
     def supports_flat_params(self) -> bool:

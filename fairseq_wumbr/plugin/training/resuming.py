@@ -7,13 +7,13 @@ from typing import Any
 
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.plugin.dictionaries import changed_side, task_dictionaries
 from fairseq_wumbr.plugin.training import patience
-from fairseq_wumbr.plugin.training.dictionaries import changed_side, task_dictionaries
 from fairseq_wumbr.posterior.checkpoint import blaming, learned_state, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
+from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.learned import is_own_state
-from fairseq_wumbr.posterior.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _check_overrides(overrides: Mapping[str, Any], resuming: bool) -> None:
                 f"--optimizer-overrides cannot set {name} to {value!r};"
                 f" IVON takes numbers for {', '.join(OVERRIDABLE)}"
             )
-    Settings.from_mapping(asdict(Settings()) | dict(overrides))
+    Hyperparameters.from_mapping(asdict(Hyperparameters()) | dict(overrides))
     if overrides and not resuming:
         logger.warning("--optimizer-overrides has no effect: no optimizer is being restored")
 

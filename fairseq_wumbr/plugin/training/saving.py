@@ -6,11 +6,12 @@ from typing import Any
 
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.plugin.training import dictionaries, patience
+from fairseq_wumbr.plugin import dictionaries
+from fairseq_wumbr.plugin.training import patience
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import tied_names
-from fairseq_wumbr.posterior.shadow import shadow_names
+from fairseq_wumbr.posterior.shadow_weights import shadow_names
 from fairseq_wumbr.posterior.slim import DICTIONARIES_KEY
 
 

@@ -14,8 +14,8 @@ from fairseq.models import distributed_fairseq_model
 from fairseq.trainer import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
-from fairseq_wumbr.errors import exit_on_error
-from fairseq_wumbr.plugin.training import draws, mistakes, resuming, saving, shadows
+from fairseq_wumbr.core.errors import exit_on_error
+from fairseq_wumbr.plugin.training import draws, mistakes, resuming, saving, shadow_patches
 from fairseq_wumbr.plugin.training.modes import check_modes, uses_ivon
 from fairseq_wumbr.plugin.training.monitor import Monitor
 
@@ -54,7 +54,7 @@ def _attach(trainer: Any) -> None:
         stock = getattr(type(owner), method).__get__(owner)
         setattr(owner, method, partial(wrapper, trainer, stock))
 
-    shadows.freeze_shadows(trainer.get_model())
+    shadow_patches.freeze_shadows(trainer.get_model())
     wrap(trainer, "_build_optimizer", _build_optimizer)
     wrap(trainer, "zero_grad", draws.discard_draws)
     wrap(trainer.task, "train_step", draws.sampled_train_step)

@@ -9,9 +9,10 @@ import torch
 from training_rig import IVON, train
 
 from fairseq_wumbr import Hypothesis, WumbrError, load_posterior, rerank
+from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding import scheduler
-from fairseq_wumbr.mbr.threshold import Threshold
-from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator
+from fairseq_wumbr.formats.threshold_file import threshold_json
+from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 SEQ = "--mbr-aggregation seq"
@@ -186,7 +187,7 @@ def test_abstentions_keep_lines_aligned(generate, tmp_path):
     plain = generate(flags)
     scores = [record["confidence"]["best"] for record in plain.records]
     threshold = Threshold("best", float(np.median(scores)), plain.records[0]["signature"])
-    (tmp_path / "threshold.json").write_text(threshold.to_json({}))
+    (tmp_path / "threshold.json").write_text(threshold_json(threshold, {}))
     flags += f" --mbr-abstain {tmp_path / 'threshold.json'}"
     run = generate(flags)
     rejected = [score < threshold.value for score in scores]

@@ -5,7 +5,7 @@ import torch
 from fairseq.data import Dictionary
 from training_rig import IVON, WORDS, train
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.slim import slim_checkpoint

@@ -12,7 +12,7 @@ from training_rig import IVON, command_line, learned, train
 
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 from fairseq_wumbr.posterior.members import plan_members
-from fairseq_wumbr.posterior.shadow import SHADOWS, drop_shadows, shadow_names
+from fairseq_wumbr.posterior.shadow_weights import SHADOWS, drop_shadows, shadow_names
 
 SOURCE = torch.arange(4, 14)[None]
 

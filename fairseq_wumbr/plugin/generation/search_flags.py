@@ -2,13 +2,14 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from fairseq.ngram_repeat_block import is_cuda_extension_usable
 
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.rules import Search, Truncation, Vocabulary
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.generation.search_plan import RESCORING, SearchPlan
 from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
 
 logger = logging.getLogger(__name__)
@@ -25,65 +26,17 @@ STOCK_ONLY = {
     "prefix_size": 0,
     "no_repeat_ngram_size": 0,
 }
-# Of those, the ones that replace the search, and the ones that leave no true log-probability.
+# Of those, the ones that replace the search.
 STRATEGIES = ("constraints", "diverse_beam_groups", "diversity_rate", "match_source_len")
-RESCORING = ("lm_path", "diverse_beam_groups", "diversity_rate", "match_source_len")
 
 
-@dataclass(frozen=True)
-class Request:
-    """`stock_only` holds the flags in use that our decoder lacks, by name."""
-
-    candidates: Search
-    references: Search | None
-    length_ratio: float
-    length_offset: int
-    nbest: int
-    stock_only: dict[str, Any]
-
-    @property
-    def has_logprobs(self) -> bool:
-        return not any(name in self.stock_only for name in RESCORING)
-
-    def searches(self, width: int) -> list[Search]:
-        """For a batch that is `width` wide, padding included, which is what fairseq counts."""
-        longest = int(self.length_ratio * width + self.length_offset)
-        longest = min(longest, self.candidates.max_length)
-        if self.candidates.min_length > longest:
-            raise WumbrError(
-                f"--min-len {self.candidates.min_length} is above the maximum length of {longest};"
-                " lower it, or raise --max-len-a or --max-len-b"
-            )
-        return [replace(s, max_length=longest) for s in (self.candidates, self.references) if s]
-
-    def facts(self) -> dict[str, object]:
-        """For the signature: the search, and each setting that is not at its default."""
-        search, truncation = self.candidates, self.candidates.truncation
-        epsilon = (self.references or search).truncation.epsilon
-        values = {
-            "topk": (truncation.top_k, 0),
-            "topp": (truncation.top_p, 0),
-            "epsilon": (epsilon, 0),
-            "temperature": (search.temperature, 1),
-            "lenpen": (search.length_penalty, 1),
-            "unkpen": (search.unk_penalty, 0),
-            "minlen": (search.min_length, 1),
-            "maxlen": (f"{self.length_ratio:g}x+{self.length_offset}", "0x+200"),
-        }
-        return {
-            "search": "sampling" if search.sampling else "beam",
-            **{name: value for name, (value, default) in values.items() if value != default},
-            **{k: v for k, v in self.stock_only.items() if k != "print_alignment"},
-        }
-
-
-def read_request(
+def read_search_plan(
     generation: Any,
     cfg: MbrTranslationConfig,
     vocabulary: Vocabulary,
     max_positions: int,
     member_weights: tuple[float, ...] | None,
-) -> Request:
+) -> SearchPlan:
     _check_ranges(generation, cfg)
     stock_only = {k: generation[k] for k, off in STOCK_ONLY.items() if generation[k] != off}
     _check_combinations(generation, cfg, stock_only)
@@ -108,12 +61,12 @@ def read_request(
         references = replace(candidates, size=size, sampling=True, truncation=truncation, stream=1)
     nbest = cfg.mbr_nbest or (1 if generation.sampling else generation.nbest)
     lengths = generation.max_len_a, generation.max_len_b
-    request = Request(candidates, references, *lengths, nbest, stock_only)
-    request.searches(width=max_positions)  # refuses a --min-len that no batch can meet
-    if cfg.mbr_weighting == "model" and not request.has_logprobs:
+    plan = SearchPlan(candidates, references, *lengths, nbest, stock_only)
+    plan.searches(width=max_positions)  # refuses a --min-len that no batch can meet
+    if cfg.mbr_weighting == "model" and not plan.has_logprobs:
         flag = spelled(next(name for name in RESCORING if name in stock_only))
         raise WumbrError(f"{flag} leaves no log-probabilities for --mbr-weighting model; drop one")
-    return request
+    return plan
 
 
 def _check_ranges(generation: Any, cfg: MbrTranslationConfig) -> None:
@@ -145,7 +98,8 @@ def _check_combinations(
             " here; drop the flag"
         )
     strategies = [spelled(name) for name in STRATEGIES if name in stock_only]
-    strategies += ["--sampling"] * generation.sampling
+    if generation.sampling:
+        strategies.append("--sampling")
     if len(strategies) > 1:
         raise WumbrError(f"{' and '.join(strategies)} exclude each other; keep one")
     if generation.beam % stock_only.get("diverse_beam_groups", 1):

@@ -5,7 +5,7 @@ from typing import Any
 
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 
-from fairseq_wumbr.posterior.shadow import SHADOWS, shadow_names
+from fairseq_wumbr.posterior.shadow_weights import SHADOWS, shadow_names
 
 
 def freeze_shadows(model: Any) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fairseq_wumbr.mbr.pool import Pool
+from fairseq_wumbr.core.pool import Pool
 
 
 @dataclass(frozen=True, slots=True)

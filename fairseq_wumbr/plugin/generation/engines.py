@@ -1,88 +1,35 @@
-"""Splits the members into groups, and picks the engine that runs them.
-
-The three aggregations are one mechanism: probabilities are averaged inside a group, and
-hypotheses are pooled across groups.
-"""
+"""Picks the engine that runs the members: our tuned decoder, or fairseq's generator."""
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
-from fairseq_wumbr.errors import WumbrError, spelled
-from fairseq_wumbr.mbr.settings import check_weights, parse_weights
+from fairseq_wumbr.generation.ensemble import Ensemble
+from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
 from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
-from fairseq_wumbr.plugin.generation.request import Request
 from fairseq_wumbr.plugin.generation.stock import StockEngine
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
-from fairseq_wumbr.posterior.members import Member, plan_members
-from fairseq_wumbr.posterior.shadow import drop_shadows
-
-
-@dataclass(frozen=True)
-class Ensemble:
-    """`across` weighs the groups and `within` the members of each; None weighs them equally."""
-
-    paths: Sequence[str]
-    groups: Sequence[Sequence[Member]]
-    across: tuple[float, ...] | None
-    within: tuple[float, ...] | None
-    draws: int  # from each checkpoint; 0 for the means
-    facts: dict[str, object]  # for the signature
-
-
-def plan_ensemble(paths: Sequence[str], cfg: MbrTranslationConfig) -> Ensemble:
-    aggregation = str(cfg.mbr_aggregation or "seq")
-    members = plan_members(paths, cfg.posterior_samples, cfg.posterior_temperature, cfg.mbr_seed)
-    draws = 0 if members[0].draw is None else len(members) // len(paths)
-    if aggregation == "hier" and not draws:
-        raise WumbrError(
-            "--mbr-aggregation hier averages each checkpoint's draws, but none are taken;"
-            " add --posterior-samples, or use seq"
-        )
-    size = {"seq": 1, "hier": draws, "tok": len(members)}[aggregation]
-    groups = [members[start : start + size] for start in range(0, len(members), size)]
-
-    across = within = None
-    if (weights := parse_weights(cfg.mbr_member_weights, "--mbr-member-weights")) is not None:
-        if len(weights) != len(paths):
-            raise WumbrError(
-                f"--mbr-member-weights has {len(weights)} weights for {len(paths)} checkpoints;"
-                " give one for each"
-            )
-        check_weights(weights, "--mbr-member-weights")
-        if aggregation != "tok":
-            across = tuple(weights[group[0].checkpoint] for group in groups)
-        elif len(set(weights)) > 1:
-            within = tuple(weights[member.checkpoint] for member in members)
-
-    temperature = 1.0 if cfg.posterior_temperature is None else cfg.posterior_temperature
-    facts = {
-        "aggregation": aggregation,
-        "checkpoints": len(paths),
-        "draws": draws,
-        "posterior-temperature": temperature if draws else None,
-        "mixture": within and ",".join(f"{weight / sum(within):g}" for weight in within),
-    }
-    return Ensemble(paths, groups, across, within, draws, facts)
+from fairseq_wumbr.posterior.members import Member
+from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 
 
 def why_stock(
-    ensemble: Ensemble, models: Sequence[Any], request: Request, cfg: MbrTranslationConfig
+    ensemble: Ensemble, models: Sequence[Any], plan: SearchPlan, cfg: MbrTranslationConfig
 ) -> str | None:
     """Why fairseq's generator has to run, if it has to. Refuses what that one cannot honour."""
-    reason = _obstacle(ensemble, models, request, cfg)
+    reason = _obstacle(ensemble, models, plan, cfg)
     if reason is None:
         return None
-    largest = max(s.size for s in (request.candidates, request.references) if s)
+    largest = max(s.size for s in (plan.candidates, plan.references) if s)
     unsupported = {
         "--mbr-memory": cfg.mbr_memory is not None,
         "--mbr-member-weights under tok": ensemble.within is not None,
         "more hypotheses than the dictionary has symbols": (
-            largest >= request.candidates.vocabulary.size
+            largest >= plan.candidates.vocabulary.size
         ),
     }
     for option, used in unsupported.items():
@@ -95,12 +42,12 @@ def why_stock(
 
 
 def _obstacle(
-    ensemble: Ensemble, models: Sequence[Any], request: Request, cfg: MbrTranslationConfig
+    ensemble: Ensemble, models: Sequence[Any], plan: SearchPlan, cfg: MbrTranslationConfig
 ) -> str | None:
     if cfg.mbr_decoder == "stock":
         return "--mbr-decoder is stock"
-    if request.stock_only:
-        return f"{spelled(next(iter(request.stock_only)))} is set"
+    if plan.stock_only:
+        return f"{spelled(next(iter(plan.stock_only)))} is set"
     for path, model in zip(ensemble.paths, models, strict=True):
         if reason := obstacle(model):
             return f"{reason} ({path})"

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fairseq_wumbr.errors import WumbrError, spelled
+from fairseq_wumbr.core.errors import WumbrError, spelled
 
 
 @dataclass(frozen=True)
-class Settings:
+class Hyperparameters:
     """The posterior's variance is σ² = 1 / (ess (h + weight_decay)) for a Hessian diagonal h."""
 
     ess: float = 1e7
@@ -34,6 +34,6 @@ class Settings:
             )
 
     @classmethod
-    def from_mapping(cls, values: Mapping[str, Any]) -> "Settings":
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Hyperparameters":
         """Pick the settings out of a parameter group or a configuration."""
         return cls(**{field.name: float(values[field.name]) for field in fields(cls)})

@@ -1,7 +1,7 @@
 """The posterior-sampling sequence generator: search with every group, pool, choose."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -9,22 +9,29 @@ from typing import Any
 import numpy as np
 import torch
 
+from fairseq_wumbr.core.decision import Decision
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool
+from fairseq_wumbr.core.subwords import find_subword_marker
+from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.found import Found
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.errors import WumbrError
-from fairseq_wumbr.mbr.decision import Decision
-from fairseq_wumbr.mbr.pool import Hypothesis, Pool
+from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.mbr.reranker import Reranker
-from fairseq_wumbr.mbr.subwords import find_subword_marker
-from fairseq_wumbr.mbr.threshold import Threshold
-from fairseq_wumbr.plugin.generation.request import Request
-from fairseq_wumbr.plugin.generation.text import Detokenizer
 
 logger = logging.getLogger(__name__)
 
-# By search (the candidates', then the references'), sentence and group.
-Results = list[list[list[Found]]]
+# (dictionary, sentences of tokens) -> the text that utilities see
+Detokenize = Callable[[Any, list[list[int]]], list[str]]
+
+
+@dataclass(frozen=True)
+class Results:
+    """What the searches of a batch found, by sentence and group."""
+
+    candidates: list[list[SearchResult]]
+    references: list[list[SearchResult]] | None = None
 
 
 @dataclass(frozen=True)
@@ -42,16 +49,16 @@ class PosteriorSequenceGenerator:
     def __init__(
         self,
         scheduler: Scheduler,
-        request: Request,
+        plan: SearchPlan,
         reranker: Reranker,
         threshold: Threshold | None,
-        detokenize: Detokenizer,
+        detokenize: Detokenize,
         dictionaries: tuple[Any, Any],
         overlap: bool,
     ) -> None:
-        self.eos = request.candidates.vocabulary.eos  # fairseq's commands read this
+        self.eos = plan.candidates.vocabulary.eos  # fairseq's commands read this
         self.overlap = overlap
-        self._scheduler, self._request, self._reranker = scheduler, request, reranker
+        self._scheduler, self._plan, self._reranker = scheduler, plan, reranker
         self._threshold, self._detokenize = threshold, detokenize
         self._source_dictionary, self._target_dictionary = dictionaries
         self._worker = ThreadPoolExecutor(1)
@@ -72,11 +79,14 @@ class PosteriorSequenceGenerator:
         sources = self._detokenize(self._source_dictionary, batch.source.tolist())
         pools = []
         for i, sentence in enumerate(batch.ids.tolist()):
-            hypotheses, *references = (self._hypotheses(sentence, result[i]) for result in results)
-            pools.append(Pool(sentence, hypotheses, sources[i], *references))
+            hypotheses = self._hypotheses(sentence, results.candidates[i])
+            references = None
+            if results.references is not None:
+                references = self._hypotheses(sentence, results.references[i])
+            pools.append(Pool(sentence, hypotheses, sources[i], references))
         decisions = self._reranker.decide(pools)
         self._warn_of_markers(decisions)
-        return list(map(self._translation, decisions, results[0]))
+        return list(map(self._translation, decisions, results.candidates))
 
     def _collect(self, batch: Batch) -> Results:
         if self._ahead is not None:
@@ -87,9 +97,9 @@ class PosteriorSequenceGenerator:
         return self._search(batch)
 
     def _search(self, batch: Batch) -> Results:
-        return self._scheduler.run(batch, self._request.searches(batch.source.shape[1]))
+        return Results(*self._scheduler.run(batch, self._plan.searches(batch.source.shape[1])))
 
-    def _hypotheses(self, sentence: int, searches: Sequence[Found]) -> list[Hypothesis]:
+    def _hypotheses(self, sentence: int, searches: Sequence[SearchResult]) -> list[Hypothesis]:
         hypotheses: list[Hypothesis] = []
         for member, found in enumerate(searches):
             if not len(found.lengths):
@@ -100,18 +110,16 @@ class PosteriorSequenceGenerator:
             lengths = found.lengths.tolist()
             tokens = [row[:n] for row, n in zip(found.tokens.tolist(), lengths, strict=True)]
             texts = self._detokenize(self._target_dictionary, tokens)
-            logprobs = (
-                found.logprobs.tolist() if self._request.has_logprobs else [None] * len(texts)
-            )
+            logprobs = found.logprobs.tolist() if self._plan.has_logprobs else [None] * len(texts)
             hypotheses += map(
                 Hypothesis, texts, [member] * len(texts), logprobs, found.scores.tolist()
             )
         return hypotheses
 
-    def _translation(self, decision: Decision, searches: Sequence[Found]) -> Translation:
+    def _translation(self, decision: Decision, searches: Sequence[SearchResult]) -> Translation:
         starts = np.cumsum([0] + [len(found.lengths) for found in searches])
         printed = []
-        for index in decision.ranking[: self._request.nbest]:
+        for index in decision.ranking[: self._plan.nbest]:
             member = decision.pool.hypotheses[index].member
             printed.append(_printed(searches[member], index - starts[member]))
         abstained = self._threshold is not None and self._threshold.rejects(decision.confidence)
@@ -146,7 +154,7 @@ def batch_of(
     return Batch(sample["id"].to(source.device), source, prefix_tokens, constraints)
 
 
-def _printed(found: Found, index: int) -> dict[str, Any]:
+def _printed(found: SearchResult, index: int) -> dict[str, Any]:
     """The tensors are copies, because fairseq changes their base in place."""
     length = found.lengths[index]
     return {

@@ -10,7 +10,7 @@ from fairseq_wumbr.decoding.rules import Search
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     """The n hypotheses of one search for one sentence: samples in draw order, beams best first.
 
     `tokens` and `token_scores` are [n, T], and mean something up to `lengths` [n], which counts
@@ -28,7 +28,7 @@ class Found:
 
 def collect(
     tokens: Tensor, token_scores: Tensor, lengths: Tensor, search: Search
-) -> list[list[Found]]:
+) -> list[list[SearchResult]]:
     """By group and sentence, from [G, B, N, T], [G, B, N, T] and [G, B, N].
 
     Hypotheses of length 0, or with a score that is not finite, are left out.
@@ -40,14 +40,14 @@ def collect(
     logprobs = without_unk_penalty(totals, (symbols == search.vocabulary.unk) & within, search)
     present = (sizes > 0) & np.isfinite(totals)
 
-    def one(group: int, sentence: int) -> Found:
+    def one(group: int, sentence: int) -> SearchResult:
         at = group, sentence
         kept = np.flatnonzero(present[at])
         if not search.sampling:
             kept = kept[np.argsort(-scores[at][kept], kind="stable")]
         width = sizes[at].max()
         rows = symbols[at][kept, :width], parts[at][kept, :width]
-        return Found(*rows, sizes[at][kept], scores[at][kept], logprobs[at][kept])
+        return SearchResult(*rows, sizes[at][kept], scores[at][kept], logprobs[at][kept])
 
     return [[one(g, b) for b in range(sizes.shape[1])] for g in range(sizes.shape[0])]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 
 # Together these keep a lexical utility within 2 GB.
 MAX_HYPOTHESES = 10_000

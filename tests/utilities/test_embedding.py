@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fairseq_wumbr.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.metrics import make_scorer
 from fairseq_wumbr.evaluation.options import MetricOptions
 

@@ -25,7 +25,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Rule:
+class UpdateTerms:
     """The numbers of one update, in the kernel's order. With ĝ the gradient:
 
     ĥ = correlation_scale × correlation / σ
@@ -45,18 +45,18 @@ class Rule:
     correlation_scale: float
 
 
-class Engine(Protocol):
+class Arithmetic(Protocol):
     def perturb(self, key: int, ess: float, decay: float) -> None:
         """Put the mean in every `stash` and the draw that `key` names in every `weight`."""
 
     def correlate(self, slot: Slot, grad: Tensor, first: bool) -> None:
         """Add gradient × ε to `slot.correlation`, which is overwritten if this is the `first`."""
 
-    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: Rule) -> None:
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: UpdateTerms) -> None:
         """Apply `rule`. It may use `correlation` as scratch space."""
 
 
-class TorchEngine:
+class TorchArithmetic:
     """For GPUs and half precision. Each list operation is a few kernel launches in all."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
@@ -88,7 +88,7 @@ class TorchEngine:
         else:
             slot.correlation.addcmul_(grad, self.noise[slot])
 
-    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: Rule) -> None:
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: UpdateTerms) -> None:
         mean = [slot.mean for slot in slots]
         hess = [slot.hess for slot in slots]
         momentum = [slot.momentum for slot in slots]
@@ -119,7 +119,7 @@ class TorchEngine:
         return result
 
 
-class FusedEngine:
+class FusedArithmetic:
     """For fp32 on the CPU."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
@@ -137,7 +137,7 @@ class FusedEngine:
         total, gradient = slot.correlation.numpy(), grad.contiguous().numpy()
         kernel.correlate(total, gradient, first, self.keys[slot], torch.get_num_threads())
 
-    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: Rule) -> None:
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: UpdateTerms) -> None:
         numbers = (*astuple(rule), torch.get_num_threads())
         for slot, grad in zip(slots, grads, strict=True):
             tensors = (slot.mean, slot.momentum, slot.hess, grad.contiguous(), slot.correlation)
@@ -145,6 +145,6 @@ class FusedEngine:
             kernel.update(*arrays, *numbers)
 
 
-def choose_engine(slots: Sequence[Slot]) -> Engine:
+def choose_arithmetic(slots: Sequence[Slot]) -> Arithmetic:
     fusable = all(s.weight is s.mean and s.mean.is_cpu and s.mean.is_contiguous() for s in slots)
-    return FusedEngine(slots) if fusable else TorchEngine(slots)
+    return FusedArithmetic(slots) if fusable else TorchArithmetic(slots)

@@ -1,0 +1,1 @@
+"""Plain records, signatures and errors, which every other folder builds on."""

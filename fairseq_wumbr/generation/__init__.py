@@ -1,0 +1,1 @@
+"""From members and inputs to pools and decisions, whichever engine searches."""

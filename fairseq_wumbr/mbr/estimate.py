@@ -1,0 +1,112 @@
+"""Expected utility: which pairs to compare, and how to weigh them.
+
+With p_m the distribution over member m's references and w_m its weight, let
+e(c, m) = Σ_r p_m(r) u(c, r). Then
+
+    pooled:  score(c) = Σ_m w_m e(c, m)
+    blocks:  the same sum, over only the members that produced c
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool, check_size
+from fairseq_wumbr.mbr.multiset import Multiset
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.utilities.protocol import Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Pairs to compare. `shares` turns their utilities into `e[rows, members]`."""
+
+    rows: list[int]
+    members: slice
+    references: list[str]
+    shares: Matrix  # [references, members]
+
+
+class Estimate:
+    """One pool's candidates and weighted references, which serve any number of utilities."""
+
+    def __init__(self, pool: Pool, settings: Settings):
+        self.pool = pool
+        self._settings = settings
+        self._where = f"sentence {pool.id}"
+        self.candidates = self._multiset(pool.hypotheses, "uniform")
+        self.references = self.candidates
+        if pool.references is not None or settings.weighting == "model":
+            references = pool.hypotheses if pool.references is None else pool.references
+            self.references = self._multiset(references, settings.weighting)
+        #: [members], adding up to 1 over the members that this pool has.
+        self.weights = self._member_weights()
+
+        #: Whether the same members give the candidates and the references.
+        self.paired = self.candidates.members == self.references.members
+        if settings.estimator == "blocks" and not self.paired:
+            raise WumbrError(
+                f"{self._where}: {settings.flag('estimator')} blocks needs references from each "
+                "member and from no others; give one set for each member, or use pooled"
+            )
+        #: A lone hypothesis only meets itself within its member, which says nothing.
+        self.lone = pool.references is None and len(pool.hypotheses) == len(self.weights)
+        self.all_pairs = settings.estimator == "pooled" or self.lone
+
+    def blocks(self) -> list[Block]:
+        texts, shares = self.references.texts, self.references.shares
+        if self.all_pairs:
+            return [Block(list(range(len(self.candidates.texts))), slice(None), texts, shares.T)]
+        blocks = []
+        for member, counts in enumerate(self.references.counts):
+            columns = np.flatnonzero(counts)
+            rows = np.flatnonzero(self.candidates.counts[member]).tolist()
+            references = [texts[column] for column in columns]
+            own = slice(member, member + 1)
+            blocks.append(Block(rows, own, references, shares[own, columns].T))
+        return blocks
+
+    def scores(self, expected: Matrix) -> Matrix:
+        """Each candidate's expected utility, from e [candidates, members]."""
+        if self._settings.estimator == "pooled":
+            return expected @ self.weights
+        produced = self.candidates.counts.T > 0
+        return (expected * produced) @ self.weights
+
+    @property
+    def comparisons(self) -> int:
+        """Pairs as the paper counts them, with duplicates."""
+        if self._settings.estimator == "pooled":
+            return len(self.candidates.index) * len(self.references.index)
+        return int(self.candidates.counts.sum(axis=1) @ self.references.counts.sum(axis=1))
+
+    def _multiset(self, hypotheses: Sequence[Hypothesis], weighting: str) -> Multiset:
+        check_size(hypotheses, self._where)
+        if weighting == "uniform":
+            return Multiset.of(hypotheses)
+        logprobs = np.array([each.logprob for each in hypotheses], dtype=float)
+        if not np.isfinite(logprobs).all():
+            raise WumbrError(
+                f"{self._where}: {self._settings.flag('weighting')} model needs the "
+                "log-probability of every reference, which this input lacks; use uniform"
+            )
+        return Multiset.of(hypotheses, logprobs)
+
+    def _member_weights(self) -> Matrix:
+        members, given = self.references.members, self._settings.member_weights
+        if given is None:
+            return np.full(len(members), 1 / len(members))
+        flag = self._settings.flag("member_weights")
+        if members[-1] >= len(given):
+            raise WumbrError(
+                f"{self._where} has members 0 to {members[-1]}, but {flag} gives {len(given)} "
+                "weight(s); give one for each member"
+            )
+        weights = np.array([given[member] for member in members], dtype=float)
+        if not weights.any():
+            raise WumbrError(f"{self._where}: {flag} is zero for all its members; raise one")
+        # Scaled first, so that equal weights give the same bits as no weights.
+        weights /= weights.max()
+        return weights / weights.sum()

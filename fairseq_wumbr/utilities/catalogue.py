@@ -1,0 +1,71 @@
+"""The built-in utilities, each declared once. Nothing heavy is imported until one is built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fairseq_wumbr.utilities.protocol import Utility
+
+DEFAULT_COMET_MODEL = "Unbabel/wmt22-comet-da"
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """What a utility may need. `tokenize_flag` is how a message spells that option."""
+
+    tokenize: str = "13a"
+    tokenize_flag: str = "--tokenize"
+    comet_model: str = DEFAULT_COMET_MODEL
+    threads: int | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`options` names the settings that change this utility's values."""
+
+    build: Callable[[BuildOptions], Utility]
+    options: tuple[str, ...] = ()
+    needs_source: bool = False
+
+
+def _bleu(options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.lexical import Bleu
+
+    return Bleu(options.tokenize, options.threads, options.tokenize_flag)
+
+
+def _chrf(options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.lexical import Chrf
+
+    return Chrf(words=False, threads=options.threads)
+
+
+def _chrf_plus_plus(options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.lexical import Chrf
+
+    return Chrf(words=True, threads=options.threads)
+
+
+def _comet(options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.comet import Comet
+
+    return Comet(options.comet_model, options.device)
+
+
+def _exact(_options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.lexical import ExactMatch
+
+    return ExactMatch()
+
+
+UTILITIES = {
+    "bleu": Entry(_bleu, options=("tokenize",)),
+    "chrf": Entry(_chrf),
+    "chrf++": Entry(_chrf_plus_plus),
+    "comet": Entry(_comet, options=("comet_model",), needs_source=True),
+    "exact": Entry(_exact),
+}
