@@ -13,6 +13,8 @@ from fairseq_wumbr.core.errors import exit_on_error
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "rerank": "choose among stored hypotheses with MBR",
+    "tune": "fit a decision rule on a dev set, to beat beam search and plain MBR",
+    "explain": "show why a line won, and which of its words to doubt",
     "evaluate": "score translations, with signatures and paired significance",
     "abstain": "plot quality against coverage, or fit a threshold",
     "merge": "join the pool files of a sharded run",
