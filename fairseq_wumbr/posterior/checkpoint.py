@@ -14,10 +14,12 @@ import torch
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.memory import is_out_of_memory
 from fairseq_wumbr.posterior.foreign import is_ivon_opt_state, state_from_flat_layout
 from fairseq_wumbr.posterior.gaussian import Posterior
 from fairseq_wumbr.posterior.learned import LearnedState, is_own_state, state_by_name
 from fairseq_wumbr.posterior.slim import SLIM_KEY, posterior_from_slim
+from fairseq_wumbr.posterior.stored_settings import check_settings
 from fairseq_wumbr_hook.plain_data import allow_plain_data
 
 
@@ -39,9 +41,9 @@ def read_checkpoint(path: StrPath) -> dict[str, Any]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch remarks on a foreign pickle before refusing it
             state = torch.load(os.fspath(path), "cpu", weights_only=True, mmap=is_zip)
-    except MemoryError:
-        raise
     except Exception as error:  # damaged bytes can raise anything in an unpickler
+        if is_out_of_memory(error):
+            raise WumbrError(f"there is not enough memory to read {path}; free some") from None
         if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise WumbrError(
                 f"{path} was not loaded, because it names {named[1]}, which could run code;"
@@ -55,7 +57,20 @@ def read_checkpoint(path: StrPath) -> dict[str, Any]:
     entries = model.items() if isinstance(model, dict) else ()
     if not entries or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in entries):
         raise WumbrError(f"{path} is not a fairseq checkpoint: it has no weights under 'model'")
+    with blaming(path):
+        check_settings(state)
     return state
+
+
+def require_fairseq(state: Mapping[str, Any], path: StrPath) -> None:
+    """Other projects keep their weights under 'model' too, but lack what fairseq's loader needs."""
+    # The second of each is what older releases wrote.
+    for names in (("cfg", "args"), ("optimizer_history", "best_loss"), ("extra_state", "epoch")):
+        if all(state.get(name) is None for name in names):
+            raise WumbrError(
+                f"{path} is not a fairseq checkpoint: it has no '{names[0]}'; give a file that"
+                " fairseq-train or `wumbr export` wrote"
+            )
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,6 +20,11 @@ def allow_plain_data() -> None:
         *(DictConfig, ListConfig, AnyNode, ContainerMetadata, Metadata),
         *(defaultdict, dict, list, int),
         (Any, "typing.Any"),
+        # Until 2020 the trainer's meters were saved as objects. Nothing reads them any more.
+        *(
+            (argparse.Namespace, f"fairseq.meters.{name}")
+            for name in ("AverageMeter", "TimeMeter", "StopwatchMeter")
+        ),
         np.ndarray,
         np.dtype,
         *(type(np.dtype(name)) for name in ("int32", "int64", "float32", "float64")),

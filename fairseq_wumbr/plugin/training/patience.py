@@ -18,6 +18,10 @@ def _counter() -> dict[str, Any]:
     return {}
 
 
+def runs_without_progress() -> int:
+    return _counter().get("num_runs", 0)
+
+
 def save(extra_state: dict[str, Any]) -> None:
     extra_state[KEY] = dict(_counter())
 

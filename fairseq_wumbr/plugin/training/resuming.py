@@ -8,9 +8,13 @@ from typing import Any
 from fairseq.file_io import PathManager
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.memory import is_out_of_memory
 from fairseq_wumbr.plugin.dictionaries import changed_side, task_dictionaries
+from fairseq_wumbr.plugin.loading import admit_checkpoint, misfit
 from fairseq_wumbr.plugin.training import patience
-from fairseq_wumbr.posterior.checkpoint import blaming, learned_state, read_checkpoint
+from fairseq_wumbr.plugin.training.finished import stop_if_finished
+from fairseq_wumbr.plugin.training.model_changes import check_model
+from fairseq_wumbr.posterior.checkpoint import blaming, learned_state
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.learned import is_own_state
@@ -35,10 +39,14 @@ def load_checkpoint(
     resuming = exists and not reset_optimizer
     _check_overrides(optimizer_overrides or {}, resuming)
     # Every rank reads the file, so that all of them stop and none waits for the others.
-    state = read_checkpoint(PathManager.get_local_path(filename)) if exists else {}
-    if resuming:
-        with blaming(filename):
+    state = admit_checkpoint(PathManager.get_local_path(filename)) if exists else {}
+    with blaming(filename):
+        if resuming:
             _check_resumable(trainer, state)
+        if resuming and not reset_lr_scheduler:
+            _check_scheduler(trainer, state)
+        if exists:
+            check_model(trainer.cfg.model, state, resuming)
     extra_state = _load_or_explain(load, *arguments)
     if side := changed_side(state, task_dictionaries(trainer.task)):
         problem = f"{filename} was trained with other symbols than this run's {side} dictionary has"
@@ -52,8 +60,9 @@ def load_checkpoint(
                 _report_lost_rate(trainer, optimizer_overrides["lr"])
             elif trainer.cfg.lr_scheduler._name == PLATEAU and not reset_lr_scheduler:
                 _catch_up_plateau(trainer, state["extra_state"])
-        if not reset_meters:
-            patience.restore(state["extra_state"])
+            if not reset_meters:
+                patience.restore(state["extra_state"])
+            stop_if_finished(trainer, state["extra_state"], filename)
     elif is_own_state(state.get("last_optimizer_state")):
         logger.info("only the mean is taken from %s: the Hessian starts again", filename)
 
@@ -98,16 +107,30 @@ def _check_resumable(trainer: Any, state: Mapping[str, Any]) -> None:
         )
 
 
+def _check_scheduler(trainer: Any, state: Mapping[str, Any]) -> None:
+    """fairseq gives the saved state to whichever scheduler it has, which crashes or misreads it."""
+    # A scheduler without a dataclass keeps its settings in a namespace.
+    saved = state["cfg"]["lr_scheduler"]
+    before = saved["_name"] if isinstance(saved, Mapping) else saved._name
+    now = trainer.cfg.lr_scheduler._name
+    if before != now:
+        raise WumbrError(
+            f"--lr-scheduler was {before} and is now {now}; keep that scheduler, or add"
+            " --reset-lr-scheduler"
+        )
+
+
 def _load_or_explain(load: Callable[..., Any], filename: str, *arguments: Any) -> Any:
     try:
-        return load(filename, *arguments)
-    except WumbrError as error:
-        raise WumbrError(f"{filename}: {error}") from None
+        with blaming(filename):
+            return load(filename, *arguments)
     except Exception as error:
         # fairseq raises a bare Exception here, whose context lists the weights that do not fit.
         if not str(error).startswith("Cannot load model parameters"):
             raise
-        detail = str(error.__context__).splitlines()[:2][-1].strip()[:200]
+        if error.__context__ is not None and is_out_of_memory(error.__context__):
+            raise error.__context__ from None
+        detail = misfit(error.__context__)
         raise WumbrError(
             f"{filename}: its weights do not fit this model ({detail}); use the architecture flags"
             " and the dictionaries that it was trained with"

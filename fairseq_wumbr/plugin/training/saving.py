@@ -1,10 +1,7 @@
 """What an IVON run adds to fairseq's checkpoints."""
 
-import os
 from collections.abc import Callable
 from typing import Any
-
-from fairseq.file_io import PathManager
 
 from fairseq_wumbr.plugin import dictionaries
 from fairseq_wumbr.plugin.training import patience
@@ -38,20 +35,3 @@ def save_and_warn(trainer: Any, save: Callable[..., Any], filename: str, *args: 
     result = save(filename, *args)
     warn_if_unlearned(trainer.optimizer.optimizer.initial_share, filename)
     return result
-
-
-class AtomicPathManager(PathManager):
-    """fairseq writes a checkpoint's first name atomically, but copies it to the others in place.
-
-    One of those is usually checkpoint_last.pt, which a kill during the copy would destroy.
-    """
-
-    @staticmethod
-    def copy(src_path: str, dst_path: str, overwrite: bool = False) -> bool:
-        if not PathManager.supports_rename(dst_path):
-            return PathManager.copy(src_path, dst_path, overwrite)
-        # fairseq's own temporary name: the next save reuses what a killed one left behind.
-        copied = PathManager.copy(src_path, dst_path + ".tmp", overwrite=True)
-        if copied:
-            os.replace(dst_path + ".tmp", dst_path)
-        return copied

@@ -5,6 +5,7 @@ pass, and a task of our own would rule out every other task.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -15,7 +16,15 @@ from fairseq.trainer import Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from fairseq_wumbr.core.errors import exit_on_error
-from fairseq_wumbr.plugin.training import draws, mistakes, resuming, saving, shadow_patches
+from fairseq_wumbr.plugin.training import (
+    draws,
+    failures,
+    mistakes,
+    resuming,
+    saving,
+    shadow_patches,
+    writing,
+)
 from fairseq_wumbr.plugin.training.modes import check_modes, uses_ivon
 from fairseq_wumbr.plugin.training.monitor import Monitor
 
@@ -29,7 +38,8 @@ def patch_trainer() -> None:
     def call_main(cfg: Any, *args: Any, **kwargs: Any) -> None:
         _refuse_unsupported(cfg)
         mistakes.check_ranks(cfg)
-        stock_call_main(cfg, *args, **kwargs)
+        with failures.explaining_memory() if uses_ivon(cfg) else nullcontext():
+            stock_call_main(cfg, *args, **kwargs)
 
     @wraps(stock_init)
     def init(trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
@@ -40,6 +50,9 @@ def patch_trainer() -> None:
 
     distributed_utils.call_main, Trainer.__init__ = call_main, init
     checkpoint_utils.load_checkpoint = mistakes.explaining(checkpoint_utils.load_checkpoint)
+    checkpoint_utils.verify_checkpoint_directory = writing.explaining_save_dir(
+        checkpoint_utils.verify_checkpoint_directory
+    )
 
 
 @exit_on_error()
@@ -56,13 +69,16 @@ def _attach(trainer: Any) -> None:
 
     shadow_patches.freeze_shadows(trainer.get_model())
     wrap(trainer, "_build_optimizer", _build_optimizer)
+    wrap(trainer, "train_step", failures.explained_step)
+    wrap(trainer, "valid_step", failures.explained_step)
     wrap(trainer, "zero_grad", draws.discard_draws)
     wrap(trainer.task, "train_step", draws.sampled_train_step)
     wrap(trainer.task, "optimizer_step", Monitor().optimizer_step)
     wrap(trainer, "state_dict", saving.state_with_posterior)
     wrap(trainer, "save_checkpoint", saving.save_and_warn)
     wrap(trainer, "load_checkpoint", exit_on_error()(resuming.load_checkpoint))
-    checkpoint_utils.PathManager = saving.AtomicPathManager
+    checkpoint_utils.PathManager = writing.AtomicPathManager
+    checkpoint_utils.torch_persistent_save = writing.save_whole
     distributed_fairseq_model.DistributedDataParallel = _data_parallel
 
 

@@ -155,7 +155,12 @@ def test_a_spoiled_checkpoint_gives_one_error(corpus, ivon_checkpoint, tmp_path,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--encoder-ffn-embed-dim 8", "do not fit this model .size mismatch for encoder.layers.0"),
+        ("--encoder-ffn-embed-dim 8", "--encoder-ffn-embed-dim was 32 and is now 8"),
+        ("--encoder-ffn-embed-dim 8 --reset-optimizer", "do not fit this model .size mismatch"),
+        ("--decoder-attention-heads 4", "--decoder-attention-heads was 2 and is now 4"),
+        ("--activation-fn gelu", "--activation-fn was relu and is now gelu"),
+        ("--no-scale-embedding", "--no-scale-embedding was False and is now True"),
+        ("--lr-scheduler fixed", "--lr-scheduler was inverse_sqrt and is now fixed"),
         ("--criterion label_smoothed_cross_entropy", "another --criterion"),
         ("--optimizer-overrides {'betas':0.5}", "cannot set betas"),
         ("--optimizer-overrides {'ess':-1}", "--ess to be a positive"),

@@ -1,0 +1,150 @@
+"""Refuses the settings through which a checkpoint could run code after it is unpickled."""
+
+import ast
+import re
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from omegaconf import Container, ValueNode
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.posterior.literals import MAX_CHARACTERS, is_literal
+
+# What fairseq gives to `eval`, directly or through `eval_str_list`, `eval_str_dict` or `eval_bool`.
+# A test finds these in the installed fairseq's source.
+EVALUATED = frozenset(
+    {
+        # models
+        "adaptive_input_cutoff",
+        "adaptive_softmax_cutoff",
+        "character_filters",
+        "conv_aggregator_layers",
+        "conv_feature_layers",
+        "decoder_attention",
+        "decoder_layers",
+        "downsample",
+        "encoder_attention",
+        "encoder_layers",
+        "gated_attention",
+        "pipeline_balance",
+        "pipeline_decoder_balance",
+        "pipeline_decoder_devices",
+        "pipeline_devices",
+        "pipeline_encoder_balance",
+        "pipeline_encoder_devices",
+        "pretrained",
+        "project_input",
+        "self_attention",
+        # tasks, criteria and optimizers
+        "left_pad_source",
+        "left_pad_target",
+        "wer_args",
+        "adafactor_eps",
+        "adam_betas",
+        "adamax_betas",
+        "lamb_betas",
+    }
+)
+# Also evaluated. A Transformer takes it with `encoder_` or `decoder_` in front, or without.
+EVALUATED_ENDING = "xformers_att_config"
+
+# Our own options that import a module or write a file. Training never stores them, but a task that
+# fairseq builds from a checkpoint's settings would obey them.
+DECODING_ONLY = frozenset({"mbr_utility", "mbr_features", "mbr_rule", "mbr_output"})
+
+# Far above the 40,000 language pairs that a multilingual model stores several times.
+MAX_ENTRIES = 1_000_000
+
+_REFERENCE = re.compile(r"\$\{[\w.]+\}")
+
+
+def check_settings(state: Mapping[str, Any]) -> None:
+    """Look through `args` and `cfg`, and the other models' settings that they may hold."""
+    for root in ("args", "cfg"):
+        # omegaconf would read text as YAML, and so find settings that we never saw.
+        if not isinstance(state.get(root), dict | Namespace | Container | None):
+            raise _refusal(root, "is not a table of settings")
+        try:
+            for place, name, value in _entries(root, state.get(root)):
+                _check_entry(place, name, value)
+        except RecursionError:
+            raise _refusal(root, "is nested without end") from None
+
+
+def _check_entry(place: str, name: str, value: object) -> None:
+    if name in EVALUATED or name.endswith(EVALUATED_ENDING):
+        # Counted first, since a few lists that share their items can stand for billions.
+        for _ in _entries(place, value):
+            pass
+        if not is_literal(_unwrapped(value)):
+            raise _refusal(place, "is not a small literal, and fairseq would run it as code")
+    if name in DECODING_ONLY and _unwrapped(value) is not None:
+        raise _refusal(place, "is an option of decoding, which could run code or write a file")
+    if isinstance(value, str) and _calls_resolver(value):
+        raise _refusal(place, "has a ${...} that omegaconf could run as code")
+
+
+def _calls_resolver(text: str) -> bool:
+    """`${group.name}` only copies a setting, but `${name:...}` calls a function."""
+    if _REFERENCE.fullmatch(text):
+        return False
+    # fairseq reads some settings as literals first, and an escape or `'$' '{'` hides the sign.
+    if len(text) <= MAX_CHARACTERS and ("'" in text or '"' in text):
+        errors = (SyntaxError, ValueError, TypeError, MemoryError)
+        with suppress(*errors), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            text += str(ast.literal_eval(text))
+    return "${" in text
+
+
+def _entries(root: str, settings: object) -> Iterator[tuple[str, str, object]]:
+    """The dotted place, the name and the value of everything that can be reached from `settings`.
+
+    fairseq reads items and attributes alike, and a pickle can give attributes to most objects.
+    """
+    waiting: list[tuple[str, str, object]] = [(root, "", settings)]
+    seen, count = set(), 0
+    while waiting:
+        place, name, value = waiting.pop()
+        yield place, name, value
+        seen.add(id(value))
+        children: list[tuple[object, object]] = list(getattr(value, "__dict__", {}).items())
+        if isinstance(value, dict):
+            children += dict.items(value)
+        elif isinstance(value, list | tuple | set):
+            children += [("", item) for item in value]
+        count += len(children)
+        if count > MAX_ENTRIES:
+            raise _refusal(root, f"has more than {MAX_ENTRIES:,} entries")
+        for key, child in children:
+            # omegaconf's nodes point back at the table that holds them.
+            if key == "_parent" and id(child) in seen:
+                continue
+            name = str(key) if isinstance(key, str) else ""
+            is_shown = name and not name.startswith("_")
+            waiting.append((f"{place}.{name}"[-100:] if is_shown else place, name, child))
+
+
+def _unwrapped(value: object) -> object:
+    """Without omegaconf's nodes. Asking them for their values would resolve interpolations."""
+    if isinstance(value, ValueNode):
+        return vars(value).get("_val")
+    if not isinstance(value, Container):
+        return value
+    content = vars(value).get("_content")
+    if isinstance(content, dict):
+        return {key: _unwrapped(each) for key, each in content.items()}
+    if isinstance(content, list):
+        return [_unwrapped(each) for each in content]
+    return content
+
+
+def _refusal(place: str, problem: str) -> WumbrError:
+    # The name comes from the file, and must not reach the terminal as control codes.
+    return WumbrError(
+        f"its setting {repr(place)[1:-1]} {problem}, so it was not loaded; get the file again from"
+        " a source that you trust"
+    )
