@@ -91,6 +91,20 @@ class CpuOps:
             self._kernels.extend(logits, step, *parts, self._threads)
         return scores, indices
 
+    def score(
+        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, tokens: Tensor
+    ) -> Tensor:
+        scores = torch.empty(len(x), len(rows))
+        for block, padded in self._logits(x, output, rules, together=1):
+            logits = torch.from_numpy(padded)[..., : rules.vocabulary.size]
+            if rules.temperature != 1:
+                logits /= rules.temperature
+            inside = slice(*np.searchsorted(rows.numpy(), [block.start, block.stop]))
+            scores[:, inside] = logits.log_softmax(-1)[
+                :, rows[inside] - block.start, tokens[inside]
+            ]
+        return scores
+
     def _logits(
         self, x: Tensor, output: Affine, rules: StepRules, together: int
     ) -> Iterator[tuple[slice, np.ndarray]]:

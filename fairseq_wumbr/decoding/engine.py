@@ -12,20 +12,31 @@ from fairseq_wumbr.decoding.search_result import SearchResult
 
 @dataclass(frozen=True)
 class Batch:
-    """`source` [B, S] is padded. `prefix` and `constraints` are fairseq's, by sentence."""
+    """`source` [B, S] is padded. `prefix` and `constraints` are fairseq's, by sentence.
+
+    `targets` [B, N, T] holds padded hypotheses to score, each with its end token.
+    """
 
     ids: Tensor
     source: Tensor
     prefix: Tensor | None = None
     constraints: Tensor | None = None
+    targets: Tensor | None = None
 
     def __getitem__(self, sentences: list[int]) -> "Batch":
-        extras = (None if t is None else t[sentences] for t in (self.prefix, self.constraints))
-        return Batch(self.ids[sentences], self.source[sentences], *extras)
+        parts = {name: part[sentences] for name, part in vars(self).items() if part is not None}
+        return Batch(**parts)
 
 
-# Some groups with their weights in place. Returns what they found, by group and sentence.
-LoadedGroups = Callable[[Batch, Search], list[list[SearchResult]]]
+@dataclass(frozen=True)
+class LoadedGroups:
+    """Some groups with their weights in place. Both functions answer by group and sentence.
+
+    `score` gives the log-probabilities [N, T] of the batch's `targets`, with 0 for padding.
+    """
+
+    search: Callable[[Batch, Search], Sequence[Sequence[SearchResult]]]
+    score: Callable[[Batch, Search], Sequence[Sequence[Tensor]]]
 
 
 class Engine(Protocol):

@@ -70,3 +70,11 @@ class Ops(Protocol):
 
         Returns their scores [G, B, count], best first, and their indices, beam V + token.
         """
+
+    def score(
+        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, tokens: Tensor
+    ) -> Tensor:
+        """Each member's log-probability [M, A] of `tokens` [A] after the sorted `rows` [A].
+
+        Of the rules, only the temperature applies.
+        """

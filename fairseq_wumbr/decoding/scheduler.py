@@ -2,12 +2,15 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.decoding.engine import Batch, Engine, LoadedGroups
+from fairseq_wumbr.decoding.engine import Batch, Engine
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.search_result import SearchResult
 
@@ -16,6 +19,10 @@ logger = logging.getLogger(__name__)
 # Without a budget, members' weights stay in memory up to this size on a CPU, where a job's share
 # of the machine is unknown, and up to half of the free memory on a GPU.
 DEFAULT_WEIGHT_BYTES = 4e9
+
+T = TypeVar("T")
+# One of the functions of `LoadedGroups`.
+Work = Callable[[Batch, Search], Sequence[Sequence[T]]]
 
 
 class Scheduler:
@@ -63,17 +70,24 @@ class Scheduler:
         for stack in self._stacks:
             loaded = self._resident.get(stack) or self._engine.load(stack)
             for search, result in zip(searches, results, strict=True):
-                self._run_in_chunks(loaded, len(stack), batch, search, result)
+                self._run_in_chunks(loaded.search, len(stack), batch, search, result)
             del loaded  # before the next stack's weights are made
         return results
 
+    @torch.no_grad()
+    def score(self, batch: Batch, search: Search) -> list[list[Tensor]]:
+        """The log-probabilities [N, T] of `batch.targets` on the CPU, by sentence and group."""
+        assert batch.targets is not None
+        search = replace(search, size=batch.targets.shape[1])
+        result: list[list[Tensor]] = [[] for _ in batch.ids]
+        for stack in self._stacks:
+            loaded = self._resident.get(stack) or self._engine.load(stack)
+            self._run_in_chunks(loaded.score, len(stack), batch, search, result)
+            del loaded
+        return result
+
     def _run_in_chunks(
-        self,
-        loaded: LoadedGroups,
-        groups: int,
-        batch: Batch,
-        search: Search,
-        result: list[list[SearchResult]],
+        self, work: Work[T], groups: int, batch: Batch, search: Search, result: list[list[T]]
     ) -> None:
         lengths = (batch.source != search.vocabulary.pad).sum(1).tolist()
         waiting = sorted(range(len(lengths)), key=lambda sentence: -lengths[sentence])
@@ -82,7 +96,7 @@ class Scheduler:
         while waiting:
             cost = rows * lengths[waiting[0]]
             chunk = waiting[: max(1, self._chunk_tokens // cost)]
-            found = _unless_out_of_memory(loaded, batch[chunk], search)
+            found = _unless_out_of_memory(work, batch[chunk], search)
             if found is None:
                 # A lone sentence gets a second try, with the buffers of earlier chunks freed.
                 if failed_alone:
@@ -104,11 +118,11 @@ class Scheduler:
 
 
 def _unless_out_of_memory(
-    loaded: LoadedGroups, batch: Batch, search: Search
-) -> list[list[SearchResult]] | None:
+    work: Work[T], batch: Batch, search: Search
+) -> Sequence[Sequence[T]] | None:
     """Returning drops the traceback, which holds the tensors of the failed search."""
     try:
-        return loaded(batch, search)
+        return work(batch, search)
     except (MemoryError, torch.OutOfMemoryError):
         return None
     except RuntimeError as error:

@@ -98,16 +98,25 @@ class TorchOps:
         best = scores.view(groups, batch, -1).topk(count)
         return best.values, best.indices
 
+    def score(
+        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, tokens: Tensor
+    ) -> Tensor:
+        return self._member_log_probabilities(x, output, rules)[:, rows, tokens]
+
+    def _member_log_probabilities(self, x: Tensor, output: Affine, rules: StepRules) -> Tensor:
+        """[M, R, V], in float32 and after the temperature."""
+        logits = self.work.get("logits", *x.shape[:2], rules.vocabulary.size)
+        torch.bmm(x, output.weight.mT, out=logits)
+        if rules.temperature != 1:
+            logits = logits.float().div_(rules.temperature)
+        return logits.log_softmax(-1, dtype=torch.float32)
+
     def _log_probabilities(
         self, x: Tensor, output: Affine, rules: StepRules, groups: int
     ) -> Tensor:
         """The log of each group's mean probability [G, R, V], in float32 and under the rules."""
-        (members, rows, _), vocabulary = x.shape, rules.vocabulary
-        logits = self.work.get("logits", members, rows, vocabulary.size)
-        torch.bmm(x, output.weight.mT, out=logits)
-        if rules.temperature != 1:
-            logits = logits.float().div_(rules.temperature)
-        scores = logits.log_softmax(-1, dtype=torch.float32)
+        members, vocabulary = len(x), rules.vocabulary
+        scores = self._member_log_probabilities(x, output, rules)
         if members > groups:
             scores = scores.unflatten(0, (groups, -1))
             for member, log_share in enumerate(rules.log_shares(members // groups)):

@@ -47,6 +47,14 @@ class Transformer:
         output = self._stack["decoder.output_projection"]
         return self._ops.extend(self._features, output, rules, totals, count)
 
+    def score(self, rules: StepRules, rows: Tensor, tokens: Tensor) -> Tensor:
+        """The log of each group's mean probability [G, A] of `tokens` [A] after `rows` [A]."""
+        output = self._stack["decoder.output_projection"]
+        scores = self._ops.score(self._features, output, rules, rows, tokens)
+        scores = scores.unflatten(0, (self.groups, -1))
+        log_shares = scores.new_tensor(rules.log_shares(scores.shape[1]))
+        return (scores + log_shares[:, None]).logsumexp(1)
+
     def _encode(self, source: Tensor) -> list[Tensor]:
         """For each decoder layer, the source's keys and values [M, B S, 2 D]."""
         side, decoder = self._stack.architecture.encoder, self._stack.architecture.decoder

@@ -10,6 +10,7 @@ import torch
 from fairseq_wumbr.decoding.beam import beam_search
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
+from fairseq_wumbr.decoding.forced import score_targets
 from fairseq_wumbr.decoding.ops import Ops
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.sampling import sample
@@ -50,19 +51,28 @@ class TunedEngine:
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         members = [member for group in groups for member in self._groups[group].members]
         stack = Stack(self._groups[groups[0]].architecture, members, len(groups), self._ops)
-        return partial(self._run, stack, torch.tensor(groups, device=self._ops.work.device))
+        numbers = torch.tensor(groups, device=self._ops.work.device)
+        return LoadedGroups(partial(self._search, stack, numbers), partial(self._score, stack))
 
     def reset(self, limit: float) -> None:
         self._ops.work.clear()
         self._ops.work.limit = limit
 
-    def _run(
+    def _search(
         self, stack: Stack, groups: torch.Tensor, batch: Batch, search: Search
     ) -> list[list[SearchResult]]:
-        # Positions count real tokens only, so columns that are all padding change nothing.
-        source = batch.source[:, (batch.source != search.vocabulary.pad).any(0)]
-        model = Transformer(stack, self._ops, source, search)
+        model = self._model(stack, batch, search)
         if not search.sampling:
             return beam_search(model, search)
         keys = sample_keys(search.seed, search.stream, groups, batch.ids, search.size)
         return sample(model, search, keys)
+
+    def _score(self, stack: Stack, batch: Batch, search: Search) -> list[list[torch.Tensor]]:
+        assert batch.targets is not None
+        scores = score_targets(self._model(stack, batch, search), search, batch.targets)
+        return [list(by_sentence) for by_sentence in scores.cpu()]
+
+    def _model(self, stack: Stack, batch: Batch, search: Search) -> Transformer:
+        # Positions count real tokens only, so columns that are all padding change nothing.
+        source = batch.source[:, (batch.source != search.vocabulary.pad).any(0)]
+        return Transformer(stack, self._ops, source, search)

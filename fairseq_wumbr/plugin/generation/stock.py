@@ -1,5 +1,6 @@
 """fairseq's own generator on our members, as an engine for the scheduler."""
 
+import math
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from fairseq import search as stock_search
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -61,7 +63,8 @@ class StockEngine:
 
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         (group,) = groups
-        return partial(self._run, [member() for member in self._groups[group]], group)
+        models = [member() for member in self._groups[group]]
+        return LoadedGroups(partial(self._run, models, group), partial(_score, models))
 
     def reset(self, limit: float) -> None:
         """fairseq keeps no buffers between batches, and takes no limit."""
@@ -94,6 +97,27 @@ class StockEngine:
                 hypotheses = [hypotheses[i] for i in shuffler.permutation(len(hypotheses))]
             found.append(_found([h for h in hypotheses if h["score"].isfinite()], search))
         return [found]
+
+
+def _score(models: list[Any], batch: Batch, search: Search) -> list[list[Tensor]]:
+    """Teacher forcing, a sentence at a time, since all its positions' logits exist at once."""
+    assert batch.targets is not None
+    vocabulary, scores = search.vocabulary, []
+    for source, padded in zip(batch.source, batch.targets, strict=True):
+        real = padded != vocabulary.pad
+        block = slice(int(real[:, 0].sum())), slice(int(real.sum(1).max()))
+        targets = padded[block]
+        previous = F.pad(targets, (1, -1), value=vocabulary.eos)
+        sources = source.repeat(len(targets), 1)
+        by_member = []
+        for model in models:
+            logits, *rest = model(sources, (sources != vocabulary.pad).sum(1), previous)
+            logs = model.get_normalized_probs((logits / search.temperature, *rest), log_probs=True)
+            by_member.append(logs.gather(2, targets[..., None])[..., 0].float())
+        result = torch.zeros(padded.shape, device=padded.device)
+        result[block] = torch.stack(by_member).logsumexp(0) - math.log(len(models))
+        scores.append(result.masked_fill_(~real, 0).cpu())
+    return [scores]
 
 
 def _found(hypotheses: list[dict[str, Any]], search: Search) -> SearchResult:
