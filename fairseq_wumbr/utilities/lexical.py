@@ -8,6 +8,8 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
 from fairseq_wumbr_native import ngrams
 
+Sides = list[tuple[Sequence[str], Sequence[str]]]
+
 
 class Bleu:
     """`sacrebleu.sentence_bleu`: exponential smoothing and effective order."""
@@ -15,16 +17,23 @@ class Bleu:
     def __init__(self, tokenize: str = "13a", threads: int | None = None, flag: str = "tokenize"):
         # The kernel has 13a built in, since Python takes longer over it than over all the pairs.
         self._tokenizer = None if tokenize == "13a" else _sacrebleu_tokenizer(tokenize, flag)
+        self._metric = ngrams.Metric.BLEU_13A if tokenize == "13a" else ngrams.Metric.BLEU_TOKENIZED
         self._threads = threads or 0
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
-        sides = [(each.candidates, each.references) for each in batch]
+        return ngrams.matrices(self._sides(batch), self._metric, self._threads)
+
+    def statistics(self, batch: Sequence[Comparison]) -> list[Matrix]:
+        """sacreBLEU's row for each candidate, against all of its references together."""
+        return ngrams.statistics(self._sides(batch), self._metric, self._threads)
+
+    def _sides(self, batch: Sequence[Comparison]) -> Sides:
+        sides = _sides(batch)
         if self._tokenizer is None:
-            return ngrams.matrices(sides, ngrams.Metric.BLEU_13A, self._threads)
+            return sides
         texts = {text for pair in sides for side in pair for text in side}
         words = {text: self._tokenizer(text.rstrip()) for text in texts}
-        sides = [([words[c] for c in left], [words[r] for r in right]) for left, right in sides]
-        return ngrams.matrices(sides, ngrams.Metric.BLEU_TOKENIZED, self._threads)
+        return [([words[c] for c in left], [words[r] for r in right]) for left, right in sides]
 
 
 class Chrf:
@@ -35,8 +44,11 @@ class Chrf:
         self._threads = threads or 0
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
-        sides = [(each.candidates, each.references) for each in batch]
-        return ngrams.matrices(sides, self._metric, self._threads)
+        return ngrams.matrices(_sides(batch), self._metric, self._threads)
+
+    def statistics(self, batch: Sequence[Comparison]) -> list[Matrix]:
+        """sacreBLEU's row for each candidate, against the reference that suits it best."""
+        return ngrams.statistics(_sides(batch), self._metric, self._threads)
 
 
 class ExactMatch:
@@ -51,6 +63,10 @@ class ExactMatch:
         rows = [numbers.get(text, -1) for text in comparison.candidates]
         columns = [numbers[text] for text in comparison.references]
         return 100.0 * np.equal.outer(rows, columns)
+
+
+def _sides(batch: Sequence[Comparison]) -> Sides:
+    return [(each.candidates, each.references) for each in batch]
 
 
 def _sacrebleu_tokenizer(name: str, flag: str) -> Callable[[str], str]:

@@ -1,4 +1,5 @@
-// Sentence BLEU, chrF and chrF++ for all pairs of candidates and references, as in sacreBLEU.
+// Sentence BLEU, chrF and chrF++ for all pairs of candidates and references, as in sacreBLEU,
+// and the statistics of each candidate from which sacreBLEU makes corpus scores.
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -51,7 +52,7 @@ struct Borrowed {
 struct Comparison {
     std::vector<Borrowed> texts;  // the references, then the candidates unless they are the same
     size_t candidates, references;
-    double* scores;  // [candidates, references]
+    double* out;  // a row for each candidate
 
     size_t text_of(size_t candidate) const { return texts.size() - candidates + candidate; }
     bool large() const { return candidates * references >= LARGE; }
@@ -173,27 +174,73 @@ void compare(const Comparison& comparison, Metric metric, int threads) {
     in_parallel(threads, threads, [&](size_t first) {
         Scorer scorer(orders, comparison.references);
         for (size_t row = first; row < comparison.candidates; row += threads) {
-            double* scores = comparison.scores + row * comparison.references;
+            double* scores = comparison.out + row * comparison.references;
             if (is_bleu(metric)) scorer.bleu(comparison.text_of(row), scores);
             else scorer.chrf(comparison.text_of(row), scores);
         }
     });
 }
 
-using Strings = std::vector<py::str>;
+size_t statistics_width(Metric metric) {
+    if (is_bleu(metric)) return 2 + 2 * BLEU_ORDER;
+    return 3 * (CHRF_CHARACTER_ORDER + (metric == Metric::CHRF ? 0 : CHRF_WORD_ORDER));
+}
 
-std::vector<py::array_t<double>> matrices(const std::vector<std::pair<Strings, Strings>>& batch,
-                                          Metric metric, int threads) {
+// The length, that of the closest reference (the shorter on a tie), the matches, and the totals.
+void bleu_statistics(const std::vector<Order>& orders, size_t text, size_t references, double* row) {
+    const int length = orders[0].total(text);
+    const auto distance = [&](int other) { return std::pair(std::abs(other - length), other); };
+    int closest = orders[0].total(0);
+    for (size_t r = 1; r < references; ++r)
+        if (distance(orders[0].total(r)) < distance(closest)) closest = orders[0].total(r);
+    row[0] = length;
+    row[1] = closest;
+    for (int n = 0; n < BLEU_ORDER; ++n) {
+        row[2 + n] = orders[n].match_any(text);
+        row[2 + BLEU_ORDER + n] = orders[n].total(text);
+    }
+}
+
+// For each order: the text's n-grams, those of the reference that suits it best, and the matches.
+void chrf_statistics(const std::vector<Order>& orders, size_t text, size_t references, double* row) {
+    std::vector<double> scores(references);
+    if (references > 1) Scorer(orders, references).chrf(text, scores.data());
+    const size_t best = std::max_element(scores.begin(), scores.end()) - scores.begin();
+    std::vector<uint16_t> matches(padded(references));
+    std::vector<uint32_t> scratch;
+    for (const Order& order : orders) {
+        order.match(text, matches.data(), scratch);
+        *row++ = order.total(best) ? order.total(text) : 0;
+        *row++ = order.total(best);
+        *row++ = matches[best];
+    }
+}
+
+void count(const Comparison& comparison, Metric metric, int /*threads*/) {
+    const std::vector<Order> orders = index(comparison, metric);
+    for (size_t row = 0; row < comparison.candidates; ++row)
+        (is_bleu(metric) ? bleu_statistics : chrf_statistics)(
+            orders, comparison.text_of(row), comparison.references,
+            comparison.out + row * statistics_width(metric));
+}
+
+using Strings = std::vector<py::str>;
+using Batch = std::vector<std::pair<Strings, Strings>>;
+using Arrays = std::vector<py::array_t<double>>;
+
+// Lets `fill` write an array for each comparison: `width` columns, or one for each reference if 0.
+template <class Fill>
+Arrays for_each_comparison(const Batch& batch, Metric metric, int threads, size_t width, Fill fill) {
 #ifdef _OPENMP
     if (threads <= 0) threads = omp_get_max_threads();
 #else
     threads = 1;
 #endif
-    std::vector<py::array_t<double>> results;
+    Arrays results;
     std::vector<Comparison> small, large;
     for (const auto& [candidates, references] : batch) {
         if (references.size() > MOST) throw py::value_error("at most 65,535 references");
-        results.emplace_back(std::vector<size_t>{candidates.size(), references.size()});
+        results.emplace_back(std::vector<size_t>{candidates.size(), width ? width : references.size()});
         Comparison comparison{{}, candidates.size(), references.size(), results.back().mutable_data()};
         for (const py::str& text : references) comparison.texts.emplace_back(text);
         if (!std::equal(candidates.begin(), candidates.end(), references.begin(), references.end(),
@@ -207,10 +254,20 @@ std::vector<py::array_t<double>> matrices(const std::vector<std::pair<Strings, S
     }
     {
         py::gil_scoped_release release;
-        in_parallel(small.size(), threads, [&](size_t i) { compare(small[i], metric, 1); });
-        for (const Comparison& comparison : large) compare(comparison, metric, threads);
+        in_parallel(small.size(), threads, [&](size_t i) { fill(small[i], metric, 1); });
+        for (const Comparison& comparison : large) fill(comparison, metric, threads);
     }
     return results;
+}
+
+Arrays matrices(const Batch& batch, Metric metric, int threads) {
+    return for_each_comparison(batch, metric, threads, 0, compare);
+}
+
+Arrays statistics(const Batch& batch, Metric metric, int threads) {
+    for (const auto& [candidates, references] : batch)
+        if (references.empty()) throw py::value_error("statistics need a reference");
+    return for_each_comparison(batch, metric, threads, statistics_width(metric), count);
 }
 
 }  // namespace
@@ -224,4 +281,5 @@ PYBIND11_MODULE(ngrams, module) {
         .value("CHRF", Metric::CHRF)
         .value("CHRF_PLUS_PLUS", Metric::CHRF_PLUS_PLUS);
     module.def("matrices", &ngrams::matrices, py::arg("batch"), py::arg("metric"), py::arg("threads"));
+    module.def("statistics", &ngrams::statistics, py::arg("batch"), py::arg("metric"), py::arg("threads"));
 }

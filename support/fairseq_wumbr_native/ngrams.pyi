@@ -14,3 +14,8 @@ def matrices(
     batch: Sequence[tuple[Sequence[str], Sequence[str]]], metric: Metric, threads: int
 ) -> list[NDArray[np.float64]]:
     """A [candidates, references] array for each (candidates, references); 0 threads is all."""
+
+def statistics(
+    batch: Sequence[tuple[Sequence[str], Sequence[str]]], metric: Metric, threads: int
+) -> list[NDArray[np.float64]]:
+    """For each candidate, sacreBLEU's row of statistics against all the references together."""

@@ -90,6 +90,16 @@ class Order {
         add_rows(rows_.data(), scratch, width_, counts);
     }
 
+    // The matches of `text` with all references as one: BLEU clips at the highest count in any.
+    int match_any(size_t text) const {
+        int matches = 0;
+        for (uint32_t i = features_.starts[text]; i < features_.starts[text + 1]; ++i) {
+            const Holders holders = holders_[features_.tokens[i]];
+            matches += holders.dense || holders.count > 0;
+        }
+        return matches;
+    }
+
   private:
     // The references that have a feature: a 0/1 row if they are many, else a list.
     struct Holders {

@@ -47,6 +47,15 @@ def test_scores_equal_sacrebleu(name, candidates, references):
     assert_equal_scores(build(), metric, candidates, candidates)
 
 
+@pytest.mark.parametrize("name", METRICS)
+@given(candidates=TEXTS, references=TEXTS.filter(all))
+def test_statistics_equal_sacrebleu_with_several_references(name, candidates, references):
+    build, metric = METRICS[name]
+    (rows,) = build().statistics([Comparison(candidates, references)])
+    streams = [[reference] * len(candidates) for reference in references]
+    assert rows.tolist() == metric._extract_corpus_statistics(candidates, streams)
+
+
 @settings(max_examples=500)
 @given(TEXT | st.text("1a.,- ", max_size=12))
 def test_built_in_13a_splits_as_sacrebleu_does(text):
