@@ -61,6 +61,8 @@ setup(
     install_requires=[
         "fairseq>=0.12.2,<0.13",
         "numpy>=1.24",
+        "rapidfuzz>=3",
+        "regex>=2023.3",
         "sacrebleu>=2.4,<3",
         "torch>=2.6",
         "tqdm>=4.60",

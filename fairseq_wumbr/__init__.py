@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fairseq_wumbr.core.decision import Confidence, Decision
+    from fairseq_wumbr.core.decision import Confidence, Decision, Word
     from fairseq_wumbr.core.errors import WumbrError
     from fairseq_wumbr.core.pool import Hypothesis, Pool
     from fairseq_wumbr.mbr.api import rerank
@@ -29,6 +29,7 @@ __all__ = [
     "Reranker",
     "Settings",
     "Translator",
+    "Word",
     "WumbrError",
     "load_posterior",
     "posterior_from_ivon",
@@ -44,6 +45,7 @@ _MODULES = {
     "Reranker": "mbr.reranker",
     "Settings": "mbr.settings",
     "Translator": "plugin.generation.translator",
+    "Word": "core.decision",
     "WumbrError": "core.errors",
     "load_posterior": "posterior.checkpoint",
     "posterior_from_ivon": "posterior.foreign",

@@ -101,6 +101,12 @@ def flags():
     args = options.parse_args_and_arch(
         options.get_training_parser(), ["data", "--arch", "transformer", "--optimizer", "ivon"]
     )
+    # These are None until they are given, since a rule may set them. Without one, Settings does.
+    for name in ("utility", "estimator", "weighting", "tokenize", "comet_model"):
+        for command in ("wumbr rerank --", "fairseq-generate --mbr-"):
+            flag = found[command + name.replace("_", "-")]
+            if flag["default"] == "None":
+                flag["default"] = getattr(fairseq_wumbr.Settings(), name)
     for name in ("ess", "hess_init", "beta1", "beta2", "weight_decay", "clip_radius", "mc_samples"):
         found[f"fairseq-train {name}"] = {"default": str(float(getattr(args, name)))}
     return found

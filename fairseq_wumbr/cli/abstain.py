@@ -85,7 +85,8 @@ def _curve(args: argparse.Namespace) -> None:
             logger.warning("%s", mixed)
         available = signals(records)
         for name, needs in NEEDS.items():
-            if name not in available:
+            # Most pools have no rule, and nothing is amiss with them.
+            if name not in available and name != "predicted":
                 logger.info("there is no curve for %s, which needs %s", name, needs)
         scores = _score(args, system, options)
         result = curves(available, scores)

@@ -1,6 +1,7 @@
 """What MBR says about one pool."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from fairseq_wumbr.core.pool import Pool
 
@@ -12,11 +13,26 @@ class Confidence:
     `best` is the winner's expected utility and `mean` the mean utility of pairs within members:
     higher is safer. `disagreement` is the mean utility within members less that across members:
     lower is safer. It is None unless several members were compared with each other.
+    `predicted` is the output's sentence score as a rule expects it, and None without a rule.
     """
 
     best: float
     mean: float
     disagreement: float | None = None
+    predicted: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """A word of the output. `confidence` is the share of the references that have it, 0 to 1.
+
+    `alternative` is what the others most often have in its place: the empty string if they leave
+    it out, and None if all agree.
+    """
+
+    text: str
+    confidence: float
+    alternative: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +41,10 @@ class Decision:
 
     `ranking` points at the first copy of each distinct hypothesis, best first. `comparisons`
     counts pairs as the paper does, with duplicates, although each distinct pair is scored once.
+
+    `features[name][i]` is set for the features that a rule or the settings name. With a rule,
+    `scores[i]` is what it ranked by. `words` is set if word confidence was asked for.
+    `support[m]` is the output's mean utility against the references of member m.
     """
 
     pool: Pool
@@ -32,6 +52,10 @@ class Decision:
     ranking: tuple[int, ...]
     confidence: Confidence
     comparisons: int
+    scores: tuple[float, ...] | None = None
+    features: Mapping[str, tuple[float, ...]] = field(default_factory=dict, compare=False)
+    words: tuple[Word, ...] | None = None
+    support: Mapping[int, float] = field(default_factory=dict, compare=False)
 
     @property
     def output(self) -> str:

@@ -1,7 +1,7 @@
 """The hypotheses of one source sentence, and how large a pool may be."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fairseq_wumbr.core.errors import WumbrError
 
@@ -18,13 +18,14 @@ class Hypothesis:
 
     `member` numbers the search that produced it. `logprob` is the natural log of the whole
     sequence's probability. `score` is what the search ranked by, usually `logprob` normalised
-    by length.
+    by length. `features` holds any other named numbers, which a rule may weigh.
     """
 
     text: str
     member: int = 0
     logprob: float | None = None
     score: float | None = None
+    features: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

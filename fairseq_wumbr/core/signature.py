@@ -7,10 +7,14 @@ from urllib.parse import unquote
 VERSION = 1
 
 # The fields that reranking sets. Any other is provenance: how the hypotheses were made.
-_RERANKING = ("utility", "tok", "comet", "estimator", "weighting", "weights", "M", "N", "refs", "v")
+_SETTINGS = ("utility", "tok", "comet", "estimator", "weighting", "weights", "rule")
+_RERANKING = (*_SETTINGS, "M", "N", "refs", "v")
 
 # Fields that do not change how confidence is distributed.
 _INCIDENTAL = ("seed", "input")
+
+# What our decoder leaves out of a signature, and fairseq's log states.
+_DEFAULTS = {"temperature": "1", "lenpen": "1"}
 
 
 def format_signature(fields: Mapping[str, object]) -> str:
@@ -39,6 +43,46 @@ def differences(first: str, second: str) -> dict[str, tuple[str | None, str | No
         for key in one | other
         if key not in _INCIDENTAL and one.get(key) != other.get(key)
     }
+
+
+def search_differences(first: str, second: str) -> dict[str, tuple[str | None, str | None]]:
+    """How the making of two runs' hypotheses differs, as far as both signatures tell.
+
+    Our own decoder names every setting that is not at its default. Another tool's file, whose
+    signature has an `input`, tells only some, and in its own spelling.
+    """
+    one, other = provenance_of(first), provenance_of(second)
+    both_ours = all(each and "input" not in each for each in (one, other))
+    changed = {}
+    for key in one | other:
+        if key in _INCIDENTAL:
+            continue
+        then, now = one.get(key, _DEFAULTS.get(key)), other.get(key, _DEFAULTS.get(key))
+        told = _tells(one, key) and _tells(other, key)
+        if (both_ours or told) and _canonical(then) != _canonical(now):
+            changed[key] = then, now
+    return changed
+
+
+def _tells(provenance: Mapping[str, str], key: str) -> bool:
+    ours = bool(provenance) and "input" not in provenance
+    return key in provenance or (ours and key in _DEFAULTS)
+
+
+def _canonical(value: str | None) -> float | str | None:
+    """A log says `1.0` where we say `1`."""
+    try:
+        return float(value or "")
+    except ValueError:
+        return value
+
+
+def describe(changed: Mapping[str, tuple[str | None, str | None]]) -> str:
+    """What `differences` found, for a message."""
+    return "; ".join(
+        f"{key} was {then or 'not set'} and is now {now or 'not set'}"
+        for key, (then, now) in changed.items()
+    )
 
 
 def _spell(value: object) -> str:

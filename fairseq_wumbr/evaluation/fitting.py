@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.threshold import SIGNS, Threshold
 from fairseq_wumbr.evaluation.calibration import CUTS, cut_for_coverage, cut_for_quality
@@ -23,6 +24,7 @@ class DevSet:
     score: str
     signature: str
     confidence: Floats
+    checkpoints: tuple[CheckpointId, ...] = ()
 
     @classmethod
     def of(cls, records: Sequence[RecordSummary], score: str) -> "DevSet":
@@ -38,7 +40,7 @@ class DevSet:
             )
         if score not in available:
             raise WumbrError(f"--score {score} needs {NEEDS[score]}; choose another score")
-        return cls(score, first.signature, available[score])
+        return cls(score, first.signature, available[score], first.checkpoints)
 
     def fit_coverage(self, coverage: float) -> tuple[Threshold, dict[str, object]]:
         """The threshold, and the facts to store with it."""
@@ -80,7 +82,7 @@ class DevSet:
 
     def _result(self, cut: float, facts: dict[str, object]) -> tuple[Threshold, dict[str, object]]:
         size, kept = len(self.confidence), int((self.confidence >= cut).sum())
-        threshold = Threshold(self.score, SIGNS[self.score] * cut, self.signature)
+        threshold = Threshold(self.score, SIGNS[self.score] * cut, self.signature, self.checkpoints)
         logger.info(
             "the threshold rejects a %s score %s %.2f, and passes %d of %d dev sentences (%.1f%%)",
             self.score,

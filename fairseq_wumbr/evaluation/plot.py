@@ -14,6 +14,7 @@ STYLES = {
     "best": ("#0072B2", "-"),
     "mean": ("#D55E00", "-"),
     "disagreement": ("#009E73", "-"),
+    "predicted": ("#000000", "-"),
     "logprob": ("#CC79A7", "--"),
     "logprob/char": ("#56B4E9", "--"),
     "length": ("#E69F00", "--"),

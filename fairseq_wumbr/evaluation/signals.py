@@ -13,6 +13,7 @@ from fairseq_wumbr.evaluation.systems import RecordSummary, SystemOutput
 # Why a pool file may lack a signal.
 NEEDS = {
     "disagreement": "several members in every pool, and the pooled estimator",
+    "predicted": "a pool that a rule from `wumbr tune` decided",
     "logprob": "the log-probability of every output",
 }
 

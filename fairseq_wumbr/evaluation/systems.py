@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import by_member, check_length
@@ -31,6 +32,7 @@ class RecordSummary:
     abstained: bool
     logprob: float | None  # of the output; the mean over its copies, which members score apart
     firsts: dict[int, str]  # each member's first hypothesis
+    checkpoints: tuple[CheckpointId, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -124,4 +126,5 @@ def _summarise(record: Record) -> RecordSummary:
         record.abstained,
         fmean(logprobs) if logprobs else None,
         {member: own[0].text for member, own in by_member(hypotheses).items()},
+        record.checkpoints,
     )

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import zip_longest
 
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_size
 from fairseq_wumbr.core.signature import provenance_of
+from fairseq_wumbr.formats.feature_file import parse_feature_files, with_feature
 from fairseq_wumbr.formats.joining import SubwordJoiner
 from fairseq_wumbr.formats.members import MemberNumbers
 from fairseq_wumbr.formats.reader import Input
@@ -34,15 +36,27 @@ class InputOptions:
     samples: int | None = None
     members: int | None = None
     search: str | None = None
+    feature_file: Sequence[str] = ()
+    # No flag: set where a rule or features are in play, so that other runs do not parse them.
+    named_scores: bool = False
+
+    @property
+    def feature_files(self) -> dict[str, list[str]]:
+        return parse_feature_files(self.feature_file, len(self.files))
 
     @property
     def paths(self) -> list[str]:
-        return [*self.files, *self.pseudo_references, *([self.source] if self.source else [])]
+        features = [path for paths in self.feature_files.values() for path in paths]
+        source = [self.source] if self.source else []
+        return [*self.files, *self.pseudo_references, *features, *source]
 
 
 @dataclass(frozen=True)
 class Sentence:
-    """A pool, with what its signature and its record in a pool file need to say."""
+    """A pool, with what its signature and its record in a pool file need to say.
+
+    `records` has what each file of candidates held, before any of the options applied.
+    """
 
     pool: Pool
     where: str
@@ -50,6 +64,14 @@ class Sentence:
     members: int
     samples: int
     provenance: Mapping[str, str]
+    records: Sequence[Record]
+
+    @property
+    def checkpoints(self) -> tuple[CheckpointId, ...]:
+        """Those that made the candidates; none unless every file names its own."""
+        if not all(record.checkpoints for record in self.records):
+            return ()
+        return tuple(each for record in self.records for each in record.checkpoints)
 
 
 def read_sentences(options: InputOptions) -> Iterator[Sentence]:
@@ -93,6 +115,7 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
             max(per_member) + 1,
             options.samples or max(per_member.values()),
             _merge_provenance(provenance),
+            records,
         )
     if options.samples:
         _check_reached(sizes, options.samples)
@@ -145,7 +168,11 @@ def _open_all(options: InputOptions) -> list[Iterator[Record]]:
             check_count(size, f"{flag} {size}")
             if all(each.format != "text" for each in inputs):
                 raise WumbrError(f"{flag} is for plain text, and no such file was given; drop it")
-    streams = [each.records(options.n or 1) for each in files]
+    streams = [each.records(options.n or 1, "-n", options.named_scores) for each in files]
+    for name, paths in options.feature_files.items():
+        streams = [
+            with_feature(each, name, path) for each, path in zip(streams, paths, strict=True)
+        ]
     for path, each in zip(options.pseudo_references, pseudo, strict=True):
         size = options.r or (_references_per_source(path, options) if each.format == "text" else 1)
         streams.append(each.records(size, "-r"))

@@ -19,10 +19,10 @@ _MARIAN_EXTRA = re.compile(r"\s*(WordScores=|\d+-\d+(\s|$)|[\d.e-]+,[\d.e-]+)")
 _MARIAN_LOGPROB = re.compile(r"\s*F0= (\S+)\s*")
 
 
-def parse_nbest(lines: Iterable[str], file: str) -> Iterator[Record]:
-    """One record for each run of lines with the same id."""
+def parse_nbest(lines: Iterable[str], file: str, named_scores: bool = False) -> Iterator[Record]:
+    """One record for each run of lines with the same id. `named_scores` become features."""
     entries = (
-        (number, *_parse_line(line, f"{file}, line {number}"))
+        (number, *_parse_line(line, f"{file}, line {number}", named_scores))
         for number, line in enumerate(lines, 1)
         if line.strip() and not _MARIAN_LOG.match(line)
     )
@@ -36,7 +36,7 @@ def parse_nbest(lines: Iterable[str], file: str) -> Iterator[Record]:
         yield Record(Pool(identifier, tuple(hypotheses)), file, first, signature="input:nbest")
 
 
-def _parse_line(line: str, where: str) -> tuple[int, Hypothesis]:
+def _parse_line(line: str, where: str, named_scores: bool) -> tuple[int, Hypothesis]:
     if _BARE_CARRIAGE_RETURN.search(line):
         raise WumbrError(f"{where}: lines end in a bare carriage return; save the file with \\n")
     fields = line.split("|||", maxsplit=100)
@@ -55,7 +55,24 @@ def _parse_line(line: str, where: str) -> tuple[int, Hypothesis]:
     check_length(len(text), where)
     marian = _MARIAN_LOGPROB.fullmatch(fields[at - 1])
     logprob = _number(marian[1]) if marian else None
-    return int(fields[0]), Hypothesis(text, 0, logprob, _number(fields[at]))
+    features = _named_scores(fields[at - 1]) if named_scores else {}
+    return int(fields[0]), Hypothesis(text, 0, logprob, _number(fields[at]), features)
+
+
+def _named_scores(field: str) -> dict[str, float]:
+    """`LM0= -3 TM0= -1 -2` gives LM0, TM0_0 and TM0_1. So do `LM0: -3` and `LM0=-3`."""
+    groups: dict[str, list[float]] = {}
+    name = "feature"  # of numbers that no name precedes
+    for word in field.replace("=", "= ").split():
+        if (value := _number(word)) is None:
+            name = word.rstrip("=:")
+        else:
+            groups.setdefault(name, []).append(value)
+    return {
+        name if len(values) == 1 else f"{name}_{place}": value
+        for name, values in groups.items()
+        for place, value in enumerate(values)
+    }
 
 
 def _number(text: str) -> float | None:

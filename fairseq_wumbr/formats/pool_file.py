@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
 from fairseq_wumbr.core.atomic import StrPath, atomic_path
-from fairseq_wumbr.core.decision import Confidence, Decision
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
+from fairseq_wumbr.core.decision import Confidence, Decision, Word
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import (
     MAX_MEMBERS,
@@ -20,6 +21,7 @@ from fairseq_wumbr.core.pool import (
     check_length,
     check_size,
 )
+from fairseq_wumbr.formats.fitted_file import checkpoints_json, is_number, parse_checkpoints
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.record import Record
@@ -46,6 +48,7 @@ class PoolWriter:
         signature: str,
         total: int | None = None,
         abstained: bool = False,
+        checkpoints: Sequence[CheckpointId] = (),
     ) -> None:
         pool, confidence = decision.pool, decision.confidence
         record = _present(
@@ -55,12 +58,17 @@ class PoolWriter:
             source=pool.source,
             output=decision.output,
             confidence=_present(
-                best=confidence.best, mean=confidence.mean, disagreement=confidence.disagreement
+                best=confidence.best,
+                mean=confidence.mean,
+                disagreement=confidence.disagreement,
+                predicted=confidence.predicted,
             ),
             abstained=abstained,
+            words=decision.words and list(map(_word, decision.words)),
             hypotheses=list(map(_entry, pool.hypotheses, decision.utilities)),
             references=pool.references and list(map(_entry, pool.references)),
             signature=signature,
+            **checkpoints_json(checkpoints),
         )
         line = json.dumps(record, ensure_ascii=False, allow_nan=False)
         for character in _LINE_BREAKS:
@@ -127,7 +135,14 @@ def _entry(hypothesis: Hypothesis, utility: float | None = None) -> dict[str, ob
         # JSON has no infinity; the number is then left out, like one that is not known.
         if value is not None and math.isfinite(value):
             entry[key] = value
+    if hypothesis.features:
+        features = hypothesis.features.items()
+        entry["features"] = {name: value for name, value in features if math.isfinite(value)}
     return entry
+
+
+def _word(word: Word) -> dict[str, object]:
+    return _present(text=word.text, confidence=word.confidence, alternative=word.alternative)
 
 
 def _parse_record(line: str, file: str, number: int) -> Record:
@@ -175,6 +190,7 @@ def _record(fields: dict[str, Any], file: str, number: int, where: str) -> Recor
         confidence=_confidence(_typed(fields, "confidence", dict) or {}),
         abstained=bool(_typed(fields, "abstained", bool)),
         utilities=None if None in utilities else cast(tuple[float, ...], utilities),
+        checkpoints=parse_checkpoints(fields),
     )
 
 
@@ -190,18 +206,25 @@ def _hypotheses(fields: dict[str, Any], key: str, where: str) -> Sequence[Hypoth
         member = _count(entry, "member") or 0
         if member >= MAX_MEMBERS:
             raise TypeError(f'"member" must be below the limit of {MAX_MEMBERS:,}')
-        hypotheses.append(
-            Hypothesis(text, member, _number(entry, "logprob"), _number(entry, "score"))
-        )
+        logprob, score = _number(entry, "logprob"), _number(entry, "score")
+        hypotheses.append(Hypothesis(text, member, logprob, score, _features(entry)))
     check_size(hypotheses, where)
     return tuple(hypotheses)
+
+
+def _features(entry: dict[str, Any]) -> dict[str, float]:
+    """Whatever another tool keeps there that is no named number is ignored, as unknown keys are."""
+    features = entry.get("features")
+    if not isinstance(features, dict):
+        return {}
+    return {name: value for name, value in features.items() if is_number(value)}
 
 
 def _confidence(fields: dict[str, Any]) -> Confidence | None:
     best, mean = _number(fields, "best"), _number(fields, "mean")
     if best is None or mean is None:
         return None
-    return Confidence(best, mean, _number(fields, "disagreement"))
+    return Confidence(best, mean, _number(fields, "disagreement"), _number(fields, "predicted"))
 
 
 def _typed(fields: dict[str, Any], key: str, kind: type) -> Any:

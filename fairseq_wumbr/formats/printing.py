@@ -43,10 +43,11 @@ class Layout:
         if self._style == "hypotheses":
             lines = self._fixed_size(texts, where)
         elif self._style == "nbest":
-            utilities = (f"{decision.utilities[index]:.6f}" for index in ranking)
+            scores = decision.scores or decision.utilities
             lines = [
-                f"{decision.pool.id} ||| {text} ||| utility= {utility} ||| {utility}"
-                for text, utility in zip(best, utilities, strict=True)
+                f"{decision.pool.id} ||| {text} ||| utility= {decision.utilities[index]:.6f} "
+                f"||| {scores[index]:.6f}"
+                for text, index in zip(best, ranking, strict=True)
             ]
         else:
             if len(best) < self._nbest and not abstained:

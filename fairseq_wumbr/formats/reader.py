@@ -27,15 +27,21 @@ class Input:
     def open(cls, path: StrPath, format: str | None = None) -> "Input":
         return cls(display_name(path), *open_input(path, format))
 
-    def records(self, size: int = 1, flag: str = "-n") -> Iterator[Record]:
-        """Sentences 0, 1, 2, … once. Plain text has `size` lines for each, as set by `flag`."""
+    def records(
+        self, size: int = 1, flag: str = "-n", named_scores: bool = False
+    ) -> Iterator[Record]:
+        """Sentences 0, 1, 2, … once. Plain text has `size` lines for each, as set by `flag`.
+
+        With `named_scores`, those of an n-best list are kept as features.
+        """
         if self.format == "text":
             records = parse_plain_text(self.lines, self.name, size, flag)
         elif self.format == "pool":
             records = (record for record, _ in parse_pool_file(self.lines, self.name))
+        elif self.format == "fairseq":
+            records = parse_fairseq_log(self.lines, self.name)
         else:
-            parse = parse_fairseq_log if self.format == "fairseq" else parse_nbest
-            records = parse(self.lines, self.name)
+            records = parse_nbest(self.lines, self.name, named_scores)
         record = None
         for record in in_id_order(records):
             yield record

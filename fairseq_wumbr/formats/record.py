@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence
 from fairseq_wumbr.core.pool import Pool
 
@@ -22,6 +23,7 @@ class Record:
     confidence: Confidence | None = None
     abstained: bool = False
     utilities: tuple[float, ...] | None = None
+    checkpoints: tuple[CheckpointId, ...] = ()
 
     @property
     def where(self) -> str:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.generation.model_features import ModelFeatures
 from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.mbr.reranker import Reranker
 
@@ -28,10 +29,14 @@ Detokenize = Callable[[Any, list[list[int]]], list[str]]
 
 @dataclass(frozen=True)
 class Results:
-    """What the searches of a batch found, by sentence and group."""
+    """What the searches of a batch found, by sentence and group.
+
+    `features` has those of `ModelFeatures`, by sentence and candidate.
+    """
 
     candidates: list[list[SearchResult]]
     references: list[list[SearchResult]] | None = None
+    features: list[list[dict[str, float]]] | None = None
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,12 @@ class PosteriorSequenceGenerator:
         detokenize: Detokenize,
         dictionaries: tuple[Any, Any],
         overlap: bool,
+        model_features: ModelFeatures | None = None,
     ) -> None:
         self.eos = plan.candidates.vocabulary.eos  # fairseq's commands read this
         self.overlap = overlap
         self._scheduler, self._plan, self._reranker = scheduler, plan, reranker
+        self._model_features = model_features
         self._threshold, self._detokenize = threshold, detokenize
         self._source_dictionary, self._target_dictionary = dictionaries
         self._worker = ThreadPoolExecutor(1)
@@ -80,6 +87,9 @@ class PosteriorSequenceGenerator:
         pools = []
         for i, sentence in enumerate(batch.ids.tolist()):
             hypotheses = self._hypotheses(sentence, results.candidates[i])
+            if results.features is not None:
+                pairs = zip(hypotheses, results.features[i], strict=True)
+                hypotheses = [replace(each, features=features) for each, features in pairs]
             references = None
             if results.references is not None:
                 references = self._hypotheses(sentence, results.references[i])
@@ -97,7 +107,11 @@ class PosteriorSequenceGenerator:
         return self._search(batch)
 
     def _search(self, batch: Batch) -> Results:
-        return Results(*self._scheduler.run(batch, self._plan.searches(batch.source.shape[1])))
+        candidates, *references = self._scheduler.run(
+            batch, self._plan.searches(batch.source.shape[1])
+        )
+        features = self._model_features.of(batch, candidates) if self._model_features else None
+        return Results(candidates, references[0] if references else None, features)
 
     def _hypotheses(self, sentence: int, searches: Sequence[SearchResult]) -> list[Hypothesis]:
         hypotheses: list[Hypothesis] = []

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
@@ -24,6 +25,8 @@ def rerank(
     member_weights: Sequence[float] | None = None,
     tokenize: str = "13a",
     comet_model: str = DEFAULT_COMET_MODEL,
+    rule: StrPath | None = None,
+    word_confidence: bool = False,
 ) -> Decision:
     """Choose among the translations of one sentence, given as one list for each member.
 
@@ -35,7 +38,15 @@ def rerank(
     'Thank you'
     """
     settings = Settings(
-        utility, estimator, weighting, member_weights, tokenize, comet_model, flag_prefix=""
+        utility,
+        estimator,
+        weighting,
+        member_weights,
+        tokenize,
+        comet_model,
+        "",
+        rule,
+        word_confidence=word_confidence,
     )
     hypotheses = [
         replace(hypothesis, member=number)

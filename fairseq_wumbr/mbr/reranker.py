@@ -1,18 +1,25 @@
 """Minimum Bayes risk selection: the one implementation behind every command and the API."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Pool
+from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.mbr.confidence import pool_confidence
 from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.expectation import expectations
+from fairseq_wumbr.mbr.feature_names import is_computed
+from fairseq_wumbr.mbr.features import Features, Table
+from fairseq_wumbr.mbr.prediction import predict, prediction_signals
 from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.mbr.word_confidence import word_confidence
 from fairseq_wumbr.utilities.building import build_utility
-from fairseq_wumbr.utilities.catalogue import BuildOptions
+from fairseq_wumbr.utilities.catalogue import UTILITIES, BuildOptions
 from fairseq_wumbr.utilities.protocol import Matrix
 
 
@@ -26,40 +33,63 @@ class Reranker:
     def __init__(self, settings: Settings, threads: int | None = None, device: str | None = None):
         self.settings = settings
         self._source_readers = settings.source_readers
+        self._rule = settings.fitted_rule
+        self._sizes_checked = False
+        options = BuildOptions(
+            settings.tokenize, settings.flag("tokenize"), settings.comet_model, threads, device
+        )
         self._utility = None
         if settings.terms:
-            options = BuildOptions(
-                settings.tokenize, settings.flag("tokenize"), settings.comet_model, threads, device
-            )
             self._utility = build_utility(settings.terms, options, settings.flag("utility"))
+        self._features = Features(settings, options)
+        costly = [name for name, entry in UTILITIES.items() if entry.costly]
+        # What a pool file should gain. It has keys of their own for the model's two scores.
+        self._kept = [
+            name
+            for name in filter(is_computed, settings.feature_names)
+            if (name in settings.features or name in costly) and name not in ("logprob", "score")
+        ]
+
+    def load_models(self) -> None:
+        """Load the features' models now. Otherwise each waits for a pool that lacks its values."""
+        self._features.load_models()
 
     def decide(self, pools: Iterable[Pool]) -> list[Decision]:
         """One decision for each pool, in order. Many pools at once keep all threads busy."""
         estimates = [self._estimate(pool) for pool in pools]
+        if self._rule is not None and estimates:
+            self._check_sizes(self._rule, estimates)
+        expected: Sequence[Matrix | None] = [None] * len(estimates)
         if self._utility is None:
-            return [self._by_score(estimate) for estimate in estimates]
-        return list(map(self._by_utility, estimates, expectations(self._utility, estimates)))
+            utilities = [self._model_scores(estimate) for estimate in estimates]
+        else:
+            expected = matrices = expectations(self._utility, estimates)
+            utilities = [each.scores(e) for each, e in zip(estimates, matrices, strict=True)]
+        tables = self._features.tables(estimates, utilities)
+        return list(map(self._decision, estimates, expected, utilities, tables))
 
     def _estimate(self, pool: Pool) -> Estimate:
         if self._source_readers and pool.source is None:
-            flag = self.settings.flag
+            flag, name = self.settings.flag, self._source_readers[0]
+            is_term = any(term.name == name for term in self.settings.terms)
             raise WumbrError(
-                f"sentence {pool.id}: {flag('utility')} {self._source_readers[0]} needs the source "
-                f"text; give it with {flag('source')}"
+                f"sentence {pool.id}: {flag('utility') if is_term else 'the feature'} {name} needs "
+                f"the source text; give it with {flag('source')}"
             )
         return Estimate(pool, self.settings)
 
-    def _by_utility(self, estimate: Estimate, expected: Matrix) -> Decision:
-        candidates, utilities = estimate.candidates, estimate.scores(expected)
-        return Decision(
-            estimate.pool,
-            tuple(utilities[candidates.index].tolist()),
-            candidates.ranking(utilities),
-            pool_confidence(estimate, expected, float(utilities.max())),
-            estimate.comparisons,
-        )
+    def _check_sizes(self, rule: Rule, estimates: Sequence[Estimate]) -> None:
+        """A search may return a short list now and then, so only the first pools must reach N."""
+        sizes = [pool_sizes(each.pool) for each in estimates]
+        for each in sizes:
+            rule.check_sizes(each, allow_smaller=True)
+        if not self._sizes_checked:
+            rule.check_sizes(
+                {key: max(each[key] or 0 for each in sizes) or None for key in sizes[0]}
+            )
+            self._sizes_checked = True
 
-    def _by_score(self, estimate: Estimate) -> Decision:
+    def _model_scores(self, estimate: Estimate) -> Matrix:
         """No MBR: a string's utility is its highest model score."""
         pool, candidates = estimate.pool, estimate.candidates
         scores = np.array([each.score for each in pool.hypotheses], dtype=float)
@@ -70,6 +100,74 @@ class Reranker:
             )
         best = np.full(len(candidates.texts), -np.inf)
         np.maximum.at(best, candidates.index, scores)
-        confidence = Confidence(float(scores.max()), float(scores.mean()))
-        utilities = tuple(best[candidates.index].tolist())
-        return Decision(pool, utilities, candidates.ranking(best), confidence, 0)
+        return best
+
+    def _decision(
+        self, estimate: Estimate, expected: Matrix | None, utilities: Matrix, table: Table
+    ) -> Decision:
+        """`utilities` and the table's columns have one value for each distinct candidate."""
+        pool, candidates = estimate.pool, estimate.candidates
+
+        def by_hypothesis(values: Matrix) -> tuple[float, ...]:
+            return tuple(values[candidates.index].tolist())
+
+        scores = None if self._rule is None else _rule_scores(self._rule, table, pool)
+        ranking = candidates.ranking(utilities if scores is None else scores)
+        winner = candidates.index[ranking[0]]
+        best = float(utilities.max() if scores is None else utilities[winner])
+        if expected is None:
+            mean = np.mean(np.array([each.score for each in pool.hypotheses], dtype=float))
+            confidence, support = Confidence(best, float(mean)), {}
+        else:
+            confidence = pool_confidence(estimate, expected, best)
+            support = dict(zip(estimate.references.members, expected[winner].tolist(), strict=True))
+
+        words = None
+        if self.settings.word_confidence or self._rule is not None:
+            words = word_confidence(candidates.texts[winner], estimate)
+        if self._rule is not None:
+            own = {name: float(values[winner]) for name, values in table.items()}
+            signals = prediction_signals(own, confidence, words or ())
+            confidence = replace(confidence, predicted=predict(self._rule.predictor, signals))
+
+        features = {name: by_hypothesis(values) for name, values in table.items()}
+        return Decision(
+            _with_features(pool, {name: features[name] for name in self._kept}),
+            by_hypothesis(utilities),
+            ranking,
+            confidence,
+            0 if expected is None else estimate.comparisons,
+            None if scores is None else by_hypothesis(scores),
+            features,
+            words if self.settings.word_confidence else None,
+            support,
+        )
+
+
+def pool_sizes(pool: Pool) -> dict[str, int | None]:
+    """M, N and refs, as a signature has them."""
+    per_member = Counter(each.member for each in pool.hypotheses)
+    references = None if pool.references is None else len(pool.references)
+    return {"M": max(per_member) + 1, "N": max(per_member.values()), "refs": references}
+
+
+def _rule_scores(rule: Rule, table: Table, pool: Pool) -> Matrix:
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores: Matrix = np.sum([weight * table[name] for name, weight in rule.weights.items()], 0)
+    if not np.isfinite(scores).all():
+        raise WumbrError(
+            f"sentence {pool.id}: the weighted features of {rule.origin} are too large to add up; "
+            "check the input's scores"
+        )
+    return scores
+
+
+def _with_features(pool: Pool, features: dict[str, tuple[float, ...]]) -> Pool:
+    """The pool with `features` on its hypotheses, where a pool file finds them."""
+    if not features:
+        return pool
+    hypotheses = []
+    for place, hypothesis in enumerate(pool.hypotheses):
+        computed = {name: values[place] for name, values in features.items()}
+        hypotheses.append(replace(hypothesis, features={**hypothesis.features, **computed}))
+    return replace(pool, hypotheses=hypotheses)

@@ -11,20 +11,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.rule import Rule
+from fairseq_wumbr.formats.rule_file import load_rule
+from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, SIGNALS, check_features, parse_features
 from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, UTILITIES, Entry
-from fairseq_wumbr.utilities.names import Term, parse_utility
+from fairseq_wumbr.utilities.names import Term, is_function_name, parse_utility
 
 
 @dataclass(frozen=True)
 class Option:
-    """How a setting appears as a flag. `parse(text, flag)` reads a value that is no string."""
+    """How a setting appears as a flag. `parse(text, flag)` reads a value that is no string.
+
+    A `switch` takes no value. A rule stores the settings that are `in_rule`, since its weights
+    hold only under them.
+    """
 
     help: str
     metavar: str | None = None
     choices: tuple[str, ...] | None = None
     parse: Callable[[str, str], Any] | None = None
     signature_key: str | None = None
+    switch: bool = False
+    in_rule: bool = True
 
 
 def parse_weights(text: str, flag: str) -> tuple[float, ...]:
@@ -40,6 +50,12 @@ def check_weights(weights: Sequence[float], flag: str) -> None:
         raise WumbrError(f"{flag} must be finite, not negative and not all zero")
 
 
+def _spelled_value(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return ",".join(f"{each:g}" for each in value)
+    return "not set" if value is None else str(value)
+
+
 def _option(default: object, help: str, **details: Any) -> Any:
     return field(default=default, metadata={"option": Option(help, **details)})
 
@@ -51,6 +67,9 @@ class Settings:
     `utility` is a name, a mix, `module:callable`, `none`, or the callable itself.
     `member_weights` holds one weight for each member number. `flag_prefix` is how the caller
     spells these settings in errors: `--`, `--mbr-`, or the empty string for keyword arguments.
+
+    `rule` is a file from `wumbr tune`, which also sets the fields before `flag_prefix`. `features`
+    are computed for `Decision.features`, beside those of the rule.
     """
 
     utility: str | Callable[..., Any] = _option(
@@ -85,6 +104,23 @@ class Settings:
         signature_key="comet",
     )
     flag_prefix: str = field(default="--", compare=False)
+    rule: StrPath | Rule | None = _option(
+        None, "decide by this rule from `wumbr tune`", metavar="RULE", in_rule=False
+    )
+    features: Sequence[str] = _option(
+        (),
+        "compute these features, and keep them in the pool file: "
+        f"{', '.join(MODEL_FEATURES)} (while decoding), or any utility",
+        metavar="A,B,...",
+        parse=parse_features,
+        in_rule=False,
+    )
+    word_confidence: bool = _option(
+        False,
+        "add to the pool file how far the references support each word of the output",
+        switch=True,
+        in_rule=False,
+    )
 
     @classmethod
     def from_flags(cls, values: Mapping[str, Any], flag_prefix: str) -> "Settings":
@@ -96,9 +132,18 @@ class Settings:
                 value = option.parse(value, flag_prefix + name.replace("_", "-"))
             if value is not None:
                 given[name] = value
-        return cls(**given, flag_prefix=flag_prefix)
+        settings = cls(**given, flag_prefix=flag_prefix)
+        # A flag that was typed counts even if it names the default.
+        settings._refuse_other_than_rule(given)
+        return settings
 
     def __post_init__(self) -> None:
+        if self.rule is not None:
+            self._adopt_rule(self.rule if isinstance(self.rule, Rule) else load_rule(self.rule))
+        if isinstance(self.features, str):
+            raise WumbrError(f"{self.flag('features')} must be a list of names, not one string")
+        object.__setattr__(self, "features", tuple(self.features))
+        check_features(self.features, self.flag("features"))
         for name, option in OPTIONS.items():
             value = getattr(self, name)
             if option.choices is not None and value not in option.choices:
@@ -108,12 +153,54 @@ class Settings:
             weights = tuple(self.member_weights)
             check_weights(weights, self.flag("member_weights"))
             object.__setattr__(self, "member_weights", weights)
-        self._refuse_unused()
+        if self.rule is None:
+            self._refuse_unused()
+
+    def _adopt_rule(self, rule: Rule) -> None:
+        if unknown := rule.settings.keys() - set(RULE_OPTIONS):
+            raise WumbrError(
+                f"{rule.origin} has the setting {min(unknown)}, which this release lacks; upgrade "
+                "fairseq_wumbr"
+            )
+        own = {name: getattr(self, name) for name in RULE_OPTIONS}
+        changed = {
+            name: value
+            for name, value in own.items()
+            if value is not None and (name == "member_weights" or value != getattr(Settings, name))
+        }
+        object.__setattr__(self, "rule", rule)
+        for name in RULE_OPTIONS:
+            object.__setattr__(self, name, rule.settings.get(name, getattr(Settings, name)))
+        self._refuse_other_than_rule(changed)
+
+    def _refuse_other_than_rule(self, given: Mapping[str, Any]) -> None:
+        if self.fitted_rule is None:
+            return
+        for name in filter(given.__contains__, RULE_OPTIONS):
+            fitted = getattr(self, name)
+            if self._meaning(name, given[name]) != self._meaning(name, fitted):
+                raise WumbrError(
+                    f"{self.fitted_rule.origin} was fitted with {self.flag(name)} "
+                    f"{_spelled_value(fitted)}, and not {_spelled_value(given[name])}; drop "
+                    f"{self.flag(name)}, since the rule sets it"
+                )
+
+    def _meaning(self, name: str, value: Any) -> object:
+        """Equal for two spellings of one setting."""
+        if name == "utility":
+            return parse_utility(value, self.flag(name))
+        if name == "member_weights" and value is not None:
+            check_weights(value, self.flag(name))
+            shares = [round(weight / sum(value), 9) for weight in value]
+            return shares if len(set(shares)) > 1 else None
+        return value
 
     def _refuse_unused(self) -> None:
         unused = [name for name in UTILITY_OPTIONS if not self.depends_on(name)]
         if not self.terms:
-            unused += ["estimator", "weighting", "member_weights"]
+            unused += ["estimator"]
+        if not self.reads_references:
+            unused += ["weighting", "member_weights"]
         for name in unused:
             if getattr(self, name) != getattr(Settings, name):
                 raise WumbrError(
@@ -126,8 +213,28 @@ class Settings:
         """The utility as a weighted sum; empty for `none`."""
         return parse_utility(self.utility, self.flag("utility"))
 
+    @property
+    def fitted_rule(self) -> Rule | None:
+        """`rule`, which has been loaded by now."""
+        return self.rule if isinstance(self.rule, Rule) else None
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The rule's features, and those that were asked for."""
+        names = list(self.features)
+        if rule := self.fitted_rule:
+            predicting = [name for name in rule.predictor.weights if name not in SIGNALS]
+            names = [*rule.weights, *predicting, *names]
+        return tuple(dict.fromkeys(names))
+
+    @property
+    def reads_references(self) -> bool:
+        """False only where the choice is by model score and nothing else is asked for."""
+        features = (name in UTILITIES or is_function_name(name) for name in self.feature_names)
+        return bool(self.terms) or self.word_confidence or any(features)
+
     def uses(self, utility: str) -> bool:
-        return any(term.name == utility for term in self.terms)
+        return any(term.name == utility for term in self.terms) or utility in self.feature_names
 
     def depends_on(self, option: str) -> bool:
         """Whether a utility in use reads `option`, such as `tokenize`."""
@@ -149,6 +256,7 @@ class Settings:
 OPTIONS: dict[str, Option] = {
     each.name: each.metadata["option"] for each in fields(Settings) if "option" in each.metadata
 }
+RULE_OPTIONS = [name for name, option in OPTIONS.items() if option.in_rule]
 # The options that belong to one utility or another.
 UTILITY_OPTIONS = [
     name for name in OPTIONS if any(name in entry.options for entry in UTILITIES.values())

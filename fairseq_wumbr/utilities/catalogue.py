@@ -25,11 +25,15 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class Entry:
-    """`options` names the settings that change this utility's values."""
+    """`options` names the settings that change this utility's values.
+
+    The expected values of a `costly` one are kept in the pool file, so they are computed once.
+    """
 
     build: Callable[[BuildOptions], Utility]
     options: tuple[str, ...] = ()
     needs_source: bool = False
+    costly: bool = False
 
 
 def _bleu(options: BuildOptions) -> Utility:
@@ -66,6 +70,6 @@ UTILITIES = {
     "bleu": Entry(_bleu, options=("tokenize",)),
     "chrf": Entry(_chrf),
     "chrf++": Entry(_chrf_plus_plus),
-    "comet": Entry(_comet, options=("comet_model",), needs_source=True),
+    "comet": Entry(_comet, options=("comet_model",), needs_source=True, costly=True),
     "exact": Entry(_exact),
 }

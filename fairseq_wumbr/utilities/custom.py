@@ -1,4 +1,4 @@
-"""A user's own function as a utility."""
+"""A user's own function, as a utility or as a scorer of candidates."""
 
 import importlib
 import inspect
@@ -22,13 +22,10 @@ class Custom:
     """
 
     def __init__(self, function: Callable[..., Any], label: str):
-        try:
-            with suppress(ValueError):  # a compiled function may have no signature
-                inspect.signature(function, follow_wrapped=False).bind([], [], None)
-        except TypeError as error:
+        if error := _misfit(function, [], [], None):
             raise WumbrError(
                 f"{label} must take the arguments (candidates, references, source): {error}"
-            ) from None
+            )
         self._function = function
         self._label = label
 
@@ -41,15 +38,46 @@ class Custom:
             list(comparison.candidates), list(comparison.references), comparison.source
         )
         rule = f"{self._label} must return a candidates × references matrix of finite numbers"
-        try:
-            matrix = np.asarray(result, dtype=np.float64).copy()
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise WumbrError(f"{rule}: {error}") from None
-        if matrix.shape != shape:
-            raise WumbrError(f"{rule}; it returned shape {matrix.shape} instead of {shape}")
-        if not np.isfinite(matrix).all():
-            raise WumbrError(f"{rule}; it returned NaN or infinity")
-        return matrix
+        return _finite(result, shape, rule)
+
+
+class CustomScorer:
+    """Calls `function(candidates, source)`, which needs no references."""
+
+    def __init__(self, function: Callable[..., Any], label: str):
+        self._function = function
+        self._label = label
+
+    @staticmethod
+    def suits(function: Callable[..., Any]) -> bool:
+        """A function that can take three arguments is a utility."""
+        return bool(_misfit(function, [], [], None)) and not _misfit(function, [], None)
+
+    def scores(self, candidates: Sequence[str], source: str | None) -> Matrix:
+        rule = f"{self._label} must return one finite number for each candidate"
+        return _finite(self._function(list(candidates), source), (len(candidates),), rule)
+
+
+def _misfit(function: Callable[..., Any], *arguments: object) -> str | None:
+    """Why `function` cannot be called with `arguments`, if it cannot."""
+    try:
+        with suppress(ValueError):  # a compiled function may have no signature
+            inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _finite(result: object, shape: tuple[int, ...], rule: str) -> Matrix:
+    try:
+        values = np.asarray(result, dtype=np.float64).copy()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise WumbrError(f"{rule}: {error}") from None
+    if values.shape != shape:
+        raise WumbrError(f"{rule}; it returned shape {values.shape} instead of {shape}")
+    if not np.isfinite(values).all():
+        raise WumbrError(f"{rule}; it returned NaN or infinity")
+    return values
 
 
 def import_function(name: str, label: str) -> Callable[..., Any]:

@@ -24,6 +24,11 @@ class Term:
     function: Callable[..., Any] | None = None
 
 
+def is_function_name(name: str) -> bool:
+    """Whether `name` has the form `module:callable`."""
+    return re.fullmatch(f"{_DOTTED}:{_DOTTED}", name) is not None
+
+
 def parse_utility(utility: str | Callable[..., Any], flag: str) -> tuple[Term, ...]:
     """The terms of a utility, sorted by name; none for `none`. Errors name `flag`."""
     if callable(utility):

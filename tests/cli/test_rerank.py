@@ -192,7 +192,7 @@ def test_removing_sentencepiece_does_not_run_whole_words_together(rerank):
         ("pool --print hypotheses", "pool, line 2: this pool has 2 hypotheses"),
         ("pool two", "pool, line 2: member 1 is not in the file's first record"),
         ("two --output two", "would replace an input"),
-        ("two --output -", "cannot be written to standard output"),
+        ("two --output -", "--output cannot be standard output"),
         ("two --output absent/out", "cannot write absent/out"),
     ],
 )

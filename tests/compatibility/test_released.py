@@ -60,7 +60,7 @@ def test_released_checkpoints_give_the_released_pools(tmp_path):
         assert today.hypotheses() == released.hypotheses()
         for now, then in zip(today.records, released.records, strict=True):
             assert (now["output"], now["signature"]) == (then["output"], then["signature"])
-            assert now.keys() == then.keys()
+            assert now.keys() - {"checkpoints"} == then.keys()
             assert now["confidence"] == pytest.approx(then["confidence"])
             for ours, theirs in zip(now["hypotheses"], then["hypotheses"], strict=True):
                 assert ours == pytest.approx(theirs, abs=1e-3)

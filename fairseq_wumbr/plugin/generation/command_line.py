@@ -98,6 +98,11 @@ def _check_early(args: argparse.Namespace) -> None:
         if args.constraints:
             raise WumbrError("only fairseq-interactive reads --constraints; use that command")
         if args.results_path is not None:
+            if args.mbr_print_confidence:
+                raise WumbrError(
+                    "--mbr-print-confidence cannot write to --results-path; use --mbr-output,"
+                    " whose pool file has the confidence"
+                )
             _check_writable(args.results_path)
         return
     for name, default in GENERATE_ONLY.items():

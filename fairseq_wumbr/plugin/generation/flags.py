@@ -23,10 +23,14 @@ def flag(default: object, text: str) -> Any:
 
 def _settings_fields() -> list[tuple[str, Any, Any]]:
     """Each option of `Settings`, as a flag that starts with `--mbr-`."""
-    fields = []
+    fields: list[tuple[str, Any, Any]] = []
     for name, option in OPTIONS.items():
+        if option.switch:
+            fields.append((f"mbr_{name}", bool, flag(False, option.help)))
+            continue
         kind = str if option.choices is None else ChoiceEnum(list(option.choices))
-        fields.append((f"mbr_{name}", Optional[kind], flag(getattr(Settings, name), option.help)))
+        # None until it is given, since a rule may set it.
+        fields.append((f"mbr_{name}", Optional[kind], flag(None, option.help)))
     return fields
 
 
@@ -57,6 +61,9 @@ class MbrFlags(SettingsFlags):
     mbr_nbest: Optional[int] = flag(None, "print so many distinct candidates (default: 1)")
     mbr_output: Optional[str] = flag(None, "write the pool file here; .gz is compressed")
     mbr_abstain: Optional[str] = flag(None, "apply this threshold from `wumbr abstain fit`")
+    mbr_print_confidence: bool = flag(
+        False, "print a Q- line with each output's confidence, and a QW- line with its words'"
+    )
     mbr_decoder: Decoder = flag("auto", "stock runs fairseq's own generator on the same members")
     mbr_memory: Optional[float] = flag(
         None, "the most GB for the members' weights and the search's buffers together"

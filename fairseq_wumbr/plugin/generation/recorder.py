@@ -3,8 +3,10 @@
 import atexit
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.pool_file import pool_writer
 from fairseq_wumbr.generation.generator import Translation
@@ -17,7 +19,8 @@ class Recorder:
     of unknown length, `open_ended`, is complete if Python exits without an exception.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, checkpoints: Sequence[CheckpointId]) -> None:
+        self._checkpoints = checkpoints
         self._open = ExitStack()
         self._writer = self._open.enter_context(pool_writer(path))
         self.open_ended = False
@@ -26,7 +29,11 @@ class Recorder:
     def write(self, translations: list[Translation], signature: str, total: int | None) -> None:
         for each in translations:
             self._writer.write(
-                each.decision, signature=signature, total=total, abstained=each.abstained
+                each.decision,
+                signature=signature,
+                total=total,
+                abstained=each.abstained,
+                checkpoints=self._checkpoints,
             )
 
     def finish(self) -> None:

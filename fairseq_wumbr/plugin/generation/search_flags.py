@@ -114,5 +114,6 @@ def _check_combinations(
         raise WumbrError(f"{spelled(truncations[0])} needs --sampling; add that, or drop the flag")
     if not generation.sampling and cfg.mbr_nbest and generation.nbest not in (1, cfg.mbr_nbest):
         raise WumbrError("without --sampling, --nbest and --mbr-nbest mean the same; give one")
-    if cfg.mbr_reference_samples and cfg.mbr_utility == "none":
+    reads_references = cfg.mbr_utility != "none" or cfg.mbr_word_confidence or cfg.mbr_features
+    if cfg.mbr_reference_samples and not reads_references:
         raise WumbrError("--mbr-reference-samples has no effect with --mbr-utility none; drop one")

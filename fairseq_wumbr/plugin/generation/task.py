@@ -12,24 +12,29 @@ from fairseq.data.data_utils import infer_language_pair
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationTask
 
+from fairseq_wumbr.core.atomic import refuse_replacing_input
+from fairseq_wumbr.core.checkpoint_id import warn_if_others
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import check_count
 from fairseq_wumbr.decoding.engine import Engine
 from fairseq_wumbr.decoding.rules import Vocabulary
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.formats.threshold_file import load_threshold
+from fairseq_wumbr.generation.checkpoint_ids import identify
 from fairseq_wumbr.generation.ensemble import plan_ensemble
 from fairseq_wumbr.generation.generator import (
     PosteriorSequenceGenerator,
     Translation,
     batch_of,
 )
+from fairseq_wumbr.generation.model_features import ModelFeatures, model_feature_names
 from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.signature import build_signature
 from fairseq_wumbr.plugin.generation import engines
 from fairseq_wumbr.plugin.generation.batches import Batches, check_shard
 from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries, checkpoint_paths
+from fairseq_wumbr.plugin.generation.confidence_lines import confidence_lines
 from fairseq_wumbr.plugin.generation.flags import (
     TASK,
     MbrTranslationConfig,
@@ -90,7 +95,14 @@ class MbrTranslationTask(TranslationTask):
         self._settings = read_settings(cfg, member_weights=self._ensemble.across)
         self._detokenize = Detokenizer(cfg.mbr_post_process)
         self._threshold = None if cfg.mbr_abstain is None else load_threshold(cfg.mbr_abstain)
-        self._recorder = None if cfg.mbr_output is None else Recorder(cfg.mbr_output)
+        self._model_features = model_feature_names(self._settings)
+        checkpoints = [identify(path) for path in paths]
+        warn_if_others(self._settings.fitted_rule, checkpoints)
+        warn_if_others(self._threshold, checkpoints)
+        refuse_replacing_input(
+            cfg.mbr_output, "--mbr-output", [*paths, cfg.mbr_rule, cfg.mbr_abstain]
+        )
+        self._recorder = None if cfg.mbr_output is None else Recorder(cfg.mbr_output, checkpoints)
         self._model_configs: dict[Any, Any] = {}
         self._batches = Batches()
         self._total: int | None = None  # unknown in fairseq-interactive
@@ -171,6 +183,7 @@ class MbrTranslationTask(TranslationTask):
             self._threshold.check(self.signature)
         device = next(models[0].parameters()).device
         reranker = Reranker(self._settings, torch.get_num_threads(), str(device))
+        reranker.load_models()
 
         engine: Engine
         if reason := engines.why_stock(self._ensemble, models, plan, cfg):
@@ -188,6 +201,9 @@ class MbrTranslationTask(TranslationTask):
 
         budget = None if cfg.mbr_memory is None else cfg.mbr_memory * 1e9
         scheduler = Scheduler(engine, device, cfg.mbr_max_tokens or DEFAULT_MAX_TOKENS, budget)
+        features = None
+        if names := self._model_features:
+            features = ModelFeatures(names, scheduler, plan.candidates, self._ensemble.across)
         args.nbest = plan.nbest  # fairseq prints no more than this
         if self._recorder is not None:
             self._recorder.open_ended = self._total is None
@@ -200,6 +216,7 @@ class MbrTranslationTask(TranslationTask):
             (self.src_dict, self.tgt_dict),
             # On a CPU, searching and reranking would only compete for the same cores.
             overlap=device.type == "cuda" and not reason,
+            model_features=features,
         )
 
     def inference_step(
@@ -214,6 +231,9 @@ class MbrTranslationTask(TranslationTask):
         batch = batch_of({**sample, "id": self._batches.take(sample)}, **forced)
         upcoming = self._batches.peek(batch.source.device) if generator.overlap else None
         translations = generator.translate(batch, upcoming)
+        if self.cfg.mbr_print_confidence:
+            for each in translations:
+                print(*confidence_lines(each.decision), sep="\n")
         if self._recorder is not None:
             self._recorder.write(translations, self.signature, self._total)
             if self._total is not None and self._batches.done:
@@ -225,7 +245,7 @@ class MbrTranslationTask(TranslationTask):
         references = searches * plan.references.size if plan.references else None
         check_count(searches * samples, f"{searches} searches with --beam {samples}")
         check_count(references or 0, f"{searches} searches with --mbr-reference-samples")
-        return build_signature(
+        signature = build_signature(
             self._settings,
             members=searches,
             samples=samples,
@@ -236,6 +256,10 @@ class MbrTranslationTask(TranslationTask):
                 "seed": self.cfg.mbr_seed,
             },
         )
+        if rule := self._settings.fitted_rule:
+            rule.check_search(signature)
+            rule.check_sizes({"M": searches, "N": samples, "refs": references})
+        return signature
 
     def _blank_model(self, like: Any) -> tuple[Any, Any]:
         config = self._model_configs[like]

@@ -16,7 +16,7 @@ from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.generation.task import DEFAULT_MAX_TOKENS
 
 # These act on what a command prints or reads, and here the caller has that in hand.
-COMMAND_ONLY = ("mbr_output", "mbr_abstain", "mbr_nbest", "constraints")
+COMMAND_ONLY = ("mbr_output", "mbr_abstain", "mbr_nbest", "mbr_print_confidence", "constraints")
 
 
 class Translator:

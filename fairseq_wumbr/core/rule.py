@@ -1,0 +1,71 @@
+"""A fitted decision rule. See docs/tune.md."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.signature import describe, parse_signature, search_differences
+
+# A signature's value for a size that differs from pool to pool, as in sacreBLEU's.
+VARYING = "var"
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """The output's sentence score under `metric`, as a linear function of named signals."""
+
+    metric: str
+    intercept: float
+    weights: Mapping[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """The candidate with the highest Σ weights[name] × feature[name] wins.
+
+    `settings` holds the fields of `Settings` under which the features were computed. `signature`
+    and `checkpoints` are the dev pool's. `origin` is what messages call this rule.
+    """
+
+    weights: Mapping[str, float]
+    predictor: Predictor
+    settings: Mapping[str, Any]
+    signature: str
+    checkpoints: tuple[CheckpointId, ...] = ()
+    origin: str = field(default="the rule")
+
+    @property
+    def digest(self) -> str:
+        """Names the rule in a signature. It changes with any number that changes a result."""
+        content = [dict(self.weights), self.predictor.intercept, dict(self.predictor.weights)]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+
+    def check_search(self, signature: str) -> None:
+        """Refuse hypotheses that were made in another way than the dev pool's."""
+        self._refuse(search_differences(self.signature, signature))
+
+    def check_sizes(self, sizes: Mapping[str, int | None], allow_smaller: bool = False) -> None:
+        """`sizes` has the signature's M, N and refs; the last is None without references."""
+        fitted, changed = parse_signature(self.signature), {}
+        for key, size in sizes.items():
+            then = fitted.get(key)
+            if then is None or size is None:
+                fits = then is None and size is None
+            elif then == VARYING:
+                fits = True
+            else:
+                fits = size <= int(then) if allow_smaller else size == int(then)
+            if not fits:
+                changed[key] = then, None if size is None else str(size)
+        self._refuse(changed)
+
+    def _refuse(self, changed: Mapping[str, tuple[str | None, str | None]]) -> None:
+        if changed:
+            raise WumbrError(
+                f"{self.origin} was fitted on another search ({describe(changed)}); decode as its "
+                "dev set was decoded, or run `wumbr tune` on a dev set decoded like this"
+            )

@@ -1,0 +1,23 @@
+"""Splits text into words, also where a script puts no spaces between them."""
+
+import regex
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+# A run of letters and digits, or else any one character with its accents.
+_WORD = regex.compile(rf"[^\W{_UNSPACED}]+|(?=\S)\X")
+_SPACED_WORD = regex.compile(rf"[^\s{_UNSPACED}]+|\S")
+
+
+def split_words(text: str) -> list[str]:
+    """Each punctuation mark is a word, and so is each character of Chinese, Japanese or Thai."""
+    return _WORD.findall(text)
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """Where each of `split_words(text)` starts and ends."""
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def count_words(text: str) -> int:
+    """Words between spaces. Each character counts as one in a script that has no spaces."""
+    return len(text.split()) if text.isascii() else len(_SPACED_WORD.findall(text))

@@ -1,0 +1,103 @@
+"""The file of a fitted rule. See docs/formats.md."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.rule import VARYING, Predictor, Rule
+from fairseq_wumbr.core.signature import parse_signature
+from fairseq_wumbr.formats.fitted_file import (
+    checkpoints_json,
+    is_number,
+    parse_checkpoints,
+    read_versioned,
+)
+from fairseq_wumbr.formats.lines import display_name
+
+VERSION = 1
+
+_ADVICE = "make one with `wumbr tune`"
+
+
+def load_rule(path: StrPath) -> Rule:
+    name = display_name(path)
+    fields = read_versioned(path, "rule", VERSION, _ADVICE)
+    try:
+        weights = _weights(fields)
+        if not any(weights.values()):
+            raise TypeError('"weights" must have a number that is not 0')
+        return Rule(
+            weights,
+            _predictor(_object(fields, "confidence")),
+            _settings(_object(fields, "settings")),
+            _signature(fields.get("signature")),
+            parse_checkpoints(fields),
+            name,
+        )
+    except TypeError as error:
+        raise WumbrError(f"{name}: not a rule file, since {error}; {_ADVICE}") from None
+
+
+def rule_json(rule: Rule, fit: Mapping[str, object]) -> str:
+    """The file's text. `fit` tells a reader how the rule did on its dev set; loading ignores it."""
+    fields = {
+        "version": VERSION,
+        "weights": dict(rule.weights),
+        "confidence": {
+            "metric": rule.predictor.metric,
+            "intercept": rule.predictor.intercept,
+            "weights": dict(rule.predictor.weights),
+        },
+        "settings": dict(rule.settings),
+        "signature": rule.signature,
+        **checkpoints_json(rule.checkpoints),
+        "fit": dict(fit),
+    }
+    return json.dumps(fields, indent=2, allow_nan=False) + "\n"
+
+
+def _object(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
+    value = fields.get(key)
+    if not isinstance(value, dict):
+        raise TypeError(f'"{key}" must be an object')
+    return value
+
+
+def _weights(fields: Mapping[str, Any]) -> dict[str, float]:
+    weights = _object(fields, "weights")
+    for name, weight in weights.items():
+        if not is_number(weight):
+            raise TypeError(f"the weight of {name} must be a finite number")
+    return {name: float(weight) for name, weight in weights.items()}
+
+
+def _predictor(fields: Mapping[str, Any]) -> Predictor:
+    if not (isinstance(fields.get("metric"), str) and is_number(fields.get("intercept"))):
+        raise TypeError('"confidence" must have a "metric" and an "intercept"')
+    return Predictor(fields["metric"], float(fields["intercept"]), _weights(fields))
+
+
+def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(fields)
+    for name, value in fields.items():
+        if name != "member_weights":
+            if not isinstance(value, str):
+                raise TypeError(f'the setting "{name}" must be a string')
+        elif isinstance(value, list) and all(map(is_number, value)):
+            settings[name] = tuple(value)
+        else:
+            raise TypeError('"member_weights" must be a list of numbers')
+    return settings
+
+
+def _signature(signature: object) -> str:
+    if not isinstance(signature, str):
+        raise TypeError('"signature" must be a string')
+    fields = parse_signature(signature)
+    for key in ("M", "N", "refs"):
+        size = fields.get(key, VARYING)
+        if size != VARYING and not (size.isascii() and size.isdigit() and len(size) < 10):
+            raise TypeError(f'{key} in "signature" must be a number')
+    return signature

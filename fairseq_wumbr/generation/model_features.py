@@ -1,0 +1,85 @@
+"""Features that need the members: each candidate's probability under all of them together."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.decoding.engine import Batch
+from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES, is_computed
+from fairseq_wumbr.mbr.settings import Settings
+
+
+def model_feature_names(settings: Settings) -> list[str]:
+    """The features to compute while decoding. Refuses those that only a file could bring."""
+    for name in settings.feature_names:
+        if not (name in MODEL_FEATURES or is_computed(name)):
+            rule = settings.fitted_rule
+            asker = (
+                settings.flag("features")
+                if rule is None or name in settings.features
+                else rule.origin
+            )
+            raise WumbrError(
+                f"{asker} needs the feature {name}, which decoding does not give; it gives "
+                f"{', '.join([*MODEL_FEATURES, *POOL_FEATURES])} and the utilities"
+            )
+    return [name for name in settings.feature_names if name in MODEL_FEATURES]
+
+
+class ModelFeatures:
+    """Scores a batch's candidates. `names` are of `MODEL_FEATURES`; `weights` are the groups'."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        scheduler: Scheduler,
+        search: Search,
+        weights: Sequence[float] | None,
+    ) -> None:
+        self._names, self._scheduler, self._search = names, scheduler, search
+        self._weights = weights
+
+    def of(
+        self, batch: Batch, candidates: Sequence[Sequence[SearchResult]]
+    ) -> list[list[dict[str, float]]]:
+        """From candidates by sentence and group: the features by sentence and hypothesis."""
+        targets, lengths = _padded(candidates, self._search.vocabulary.pad)
+        forced = replace(batch, targets=targets.to(batch.source.device))
+        features = []
+        for by_group, own in zip(self._scheduler.score(forced, self._search), lengths, strict=True):
+            logprobs = self._mixed(by_group)[: len(own)].sum(1)
+            columns = {
+                "ensemble_logprob": logprobs,
+                "ensemble_score": logprobs / own ** float(self._search.length_penalty),
+            }
+            rows = zip(*(columns[name].tolist() for name in self._names), strict=True)
+            features.append([dict(zip(self._names, row, strict=True)) for row in rows])
+        return features
+
+    def _mixed(self, by_group: Sequence[torch.Tensor]) -> np.ndarray:
+        """The log of the groups' mean probability for each token, as `tok` would have it."""
+        weights = torch.tensor(self._weights or [1.0] * len(by_group), dtype=torch.float64)
+        shares = (weights / weights.sum()).log()[:, None, None]
+        return (torch.stack(list(by_group)).double() + shares).logsumexp(0).numpy()
+
+
+def _padded(
+    candidates: Sequence[Sequence[SearchResult]], pad: int
+) -> tuple[torch.Tensor, list[np.ndarray]]:
+    """All groups' hypotheses [B, N, T], and their lengths by sentence."""
+    lengths = [np.concatenate([found.lengths for found in own]) for own in candidates]
+    width = max(int(own.max(initial=1)) for own in lengths)
+    targets = np.full((len(lengths), max(1, *map(len, lengths)), width), pad, dtype=np.int64)
+    for sentence, own in enumerate(candidates):
+        rows = (
+            row[:n] for found in own for row, n in zip(found.tokens, found.lengths, strict=True)
+        )
+        for place, row in enumerate(rows):
+            targets[sentence, place, : len(row)] = row
+    return torch.from_numpy(targets), lengths

@@ -1,0 +1,141 @@
+"""The named numbers that describe each distinct candidate. docs/tune.md defines them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis
+from fairseq_wumbr.core.words import count_words
+from fairseq_wumbr.mbr.estimate import Estimate
+from fairseq_wumbr.mbr.expectation import expectations
+from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES, member_of
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.utilities.catalogue import UTILITIES, BuildOptions
+from fairseq_wumbr.utilities.custom import Custom, CustomScorer, import_function
+from fairseq_wumbr.utilities.names import is_function_name
+from fairseq_wumbr.utilities.protocol import Matrix, Utility
+
+# One pool's features: by name, a value for each distinct candidate.
+Table = dict[str, Matrix]
+
+
+class Features:
+    """Computes the features that `settings` and its rule name."""
+
+    def __init__(self, settings: Settings, options: BuildOptions):
+        self._settings, self._options = settings, options
+        self._names = settings.feature_names
+        # The settings' own utility has been computed for the paper's confidence scores.
+        terms = settings.terms
+        self._known = terms[0].name if len(terms) == 1 and terms[0].weight == 1 else None
+        self._utilities: dict[str, Utility] = {}
+        self._scorers: dict[str, CustomScorer] = {}
+        for name in filter(is_function_name, self._names):
+            label = f"the feature {name}"
+            function = import_function(name, label)
+            if CustomScorer.suits(function):
+                self._scorers[name] = CustomScorer(function, label)
+            else:
+                self._utilities[name] = Custom(function, label)
+
+    def load_models(self) -> None:
+        """Build the utilities now, where no input will bring their values along."""
+        for name in self._names:
+            if name in UTILITIES and name != self._known:
+                self._utility(name)
+
+    def tables(self, estimates: Sequence[Estimate], known: Sequence[Matrix]) -> list[Table]:
+        """One for each pool. `known` has each pool's expected values of the settings' utility."""
+        if not self._names:
+            return [{} for _ in estimates]
+        copies = [_best_copies(estimate) for estimate in estimates]
+        columns = {}
+        for name in self._names:
+            if name == self._known:
+                columns[name] = list(known)
+            elif name in UTILITIES or name in self._utilities:
+                columns[name] = self._expected(name, estimates, copies)
+            else:
+                pools = zip(estimates, copies, strict=True)
+                columns[name] = [self._of_pool(name, estimate, best) for estimate, best in pools]
+        return [{name: columns[name][i] for name in self._names} for i in range(len(estimates))]
+
+    def _utility(self, name: str) -> Utility:
+        if name not in self._utilities:
+            self._utilities[name] = UTILITIES[name].build(self._options)
+        return self._utilities[name]
+
+    def _expected(
+        self, name: str, estimates: Sequence[Estimate], copies: Sequence[list[Hypothesis]]
+    ) -> list[Matrix]:
+        costly = name in UTILITIES and UTILITIES[name].costly
+        if costly and all(name in each.features for best in copies for each in best):
+            return [np.array([each.features[name] for each in best], float) for best in copies]
+        expected = expectations(self._utility(name), estimates)
+        return [estimate.scores(e) for estimate, e in zip(estimates, expected, strict=True)]
+
+    def _of_pool(self, name: str, estimate: Estimate, copies: list[Hypothesis]) -> Matrix:
+        candidates = estimate.candidates
+        if name in self._scorers:
+            return self._scorers[name].scores(candidates.texts, estimate.pool.source)
+        if name == "length":
+            return np.array([count_words(text) for text in candidates.texts], float)
+        if name == "rank":
+            return _ranks(estimate)
+        if (member := member_of(name)) is not None:
+            if member not in candidates.members:
+                return np.zeros(len(copies))
+            return (candidates.counts[candidates.members.index(member)] > 0).astype(float)
+        values = np.array([stored_features(each).get(name) for each in copies], float)
+        if not np.isfinite(values).all():
+            raise self._missing(name, estimate)
+        return values
+
+    def _missing(self, name: str, estimate: Estimate) -> WumbrError:
+        rule, flag = self._settings.fitted_rule, self._settings.flag("features")
+        asker = rule.origin if rule and name not in self._settings.features else flag
+        if name in MODEL_FEATURES:
+            advice = f"decode with --mbr-features {name}"
+        else:
+            stored = stored_names(estimate.pool.hypotheses)
+            ours = [each for each in POOL_FEATURES if each not in ("logprob", "score")]
+            advice = f"it has {', '.join([*stored, *ours])} and the utilities"
+        return WumbrError(
+            f"sentence {estimate.pool.id}: {asker} needs a finite value of the feature {name} for "
+            f"every hypothesis, which this input lacks; {advice}"
+        )
+
+
+def stored_features(hypothesis: Hypothesis) -> Mapping[str, float | None]:
+    return {**hypothesis.features, "logprob": hypothesis.logprob, "score": hypothesis.score}
+
+
+def stored_names(hypotheses: Sequence[Hypothesis]) -> list[str]:
+    """The features that all of `hypotheses` bring along."""
+    rows = [stored_features(each) for each in hypotheses]
+    return [name for name in rows[0] if all(_is_finite(row.get(name)) for row in rows)]
+
+
+def _is_finite(value: float | None) -> bool:
+    return value is not None and abs(value) < np.inf
+
+
+def _best_copies(estimate: Estimate) -> list[Hypothesis]:
+    """For each distinct string, the copy with the highest score, whose numbers stand for it."""
+    best: dict[int, Hypothesis] = {}
+    for text, copy in zip(estimate.candidates.index, estimate.pool.hypotheses, strict=True):
+        held = best.setdefault(text, copy)
+        if copy.score is not None and held.score is not None and copy.score > held.score:
+            best[text] = copy
+    return list(best.values())
+
+
+def _ranks(estimate: Estimate) -> Matrix:
+    """Each string's earliest place in any member's list, from 0."""
+    ranks = np.full(len(estimate.candidates.texts), np.inf)
+    seen: dict[int, int] = {}
+    for text, copy in zip(estimate.candidates.index, estimate.pool.hypotheses, strict=True):
+        seen[copy.member] = place = seen.get(copy.member, -1) + 1
+        ranks[text] = min(ranks[text], place)
+    return ranks
