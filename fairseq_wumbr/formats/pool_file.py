@@ -70,6 +70,30 @@ class PoolWriter:
             signature=signature,
             **checkpoints_json(checkpoints),
         )
+        self._write_record(record)
+
+    def write_skipped(
+        self,
+        id: int,
+        *,
+        signature: str,
+        total: int | None = None,
+        checkpoints: Sequence[CheckpointId] = (),
+    ) -> None:
+        """Hold the place of a source that was not translated, so that lines stay aligned."""
+        record = _present(
+            version=VERSION,
+            id=id,
+            total=total,
+            skipped=True,
+            output="",
+            hypotheses=[{"text": ""}],
+            signature=signature,
+            **checkpoints_json(checkpoints),
+        )
+        self._write_record(record)
+
+    def _write_record(self, record: dict[str, object]) -> None:
         line = json.dumps(record, ensure_ascii=False, allow_nan=False)
         for character in _LINE_BREAKS:
             line = line.replace(character, f"\\u{ord(character):04x}")
