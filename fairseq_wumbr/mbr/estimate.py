@@ -4,13 +4,17 @@ With p_m the distribution over member m's references and w_m its weight, let
 e(c, m) = Σ_r p_m(r) u(c, r). Then
 
     pooled:  score(c) = Σ_m w_m e(c, m)
-    blocks:  the same sum, over only the members that produced c
+    blocks:  the same sum, in which a member that did not produce c gives a floor
+
+The floor is the lower of 0 and the lowest utility found in the pool. Were it always 0, a utility
+that can be negative would favour the strings that the fewest members produced.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_size
@@ -72,8 +76,12 @@ class Estimate:
         """Each candidate's expected utility, from e [candidates, members]."""
         if self._settings.estimator == "pooled":
             return expected @ self.weights
-        produced = self.candidates.counts.T > 0
-        return (expected * produced) @ self.weights
+        return np.where(self.produced, expected, min(0.0, expected.min())) @ self.weights
+
+    @property
+    def produced(self) -> NDArray[np.bool_]:
+        """[candidates, members]: whether the member produced the candidate."""
+        return self.candidates.counts.T > 0
 
     @property
     def comparisons(self) -> int:

@@ -13,8 +13,9 @@ MAX_PAIRS = 4096 * 4096
 
 
 def expectations(utility: Utility, estimates: Sequence[Estimate]) -> list[Matrix]:
-    """Each pool's e [candidates, members]. Pairs that the estimator leaves out count as 0."""
+    """Each pool's e [candidates, members]. What the estimator leaves out gets the floor."""
     expected = [np.zeros((len(each.candidates.texts), len(each.weights))) for each in estimates]
+    floors = [0.0] * len(estimates)
     for batch in _batches(estimates):
         comparisons = []
         for number, block in batch:
@@ -23,6 +24,11 @@ def expectations(utility: Utility, estimates: Sequence[Estimate]) -> list[Matrix
             comparisons.append(Comparison(candidates, block.references, estimate.pool.source))
         for (number, block), matrix in zip(batch, utility.matrices(comparisons), strict=True):
             expected[number][block.rows, block.members] = matrix @ block.shares
+            if not estimates[number].all_pairs:
+                floors[number] = min(floors[number], matrix.min())
+    for estimate, values, floor in zip(estimates, expected, floors, strict=True):
+        if floor < 0:
+            values[~estimate.produced] = floor
     return expected
 
 

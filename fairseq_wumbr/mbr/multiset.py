@@ -8,6 +8,9 @@ import numpy as np
 from fairseq_wumbr.core.pool import Hypothesis
 from fairseq_wumbr.utilities.protocol import Matrix
 
+# Equal sums can differ in their last bits, which must not break a tie.
+ROUNDING = 1e-12
+
 
 @dataclass(frozen=True, slots=True)
 class Multiset:
@@ -43,9 +46,20 @@ class Multiset:
             first_copy.setdefault(text, position)
         return list(first_copy.values())
 
-    def ranking(self, scores: Matrix) -> tuple[int, ...]:
-        """The first copies by falling `scores` [texts]. Ties go to the earlier one."""
-        # Equal sums can differ in their last bits, which must not break a tie.
-        rounded = np.rint(scores / (np.abs(scores).max() or 1.0) * 1e12)
-        first_copies = self.first_copies()
-        return tuple(first_copies[text] for text in np.argsort(-rounded, kind="stable").tolist())
+    def ranking(self, scores: Matrix, rounding: float = ROUNDING) -> tuple[int, ...]:
+        """The first copies by falling `scores` [texts]. Ties go to the earlier one.
+
+        Neighbours tie if they differ by no more than `rounding` times their size. Their own size
+        counts, so that one huge score cannot make all the others tie.
+        """
+        order = np.argsort(-scores, kind="stable").tolist()
+        values, first_copies = scores.tolist(), self.first_copies()
+        # A sum near 0 has the rounding errors of its larger terms.
+        least_size = min(1.0, max(abs(values[order[0]]), abs(values[order[-1]])))
+        place, above, placed = 0, values[order[0]], []
+        for text in order:
+            if above - values[text] > rounding * max(abs(above), least_size):
+                place += 1
+            above = values[text]
+            placed.append((place, first_copies[text]))
+        return tuple(copy for _, copy in sorted(placed))

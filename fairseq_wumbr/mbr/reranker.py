@@ -1,5 +1,6 @@
 """Minimum Bayes risk selection: the one implementation behind every command and the API."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -56,7 +57,11 @@ class Reranker:
 
     def decide(self, pools: Iterable[Pool]) -> list[Decision]:
         """One decision for each pool, in order. Many pools at once keep all threads busy."""
-        estimates = [self._estimate(pool) for pool in pools]
+        # What overflows is refused by `_check_finite`, in one line.
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._decide([self._estimate(pool) for pool in pools])
+
+    def _decide(self, estimates: Sequence[Estimate]) -> list[Decision]:
         if self._rule is not None and estimates:
             self._check_sizes(self._rule, estimates)
         expected: Sequence[Matrix | None] = [None] * len(estimates)
@@ -96,11 +101,20 @@ class Reranker:
         if not np.isfinite(scores).all():
             raise WumbrError(
                 f"sentence {pool.id}: {self.settings.flag('utility')} none needs the model score "
-                "of every hypothesis, which this input lacks; choose another utility"
+                'of every hypothesis (a finite "score", which "logprob" does not replace), and '
+                "this input lacks it; add that key, or choose another utility"
             )
         best = np.full(len(candidates.texts), -np.inf)
         np.maximum.at(best, candidates.index, scores)
         return best
+
+    def _check_finite(self, pool: Pool, confidence: Confidence) -> None:
+        values = confidence.best, confidence.mean, confidence.disagreement or 0
+        if not all(map(math.isfinite, values)):
+            raise WumbrError(
+                f"sentence {pool.id}: the values of {self.settings.flag('utility')} are too large "
+                "to add up; scale them down"
+            )
 
     def _decision(
         self, estimate: Estimate, expected: Matrix | None, utilities: Matrix, table: Table
@@ -112,15 +126,19 @@ class Reranker:
             return tuple(values[candidates.index].tolist())
 
         scores = None if self._rule is None else _rule_scores(self._rule, table, pool)
-        ranking = candidates.ranking(utilities if scores is None else scores)
+        if scores is None and expected is None:
+            ranking = candidates.ranking(utilities, rounding=0)  # model scores are no sums of ours
+        else:
+            ranking = candidates.ranking(utilities if scores is None else scores)
         winner = candidates.index[ranking[0]]
         best = float(utilities.max() if scores is None else utilities[winner])
         if expected is None:
-            mean = np.mean(np.array([each.score for each in pool.hypotheses], dtype=float))
-            confidence, support = Confidence(best, float(mean)), {}
+            mean = _mean(np.array([each.score for each in pool.hypotheses], dtype=float))
+            confidence, support = Confidence(best, mean), {}
         else:
             confidence = pool_confidence(estimate, expected, best)
             support = dict(zip(estimate.references.members, expected[winner].tolist(), strict=True))
+        self._check_finite(pool, confidence)
 
         words = None
         if self.settings.word_confidence or self._rule is not None:
@@ -151,9 +169,17 @@ def pool_sizes(pool: Pool) -> dict[str, int | None]:
     return {"M": max(per_member) + 1, "N": max(per_member.values()), "refs": references}
 
 
+def _mean(values: Matrix) -> float:
+    """Finite, even where the sum is not."""
+    mean = float(values.mean())
+    if math.isfinite(mean):
+        return mean
+    size = np.abs(values).max()
+    return float((values / size).mean() * size)
+
+
 def _rule_scores(rule: Rule, table: Table, pool: Pool) -> Matrix:
-    with np.errstate(over="ignore", invalid="ignore"):
-        scores: Matrix = np.sum([weight * table[name] for name, weight in rule.weights.items()], 0)
+    scores: Matrix = np.sum([weight * table[name] for name, weight in rule.weights.items()], 0)
     if not np.isfinite(scores).all():
         raise WumbrError(
             f"sentence {pool.id}: the weighted features of {rule.origin} are too large to add up; "

@@ -1,5 +1,6 @@
 """BLEU, chrF and exact match. The first two equal sacreBLEU's sentence scores."""
 
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ class Bleu:
         # The kernel has 13a built in, since Python takes longer over it than over all the pairs.
         self._tokenizer = None if tokenize == "13a" else _sacrebleu_tokenizer(tokenize, flag)
         self._metric = ngrams.Metric.BLEU_13A if tokenize == "13a" else ngrams.Metric.BLEU_TOKENIZED
-        self._threads = threads or 0
+        self._threads = _usable(threads)
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
         return ngrams.matrices(self._sides(batch), self._metric, self._threads)
@@ -41,7 +42,7 @@ class Chrf:
 
     def __init__(self, words: bool = False, threads: int | None = None):
         self._metric = ngrams.Metric.CHRF_PLUS_PLUS if words else ngrams.Metric.CHRF
-        self._threads = threads or 0
+        self._threads = _usable(threads)
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
         return ngrams.matrices(_sides(batch), self._metric, self._threads)
@@ -63,6 +64,18 @@ class ExactMatch:
         rows = [numbers.get(text, -1) for text in comparison.candidates]
         columns = [numbers[text] for text in comparison.references]
         return 100.0 * np.equal.outer(rows, columns)
+
+
+def _usable(threads: int | None) -> int:
+    """For the kernel, where 0 is OpenMP's default.
+
+    More threads than cores gain nothing, and OpenMP ends the process if it cannot start them all.
+    """
+    cores = os.cpu_count() or 1
+    if threads:
+        return min(threads, cores)
+    default = os.environ.get("OMP_NUM_THREADS", "")
+    return cores if default.isdecimal() and int(default) > cores else 0
 
 
 def _sides(batch: Sequence[Comparison]) -> Sides:

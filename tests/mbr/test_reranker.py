@@ -166,6 +166,32 @@ def test_none_ranks_by_model_score():
     assert (decision.ranking, decision.comparisons) == ((0, 1, 3), 0)
 
 
+@pytest.mark.parametrize("scores", [[-1e20, -2, -1], [-5, -2e-13, -1e-13], [-1.7e308] * 2 + [-1]])
+def test_none_tells_small_scores_apart_beside_a_huge_one(scores):
+    pool = Pool(0, [Hypothesis(text, score=s) for text, s in zip("abc", scores, strict=True)])
+    (decision,) = Reranker(Settings("none")).decide([pool])
+    assert decision.output == "c"
+    assert decision.confidence.mean == pytest.approx(sum(score / 3 for score in scores))
+
+
+def test_one_huge_utility_does_not_make_the_others_tie():
+    def values(candidates, references, source):
+        return [[value] * 3 for value in (-1e20, -2, -1)]
+
+    assert decide([["a", "b", "c"]], utility=values).ranking == (2, 1, 0)
+
+
+@pytest.mark.parametrize("members", [["aab", "aac", "aad"], ["b", "a", "a"]])
+def test_blocks_choose_alike_when_the_utility_is_shifted_below_zero(members):
+    def shifted(candidates, references, source):
+        return [[100 * (c == r) - 100 for r in references] for c in candidates]
+
+    below = decide(members, utility=shifted, estimator="blocks")
+    above = decide(members, utility="exact", estimator="blocks")
+    assert below.output == "a"
+    assert below.utilities == pytest.approx([value - 100 for value in above.utilities])
+
+
 @pytest.mark.parametrize(
     ("members", "settings", "message"),
     [
@@ -179,6 +205,8 @@ def test_none_ranks_by_model_score():
         ([["x"]], {"utility": lambda c, r, s: [1.0]}, r"shape \(1,\) instead of \(1, 1\)"),
         ([["x"]], {"utility": lambda c, r, s: [[math.nan]]}, "NaN"),
         ([["x"]], {"utility": "none"}, "--mbr-utility none needs the model score"),
+        ([["a b"]], {"utility": "none"}, '"score", which "logprob" does not replace'),
+        ([["x"]], {"utility": "exact:1e308"}, "--mbr-utility are too large to add up"),
         ([["x"]], {"utility": "chrf", "tokenize": "zh"}, "--mbr-tokenize has no effect"),
         ([["x"]], {"estimator": "block"}, "--mbr-estimator must be pooled or blocks"),
         ([["x"]], {"weighting": "model"}, "--mbr-weighting model needs the log-probability"),
