@@ -7,8 +7,10 @@ import numpy as np
 
 from fairseq_wumbr.evaluation.metrics import Floats
 
-# Confidences this close are one value up to rounding, and must fall on one side of the cut.
+# A cut stays this far from a dev sentence's confidence, so that rounding cannot move it across.
 SLACK = 1e-4
+# Values that differ by this share of their size, as float32 sums may, are one value.
+ROUNDING = 1e-6
 # The cuts tried for a minimum quality keep 1/20, 2/20, ... of the dev set.
 CUTS = 20
 # Standard deviations of sentence scores that the test's stakes suit. They affect only its power.
@@ -19,7 +21,8 @@ def cut_for_coverage(confidence: Floats, coverage: float) -> float:
     """Keep the top ⌈coverage · n⌉, and whatever ties with the last of them."""
     # In floating point 0.07 * 100 is above 7.
     kept = math.ceil(Fraction(str(coverage)) * len(confidence))
-    return float(np.sort(confidence)[-kept]) - SLACK
+    last = float(np.sort(confidence)[-kept])
+    return last - _slack(confidence, last)
 
 
 def cut_for_quality(
@@ -33,15 +36,28 @@ def cut_for_quality(
     Picking among cuts is a multiple test, so each has 1/CUTS of the risk (Bonferroni), which needs
     no assumption that quality rises with confidence. A cut lies just above one dev sentence, and
     that sentence is left out: given it, those above are a fair sample of what the cut lets through.
+    Where ties would make the first cut repeat the second, it lies just below them all instead.
     """
-    size = len(confidence)
     ordered = np.sort(confidence)
+    values = [float(ordered[step * len(ordered) // CUTS]) for step in range(CUTS)]
+    cuts = [value + _slack(ordered, value) for value in values]
+    if len(ordered) > 1 and max(values[1], ordered[1]) <= cuts[0]:
+        cuts[0] = values[0] - _slack(ordered, values[0])
     needed = math.log(CUTS / (1 - level))
-    for step in range(CUTS):
-        cut = float(ordered[step * size // CUTS]) + SLACK
+    for cut in cuts:
         if log_evidence(quality[confidence >= cut], minimum, needed) >= needed:
             return cut
     return None
+
+
+def _slack(confidence: Floats, value: float) -> float:
+    """SLACK, or less where the scores are so small or so dense that it would span distinct ones."""
+    largest = float(np.abs(confidence).max())
+    # A difference near 0 has the rounding errors of its larger terms.
+    rounding = min(SLACK, ROUNDING * max(abs(value), ROUNDING * min(largest, 100)))
+    within_slack = (value - SLACK <= confidence) & (confidence <= value + SLACK)
+    spans_others = (np.abs(confidence[within_slack] - value) > rounding).any()
+    return rounding if spans_others or 0 < largest < 100 * SLACK else SLACK
 
 
 def log_evidence(quality: Floats, minimum: float, needed: float) -> float:

@@ -11,12 +11,17 @@ def diversity(members: Sequence[Lines], options: MetricOptions) -> tuple[float, 
     """100 − self-BLEU: the corpus BLEU of one member against another, over all ordered pairs.
 
     Taking all the others as references at once would make the figure fall as members are added.
-    Also returns BLEU's signature.
+    Where a member has no line of four tokens, BLEU leaves out the orders that it lacks, or it would
+    be 0 even between copies. Also returns BLEU's signature, which then says so.
     """
-    scores = []
+    scores, lacks_orders = [], False
     for index, reference in enumerate(members):
-        metric = bleu(options, references=[reference], force=True)
-        others = [*members[:index], *members[index + 1 :]]
-        scores += [metric.corpus_score(outputs, None).score for outputs in others]
+        metric = bleu(options, references=[reference], force=True, effective_order=True)
+        for outputs in [*members[:index], *members[index + 1 :]]:
+            result = metric.corpus_score(outputs, None)
+            lacks_orders = lacks_orders or 0 in result.totals
+            both_empty = result.sys_len == result.ref_len == 0
+            scores.append(100.0 if both_empty else result.score)
+    metric.effective_order = lacks_orders
     # A perfect BLEU is a rounding error above 100.
     return max(0.0, 100 - fmean(scores)), str(metric.get_signature())

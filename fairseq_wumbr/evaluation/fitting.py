@@ -84,7 +84,7 @@ class DevSet:
         size, kept = len(self.confidence), int((self.confidence >= cut).sum())
         threshold = Threshold(self.score, SIGNS[self.score] * cut, self.signature, self.checkpoints)
         logger.info(
-            "the threshold rejects a %s score %s %.2f, and passes %d of %d dev sentences (%.1f%%)",
+            "the threshold rejects a %s score %s %.4g, and passes %d of %d dev sentences (%.1f%%)",
             self.score,
             "below" if SIGNS[self.score] > 0 else "above",
             threshold.value,

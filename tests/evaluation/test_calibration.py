@@ -27,6 +27,27 @@ def test_values_equal_up_to_rounding_are_kept_together():
     assert (confidence >= cut_for_coverage(confidence, 0.25)).tolist() == [True, True, True, False]
 
 
+@pytest.mark.parametrize(
+    "confidence",
+    [np.arange(100) * 1e-7, np.append(np.arange(99) * 1e-7, 50), 0.5 + np.arange(100) * 1e-6],
+    ids=["tiny", "tiny but one", "dense"],
+)
+def test_cuts_do_not_depend_on_the_scale(confidence):
+    assert (confidence >= cut_for_coverage(confidence, 0.5)).sum() == 50
+    quality = np.where(np.arange(100) < 50, 0.0, 100.0)
+    plain = np.arange(100.0)
+    kept = plain >= cut_for_quality(plain, quality, 60, LEVEL)
+    assert ((confidence >= cut_for_quality(confidence, quality, 60, LEVEL)) == kept).all()
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-9, 100.0])
+def test_a_quality_can_be_shown_when_all_confidences_tie(value):
+    confidence, quality = np.full(200, value), np.full(200, 80.0)
+    assert cut_for_quality(confidence, quality, 50, LEVEL) == pytest.approx(value, abs=1e-3)
+    assert cut_for_quality(confidence, quality, 50, LEVEL) <= value
+    assert cut_for_quality(confidence, quality, 81, LEVEL) is None
+
+
 @pytest.mark.parametrize("size, minimum", [(1, 50), (10, 5), (60, 30), (200, 95)])
 def test_evidence_has_an_expectation_of_one_at_the_minimum(size, minimum):
     """Exactly, over all outcomes of scores that are 0 or 100: the widest that they can spread."""
@@ -47,6 +68,7 @@ WORLDS = {
     "no signal, just short of the minimum": lambda c: np.full_like(c, 49.9, dtype=float),
     "the most confident are copies of the source": lambda c: np.where(c > 90, 5, 30 + 0.4 * c),
     "ties": lambda c: 20 + 12 * (c // 25) + 5,
+    "all tie, just short of the minimum": lambda c: np.full_like(c, 49.9, dtype=float),
 }
 
 
@@ -54,7 +76,8 @@ def simulate(world, fit, size=500):
     """The share of dev sets whose cut falls short of a mean of 50, and the coverages."""
     rng = np.random.default_rng(1)
     grid = np.linspace(0, 100, 4000, endpoint=False)
-    seen = (lambda c: c // 25 * 25) if world == "ties" else (lambda c: c)
+    steps = {"ties": 25, "all tie, just short of the minimum": 100}
+    seen = (lambda c: c // steps[world] * steps[world]) if world in steps else (lambda c: c)
     short, coverages = 0, []
     for _ in range(TRIALS):
         confidence = rng.uniform(0, 100, size)
