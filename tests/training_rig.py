@@ -259,3 +259,16 @@ SPOILED = {
     "malicious": r"names _?io\.open, which could run code",
     "malicious, old format": r"names _?io\.open, which could run code",
 }
+
+
+def code_that_makes(marker):
+    """A setting that is a valid list of cutoffs, and makes the folder `marker` on the way."""
+    return f"__import__('os').mkdir({str(marker)!r}) or [8]"
+
+
+def edited(checkpoint, path, edit):
+    """Write a copy of `checkpoint` after `edit` has changed its state."""
+    state = read_checkpoint(checkpoint)
+    edit(state)
+    torch.save(state, path)
+    return path

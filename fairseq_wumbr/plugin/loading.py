@@ -1,6 +1,7 @@
 """Stands between a checkpoint and fairseq's loader, which trusts it and explains no failure."""
 
 import os
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
@@ -11,6 +12,7 @@ from fairseq.file_io import PathManager
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.plugin.guarded_eval import literals_only
 from fairseq_wumbr.posterior.checkpoint import blaming, read_checkpoint, require_fairseq
 from fairseq_wumbr.posterior.stored_settings import check_settings
 
@@ -49,9 +51,8 @@ def _checking(load: Callable[..., Any]) -> Callable[..., Any]:
     def checked(path: str, *args: Any, **kwargs: Any) -> Any:
         local = PathManager.get_local_path(path)
         if not _is_admitted(local):
-            # As fairseq does, so that this reads whatever fairseq would.
-            with open(local, "rb") as file:
-                state = torch.load(file, map_location="cpu")
+            # With fairseq's own restrictions, so that this reads whatever fairseq would.
+            state = torch.load(local, map_location="cpu", mmap=zipfile.is_zipfile(local))
             with blaming(path):
                 check_settings(state)
             del state
@@ -76,12 +77,16 @@ def _explaining(load: Callable[..., Any]) -> Callable[..., Any]:
             for name in filenames
         ]
         if state is not None or not paths or not all(map(_is_admitted, paths)):
-            return load(filenames, arg_overrides, task, strict, suffix, num_shards, state)
+            with literals_only(", ".join(paths)):
+                return load(filenames, arg_overrides, task, strict, suffix, num_shards, state)
         # One at a time, to know which file failed.
         ensemble = []
         for name, path in zip(filenames, paths, strict=True):
             try:
-                loaded, cfg, task = load([name], arg_overrides, task, strict, suffix, num_shards)
+                with literals_only(path):
+                    loaded, cfg, task = load(
+                        [name], arg_overrides, task, strict, suffix, num_shards
+                    )
             except WumbrError:
                 raise
             except Exception as error:

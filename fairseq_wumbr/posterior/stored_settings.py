@@ -59,6 +59,8 @@ DECODING_ONLY = frozenset({"mbr_utility", "mbr_features", "mbr_rule", "mbr_outpu
 MAX_ENTRIES = 1_000_000
 
 _REFERENCE = re.compile(r"\$\{[\w.]+\}")
+# A third party's model may keep a name or a path in `pretrained`. Neither can call anything.
+_NAME_OR_PATH = re.compile(r"[\w/-]+|/[\w./-]+")
 
 
 def check_settings(state: Mapping[str, Any]) -> None:
@@ -79,7 +81,9 @@ def _check_entry(place: str, name: str, value: object) -> None:
         # Counted first, since a few lists that share their items can stand for billions.
         for _ in _entries(place, value):
             pass
-        if not is_literal(_unwrapped(value)):
+        plain = _unwrapped(value)
+        is_inert = isinstance(plain, str) and _NAME_OR_PATH.fullmatch(plain)
+        if not is_inert and not is_literal(plain):
             raise _refusal(place, "is not a small literal, and fairseq would run it as code")
     if name in DECODING_ONLY and _unwrapped(value) is not None:
         raise _refusal(place, "is an option of decoding, which could run code or write a file")

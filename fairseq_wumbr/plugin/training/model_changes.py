@@ -46,14 +46,12 @@ def check_model(cfg: Any, state: Mapping[str, Any], resuming: bool) -> None:
 
 def _differences(saved: Any, current: Any) -> dict[str, tuple[Any, Any]]:
     before, now = _flattened(saved), _flattened(current)
-    old_arch, arch = (each.get("_name") or each.get("arch") for each in (before, now))
+    old_arch, arch = (str(each.get("_name") or each.get("arch")) for each in (before, now))
     if ARCH_MODEL_REGISTRY.get(old_arch) is not ARCH_MODEL_REGISTRY.get(arch):
         return {"arch": (old_arch, arch)}
 
-    if isinstance(current, argparse.Namespace):
-        names = _flags_of(arch)  # the namespace holds every other flag of the command too
-    else:
-        names = set(now)
+    # A namespace holds every other flag of the command too.
+    names = _flags_of(arch) if isinstance(current, argparse.Namespace) else set(now)
     # fairseq-train leaves out a flag that was not given. Older releases and hydra leave out others.
     is_like_ours = isinstance(saved, argparse.Namespace) and "_name" in before
     if not (is_like_ours and isinstance(current, argparse.Namespace)):
@@ -87,7 +85,7 @@ def _flattened(settings: Any, prefix: str = "") -> dict[str, Any]:
         settings = OmegaConf.to_container(settings, resolve=True, enum_to_str=True)
     elif isinstance(settings, argparse.Namespace):
         settings = vars(settings)
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{name}_")

@@ -66,6 +66,37 @@ def test_patience_keeps_counting_across_a_restart(corpus, tmp_path):
     assert learned(train(corpus, tmp_path, f"{flags} --max-update 99"))["steps"] == 12
 
 
+@pytest.mark.parametrize(
+    "limit",
+    [
+        "--max-update 2",
+        "--stop-time-hours 1e-09",
+        "--patience 1 --maximize-best-checkpoint-metric --validate-interval-updates 2",
+    ],
+)
+def test_a_finished_run_that_is_started_again_changes_nothing(corpus, tmp_path, logs, limit):
+    def files():
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    train(corpus, tmp_path, f"{IVON} {limit}")
+    before = files()
+    train(corpus, tmp_path, f"{IVON} {limit}")
+    assert files() == before
+    assert f"checkpoint_last.pt has reached {' '.join(limit.split()[:2])};" in logs.text
+
+
+def test_dropout_and_a_scheduler_that_is_reset_may_change(corpus, ivon_checkpoint, tmp_path, logs):
+    flags = f"{SAME} --dropout 0.3 --lr-scheduler fixed --reset-lr-scheduler --max-update 21"
+    assert learned(train(corpus, save_dir_with(ivon_checkpoint, tmp_path), flags))["steps"] == 21
+    assert "--dropout was 0.1 and is now 0.3: the new value applies" in logs.text
+
+
+def test_fine_tuning_with_other_heads_warns(corpus, ivon_checkpoint, tmp_path, logs):
+    flags = f"{IVON} --finetune-from-model {ivon_checkpoint} --encoder-attention-heads 4"
+    assert learned(train(corpus, tmp_path, f"{flags} --max-update 1"))["steps"] == 1
+    assert "another model: --encoder-attention-heads was 2 and is now 4\n" in logs.text
+
+
 def test_changed_flags_are_applied_or_reported(corpus, ivon_checkpoint, tmp_path, logs):
     flags = (
         "--optimizer ivon --lr 0.3 --ess 1e8 --hess-init 0.5 --mc-samples 2 --clip-radius 1e-6"
