@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.atomic import atomic_path, check_output_name
 from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.memory import is_out_of_memory
 
 DEFAULT_SEED = 1  # fairseq's
 
@@ -59,7 +60,9 @@ def run(args: argparse.Namespace) -> None:
             try:
                 with temporary.open("wb") as file:
                     torch.save(state, file)
-            except (OSError, RuntimeError):  # torch reports a failed write as the latter
+            except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
+                if is_out_of_memory(error):
+                    raise
                 raise WumbrError(f"cannot write {path}; is the disk full?") from None
     print(*outputs, sep="\n")
 
@@ -67,6 +70,7 @@ def run(args: argparse.Namespace) -> None:
 def _check_flags(args: argparse.Namespace) -> None:
     from fairseq_wumbr.posterior.members import check_samples
 
+    check_output_name(args.output, "--output")
     check_samples(args.posterior_samples)
     for name in ("posterior_temperature", "seed", "component"):
         if getattr(args, name) is not None and not args.posterior_samples:
@@ -85,13 +89,14 @@ def _outputs(args: argparse.Namespace) -> list[Path]:
 
 
 def _states(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from fairseq_wumbr.posterior.checkpoint import posterior_in, read_checkpoint
+    from fairseq_wumbr.posterior.checkpoint import posterior_in, read_checkpoint, require_fairseq
     from fairseq_wumbr.posterior.diagnostics import warn_of_doubts
     from fairseq_wumbr.posterior.gaussian import fp32_weights
     from fairseq_wumbr.posterior.slim import plain_checkpoint, slim_checkpoint
 
     source = read_checkpoint(args.checkpoint)
     if args.posterior_samples == 0:
+        require_fairseq(source, args.checkpoint)
         yield plain_checkpoint(source, fp32_weights(source["model"]), args.half)
         return
     posterior = posterior_in(source, args.checkpoint)

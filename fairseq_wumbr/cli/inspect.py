@@ -2,6 +2,8 @@
 
 import argparse
 
+from fairseq_wumbr.core.atomic import refuse_replacing_input
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="an IVON checkpoint or a slim posterior")
@@ -13,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from fairseq_wumbr.posterior import inspection
 
+    refuse_replacing_input(args.plot, "--plot", [args.checkpoint])
     report = inspection.inspect_checkpoint(args.checkpoint, by_tensor=args.tensors)
     if args.plot:
         from fairseq_wumbr.posterior.plot import plot_report

@@ -1,6 +1,7 @@
 """The `wumbr` command: picks a subcommand and imports that one alone, so that it starts fast."""
 
 import argparse
+import errno
 import importlib
 import logging
 import os
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from fairseq_wumbr.core.errors import exit_on_error
+from fairseq_wumbr.core.memory import is_out_of_memory
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
@@ -42,15 +44,30 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
 
-    # A scheduler's SIGTERM unwinds the stack, so temporary files are removed.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    # A scheduler's SIGTERM or a closed terminal unwinds the stack, so temporary files are removed.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, lambda number, _frame: sys.exit(128 + number))
     try:
         with exit_on_error():
             command.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
-        # Python flushes standard output again at exit, and would complain there.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if is_out_of_memory(error):
+            sys.exit(
+                f"error: wumbr {args.command} ran out of memory; give it more, or smaller inputs"
+            )
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _discard_output()
+            sys.exit(f"error: cannot write the output: {error.strerror}; make room for it")
+        raise
+
+
+def _discard_output() -> None:
+    """Python flushes standard output again at exit, and would complain there."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

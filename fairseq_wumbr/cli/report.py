@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
+from fairseq_wumbr.core.atomic import check_output_name
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.report.experiment import find_manifest
@@ -12,7 +13,7 @@ from fairseq_wumbr.report.experiment import find_manifest
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="a pipeline's work folder, or its experiment/")
-    add("--output", type=Path, metavar="DIR", help="where to write (default: DIR/report)")
+    add("--output", metavar="DIR", help="where to write (default: DIR/report)")
     add(
         "--neural",
         default="comet,labse",
@@ -37,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.output is not None:
+        check_output_name(args.output, "--output")
     neural = [] if args.neural == "none" else args.neural.split(",")
     if not set(neural) <= {"comet", "labse"}:
         raise WumbrError(f"--neural takes comet, labse, comet,labse or none, not {args.neural!r}")
@@ -65,6 +68,6 @@ def run(args: argparse.Namespace) -> None:
     options = MetricOptions(
         comet_model=args.comet_model, labse_model=args.labse_model, device=args.device
     )
-    output = args.output or args.folder / "report"
+    output = Path(args.output or args.folder / "report")
     for path in write_report(manifest, output, options, neural, args.neural_sentences):
         print(path)

@@ -7,6 +7,8 @@ _TORCH_PHRASES = ("out of memory", "can't allocate memory", "bad_alloc", "Cannot
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, ImportError):  # a library as large as torch, under `ulimit -v`
+        return "failed to map segment" in str(error)
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     if isinstance(error, RuntimeError):
