@@ -91,7 +91,9 @@ def run(args: argparse.Namespace) -> None:
 @exit_on_error()
 def main() -> None:
     # Unwinding the stack ends the commands that are running.
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, lambda number, _frame: sys.exit(128 + number))
     try:
         run(parse_arguments())
     except KeyboardInterrupt:

@@ -52,6 +52,9 @@ def plan_tasks(settings: ExperimentConfig, data: Path | None, paper: Path) -> li
             report,
             ["report.md", "report.tex", "report.html"],
             {"experiment": "experiment"},
+            # `wumbr report` replaces only its own files, and users run it here by hand too.
+            resumes=True,
+            editable=True,
         )
     )
     return sorted(tasks, key=lambda task: STAGES.index(task.stage))

@@ -14,6 +14,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class Task:
     inputs: Mapping[str, str] = field(default_factory=dict)  # a link's name in in/ -> a task
     files: Mapping[str, str] = field(default_factory=dict)  # written before the command starts
     resumes: bool = False  # the command can use what a killed attempt left behind
+    editable: bool = False  # users write its outputs again by hand, and theirs count as done
 
     @property
     def stage(self) -> str:
@@ -75,7 +77,8 @@ class Workspace:
             try:
                 record = json.loads((folder / DONE).read_bytes())
                 sizes = record["sizes"]
-                if all((folder / name).stat().st_size == sizes[name] for name in sizes):
+                found = {name: (folder / name).stat().st_size for name in sizes}
+                if task.editable or found == sizes:
                     self._finished[task.name] = folder, record["digest"]
             except (OSError, ValueError):
                 pass
@@ -142,16 +145,35 @@ class Workspace:
         return seconds
 
     def _furnish(self, task: Task, folder: Path) -> None:
-        (folder / DONE).unlink(missing_ok=True)
-        for entry in [] if task.resumes else list(folder.iterdir()):
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            elif entry.name != ".lock":
-                entry.unlink()
+        if task.resumes:
+            (folder / DONE).unlink(missing_ok=True)
+        elif (folder / DONE).exists():
+            _set_aside(folder)
+        else:
+            _empty(folder)
         for link, name in task.inputs.items():
             _link(folder / "in" / link, self._finished[name][0])
         for name, text in task.files.items():
             (folder / name).write_text(text, encoding="utf-8")
+
+
+def _set_aside(folder: Path) -> None:
+    """Someone has changed a finished task's folder, so it may hold work of theirs."""
+    aside = Path(tempfile.mkdtemp(prefix=f"{folder.name}.old-", dir=folder.parent))
+    aside.chmod(folder.stat().st_mode)
+    print(f"moving what was in {folder} to {aside}", flush=True)
+    # The record goes last, or after a kill the rest would be taken for a failed attempt's.
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == DONE):
+        if entry.name != ".lock":
+            entry.rename(aside / entry.name)
+
+
+def _empty(folder: Path) -> None:
+    for entry in list(folder.iterdir()):
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        elif entry.name != ".lock":
+            entry.unlink()
 
 
 def _lock(folder: Path) -> IO[bytes]:

@@ -45,11 +45,12 @@ def test_from_raw_text_to_the_report(tmp_path):
     first_epoch = (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns
 
     printed = pipeline(*job, "--jobs", 1).stdout
+    assert "started  train/ivon-1" in printed
     assert "started  prepare" not in printed
     assert (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns == first_epoch
-    assert "started" not in pipeline(*job).stdout
 
     check_scores(work, data)
+    check_a_report_made_by_hand_stays(job, work / "report")
     check_members(work)
     check_budgets(work)
     check_what_changes_redo(job)
@@ -71,6 +72,17 @@ def check_scores(work, data):
     for figure in ("diversity", "coverage", "scaling"):
         assert f"({figure}.svg)" in report
         assert (work / f"report/{figure}.pdf").read_bytes().startswith(b"%PDF")
+
+
+def check_a_report_made_by_hand_stays(job, folder):
+    """Running `wumbr report` again, with COMET, changes the files' sizes."""
+    for name in ("report.md", "notes.txt"):
+        (folder / name).write_text("mine")
+    assert "started" not in pipeline(*job).stdout
+    assert (folder / "report.md").read_text() == "mine"
+    (folder / "report.tex").unlink()
+    assert "started  report" in pipeline(*job).stdout
+    assert (folder / "notes.txt").read_text() == "mine"
 
 
 def check_members(work):

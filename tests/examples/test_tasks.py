@@ -70,6 +70,16 @@ def test_a_lost_or_cut_file_is_not_done(go, tmp_path, damaged, damage):
     assert go(chain()) == ["b/x"]
 
 
+def test_a_finished_folder_that_someone_changed_is_set_aside_whole(go, tmp_path):
+    go(chain())
+    (tmp_path / "work/b/y/out").write_text("edited by hand\n")
+    (tmp_path / "work/b/y/notes").write_text("mine")
+    assert go(chain()) == ["b/y"]
+    assert (tmp_path / "work/b/y/out").read_text() == "alone\n"
+    (aside,) = (tmp_path / "work/b").glob("y.*.old-*")
+    assert [(aside / name).read_text() for name in ("out", "notes")] == ["edited by hand\n", "mine"]
+
+
 @pytest.mark.parametrize(("resumes", "expected"), [(False, "more\n"), (True, "more\nmore\n")])
 def test_a_killed_command_runs_again(go, tmp_path, resumes, expected):
     task = shell("a", "echo more >> out; test -e ../spare || kill -9 $$", resumes=resumes)
