@@ -108,6 +108,14 @@ def learned(path):
     return result
 
 
+def stops(path):
+    """The updates after which the run was saved and then resumed, and last the one in `path`.
+
+    A run that quietly started afresh would otherwise pass for one that resumed exactly.
+    """
+    return [entry["num_updates"] for entry in read_checkpoint(path)["optimizer_history"]]
+
+
 def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 

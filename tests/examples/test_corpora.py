@@ -144,7 +144,8 @@ def test_bad_archives_are_named(tmp_path, monkeypatch):
     archive = tmp_path / "a.tgz"
     pack(archive, {"../outside": ["x"], "./d/text": map(str, range(20_000))})
     fetch.unpack(archive, ["d/text"])
-    assert [path.name for path in tmp_path.parent.glob("outside")] == []
+    assert sorted(path.name for path in tmp_path.rglob("*") if path.is_file()) == ["a.tgz", "text"]
+    assert not (tmp_path.parent / "outside").exists()
     assert len(lines_of(fetch.RAW / "text")) == 20_000
     with pytest.raises(WumbrError, match="lacks d/other"):
         fetch.unpack(archive, ["d/other"])

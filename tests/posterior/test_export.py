@@ -127,6 +127,7 @@ def test_ctranslate2_converts_a_draw(corpus, ivon_checkpoint, exported_draw, tmp
         ("adam.pt -o slim.pt", "adam.pt holds no posterior"),
         ("adam.pt -o draws --posterior-samples 2", "adam.pt holds no posterior"),
         ("ivon.pt -o ivon.pt", "is the checkpoint itself"),
+        ("ivon.pt -o - --posterior-samples 0", "--output cannot be standard output"),
         ("ivon.pt -o missing/slim.pt", "cannot write missing/slim.pt"),
         ("ivon.pt -o adam.pt --posterior-samples 2", "cannot make the folder adam.pt"),
         ("ivon.pt -o slim.pt --seed 2", "--seed has no effect"),

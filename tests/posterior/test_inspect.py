@@ -1,4 +1,6 @@
 import json
+import shutil
+from argparse import Namespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from training_rig import IVON, train
 
+from fairseq_wumbr.cli import inspect
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import thin
@@ -49,7 +52,7 @@ def test_a_slim_posterior_shows_the_same_spread_and_no_hessian(ivon_checkpoint, 
     slim = slim_checkpoint(read_checkpoint(ivon_checkpoint), load_posterior(ivon_checkpoint))
     torch.save(slim, tmp_path / "slim.pt")
     report, full = (inspect_checkpoint(p, True) for p in (tmp_path / "slim.pt", ivon_checkpoint))
-    assert "hess" not in report.to_table()
+    assert ["hess" in each.to_table() for each in (report, full)] == [False, True]
     assert "encoder.layers.0.fc1.bias" in report.to_table()
     for row, expected in zip(report.rows, full.rows, strict=True):
         assert row.summary.sigma == pytest.approx(expected.summary.sigma, rel=1e-4)
@@ -67,9 +70,17 @@ def test_an_unknown_plot_format_is_refused(ivon_checkpoint, tmp_path):
         plot_report(inspect_checkpoint(ivon_checkpoint), str(tmp_path / "plot.txt"))
 
 
+def test_the_plot_cannot_replace_the_checkpoint(ivon_checkpoint, tmp_path):
+    (tmp_path / "plot.svg").symlink_to(shutil.copy(ivon_checkpoint, tmp_path))
+    args = Namespace(checkpoint=tmp_path / ivon_checkpoint.name, plot=tmp_path / "plot.svg")
+    with pytest.raises(WumbrError, match="would replace an input"):
+        inspect.run(args)
+
+
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=8), st.integers(1, 200))
 def test_thinning_is_even_across_tensors(sizes, limit):
     kept = thin(torch.arange(sum(sizes)).split(sizes), limit)
-    assert len(kept) <= limit
+    # The stride is rounded up to one without small factors, at worst from 2 to 11.
+    assert min(sum(sizes), limit) / 11 <= len(kept) <= limit
     stride = int(kept[1]) if len(kept) > 1 else max(sum(sizes), 1)
     assert kept.tolist() == list(range(0, sum(sizes), stride))

@@ -207,7 +207,7 @@ def edit(old, new, name="experiment.json"):
     ("change", "flags", "message"),
     [
         (lambda folder: (folder / "experiment.json").unlink(), [], "has no experiment.json"),
-        (lambda folder: (folder / "mean.txt").unlink(), [], "cannot read"),
+        (lambda folder: (folder / "mean.txt").unlink(), [], "mean.txt: No such file"),
         (edit("{", ""), [], "is not valid JSON"),
         (edit('"version": 1', '"version": 2'), [], 'must have "version": 1'),
         (edit('"output"', '"out"'), [], "systems.plain.output is missing"),
@@ -220,6 +220,7 @@ def edit(old, new, name="experiment.json"):
         (None, ["--neural", "bert"], "--neural takes"),
         (None, ["--neural-sentences", "5"], "--neural-sentences has no effect"),
         (None, ["--output", os.devnull], "cannot make"),
+        (None, ["--output", ""], "the name of --output is empty"),
     ],
 )
 def test_mistakes_are_named_and_keep_the_old_report(tmp_path, change, flags, message):

@@ -98,11 +98,10 @@ def test_other_tasks_and_models_learn_a_posterior(corpus, tmp_path, model):
     early = validation_loss(train(corpus, tmp_path, f"{flags} 2", model))
     last = train(corpus, tmp_path, f"{flags} 30", model)
     assert validation_loss(last) < early - 0.1
-    assert all(
-        sigma.std() > 0
-        for n, sigma in load_posterior(last).log_sigma.items()
-        if "k_proj.b" not in n
-    )
+    log_sigma = load_posterior(last).log_sigma
+    assert len(log_sigma) > 10
+    # A bias of the keys shifts all scores alike, so the loss has no curvature in it.
+    assert all(each.std() > 0 for name, each in log_sigma.items() if "k_proj.b" not in name)
 
 
 def test_hydra_trains_the_same_posterior_as_the_flags(corpus, ivon_checkpoint, tmp_path):

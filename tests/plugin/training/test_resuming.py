@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from harness import run
-from training_rig import IVON, SPOILED, assert_same_bits, command_line, learned, spoil, train
+from training_rig import IVON, SPOILED, assert_same_bits, command_line, learned, spoil, stops, train
 
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 from fairseq_wumbr.posterior.slim import plain_checkpoint
@@ -63,7 +63,7 @@ def test_patience_keeps_counting_across_a_restart(corpus, tmp_path):
     # The loss falls, so when it is to be maximised the first validation stays the best.
     flags = f"{IVON} --patience 3 --maximize-best-checkpoint-metric --validate-interval-updates 3"
     train(corpus, tmp_path, f"{flags} --max-update 6")
-    assert learned(train(corpus, tmp_path, f"{flags} --max-update 99"))["steps"] == 12
+    assert stops(train(corpus, tmp_path, f"{flags} --max-update 99")) == [6, 12]
 
 
 @pytest.mark.parametrize(
@@ -143,6 +143,7 @@ def test_a_restart_between_epochs_loses_no_step_of_the_plateau_scheduler(corpus,
     assert read_checkpoint(whole)["last_optimizer_state"]["lr"] == pytest.approx(0.015)
     for epochs in (1, 2, 3):
         resumed = train(corpus, tmp_path / "resumed", f"{flags} {epochs}")
+    assert stops(resumed) == [2, 4, 6]
     assert_same_bits(learned(resumed), learned(whole))
 
 

@@ -27,7 +27,9 @@ def load(checkpoint):
 
 
 def test_an_ivon_checkpoint_has_no_shadow_weights(ivon_checkpoint):
-    assert not shadow_names(read_checkpoint(ivon_checkpoint)["model"])
+    names = read_checkpoint(ivon_checkpoint)["model"]
+    assert "encoder.layers.0.fc1.weight" in names
+    assert [name for name in names if name.endswith(("_weight", "_bias"))] == []
 
 
 def test_a_members_noise_reaches_the_encoder(ivon_checkpoint):

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from fairseq.trainer import Trainer
-from training_rig import IVON, assert_learns_the_bowl, snapshot, toy_trainer, train
+from training_rig import IVON, assert_learns_the_bowl, snapshot, stops, toy_trainer, train
 
 corpus, output = map(Path, sys.argv[1:])
 dist.init_process_group("gloo")
@@ -29,6 +29,10 @@ translate("pytorch_ddp", "pytorch_ddp", 6)
 translate("legacy_ddp", "legacy_ddp", 6)
 translate("resumed", "pytorch_ddp", 3)
 translate("resumed", "pytorch_ddp", 6)
+assert stops(output / "resumed/checkpoint_last.pt") == [3, 6]
+# Once more, as a requeued job: both ranks must see that the run is finished.
+translate("resumed", "pytorch_ddp", 6)
+assert stops(output / "resumed/checkpoint_last.pt") == [3, 6]
 
 for backend in ("pytorch_ddp", "legacy_ddp"):
     options = {"distributed_world_size": 2, "distributed_rank": rank, "ddp_backend": backend}
