@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import logging
-import os
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
+from fairseq_wumbr.cli.command_line import refuse_empty_values
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
-from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.threshold import SIGNS
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
@@ -68,18 +68,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    (_curve if args.action == "curve" else _fit)(args)
+    refuse_empty_values(args)
+    inputs = [args.pool, args.source, *args.reference]
+    if args.action == "curve":
+        refuse_replacing_input(args.plot, "--plot", inputs)
+        _curve(args)
+    else:
+        refuse_replacing_input(args.output, "--output", inputs)
+        _fit(args)
 
 
 def _curve(args: argparse.Namespace) -> None:
     from fairseq_wumbr.evaluation.coverage import PERCENTS, curves
     from fairseq_wumbr.evaluation.plot import draw_curves, saved_axes
     from fairseq_wumbr.evaluation.signals import NEEDS, mixed_settings, scored_records, signals
-    from fairseq_wumbr.evaluation.systems import read_system
 
     options = metric_options(args, [args.metric or "bleu"])
     with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:
-        system = read_system(args.pool)
+        system = _read_pool(args.pool)
         records = scored_records(system)
         if mixed := mixed_settings(records):
             logger.warning("%s", mixed)
@@ -119,12 +125,11 @@ def _curve(args: argparse.Namespace) -> None:
 def _fit(args: argparse.Namespace) -> None:
     from fairseq_wumbr.evaluation.fitting import DevSet
     from fairseq_wumbr.evaluation.signals import scored_records
-    from fairseq_wumbr.evaluation.systems import read_system
 
     _check_fit_flags(args)
     options = metric_options(args, [args.metric or "bleu"] if args.coverage is None else [])
     with atomic_path(args.output) as temporary:
-        system = read_system(args.pool)
+        system = _read_pool(args.pool)
         dev = DevSet.of(scored_records(system), args.score)
         if args.coverage is not None:
             threshold, facts = dev.fit_coverage(args.coverage)
@@ -141,15 +146,40 @@ def _check_fit_flags(args: argparse.Namespace) -> None:
     for name in ("confidence", "metric", "reference", "source"):
         if args.coverage is not None and getattr(args, name):
             raise WumbrError(f"--{name} has no effect with --coverage; drop it")
-    inputs = filter(None, [args.pool, args.source, *args.reference])
-    if os.path.realpath(args.output) in map(os.path.realpath, inputs):
-        raise WumbrError(f"--output {args.output} would replace an input; name another file")
+
+
+def _read_pool(path: str) -> SystemOutput:
+    from fairseq_wumbr.evaluation.systems import system_of
+    from fairseq_wumbr.formats.guess import Wanted
+    from fairseq_wumbr.formats.reader import Input
+    from fairseq_wumbr.formats.record import warn_of_skipped
+
+    file = Input.open(path, wanted=Wanted(verbatim=True))
+    if file.format != "pool":
+        raise WumbrError(
+            f"{file.name} is not a pool file; write one with `wumbr rerank --output` or "
+            "`fairseq-generate --mbr-output`"
+        )
+    system = system_of(file)
+    if len(system.skipped) == len(system.outputs):
+        raise WumbrError(f"every source of {system.name} was skipped; decode again")
+    warn_of_skipped(list(system.skipped.values()), "they are left out")
+    return system
 
 
 def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOptions) -> Scores:
+    """Of the sentences that were translated."""
+    from fairseq_wumbr.cli.scoring_inputs import read_references, warn_of_script
     from fairseq_wumbr.evaluation.metrics import make_scorer
-    from fairseq_wumbr.evaluation.systems import read_aligned, read_sources
+    from fairseq_wumbr.evaluation.systems import read_sources
 
-    references = [read_aligned(path, system) for path in args.reference]
+    def translated(lines: list[str]) -> list[str]:
+        return [line for position, line in enumerate(lines) if position not in system.skipped]
+
+    metric = args.metric or "bleu"
+    references = list(map(translated, read_references(args, system)))
     sources = read_sources(args.source, [system])
-    return make_scorer(args.metric or "bleu", references, sources, options)([system.outputs])[0]
+    if metric == "bleu":
+        warn_of_script(system, references, options)
+    scorer = make_scorer(metric, references, sources and translated(sources), options)
+    return scorer([translated(system.outputs)])[0]

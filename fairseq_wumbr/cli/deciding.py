@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fairseq_wumbr.cli.command_line import refuse_empty_values
 from fairseq_wumbr.cli.reading import checked_sentences, input_options
 from fairseq_wumbr.cli.settings_flags import read_settings
 from fairseq_wumbr.core.checkpoint_id import warn_if_others
-from fairseq_wumbr.core.decision import Decision
+from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import VARYING
 from fairseq_wumbr.core.signature import parse_signature
@@ -28,6 +29,8 @@ FIRST_BATCH_OF_A_RULE = 32
 
 @dataclass(frozen=True)
 class Outcome:
+    """For a skipped sentence, `decision` only holds its empty output."""
+
     sentence: Sentence
     decision: Decision
     signature: str
@@ -38,6 +41,7 @@ class Decider:
     """Reads the flags, the rule and the threshold. The input is opened by `sentences`."""
 
     def __init__(self, args: argparse.Namespace):
+        refuse_empty_values(args)
         self._args = args
         self.settings = settings = read_settings(args)
         self.options = input_options(args, named_scores=bool(settings.feature_names))
@@ -72,28 +76,40 @@ class Decider:
         reranker = Reranker(self.settings, self._args.threads, self._args.device)
         rule, threshold = self.settings.fitted_rule, self.threshold
         for number, batch in enumerate(_batches(sentences, FIRST_BATCH_OF_A_RULE if rule else 1)):
-            signatures = [self._signatures.of(sentence) for sentence in batch]
-            if number == 0:
-                warn_if_others(rule, batch[0].checkpoints)
-                warn_if_others(threshold, batch[0].checkpoints)
-            decisions = reranker.decide(sentence.pool for sentence in batch)
+            translated = [sentence for sentence in batch if not sentence.skipped]
+            signatures = [self._signatures.of(sentence) for sentence in translated]
+            if number == 0 and translated:
+                warn_if_others(rule, translated[0].checkpoints)
+                warn_if_others(threshold, translated[0].checkpoints)
+            decisions = reranker.decide(sentence.pool for sentence in translated)
             rejected = [bool(threshold and threshold.rejects(d.confidence)) for d in decisions]
-            yield list(map(Outcome, batch, decisions, signatures, rejected))
+            outcomes = map(Outcome, translated, decisions, signatures, rejected)
+            yield [self._skipped(each) if each.skipped else next(outcomes) for each in batch]
+
+    def _skipped(self, sentence: Sentence) -> Outcome:
+        decision = Decision(sentence.pool, (0.0,), (0,), Confidence(0.0, 0.0), 0)
+        return Outcome(sentence, decision, self._signatures.first(), abstained=False)
 
 
 def _batches(sentences: Iterator[Sentence], first: int) -> Iterator[list[Sentence]]:
-    """Batches that double while they are quick, so a slow utility still shows progress."""
+    """Batches that double while they are quick, so a slow utility still shows progress.
+
+    Skipped sentences ride along uncounted, so the first batch shows the search if any does.
+    """
     batch: list[Sentence] = []
-    size, wanted = 0, first
+    count, size, wanted = 0, 0, first
     for sentence in sentences:
         batch.append(sentence)
+        if sentence.skipped:
+            continue
+        count += 1
         size += len(sentence.pool.hypotheses) + len(sentence.pool.references or ())
-        if len(batch) == wanted or size >= BATCH_HYPOTHESES:
+        if count == wanted or size >= BATCH_HYPOTHESES:
             start = time.monotonic()
             yield batch
             if time.monotonic() - start < BATCH_SECONDS:
-                wanted = min(2 * len(batch), 256)
-            batch, size = [], 0
+                wanted = min(2 * count, 256)
+            batch, count, size = [], 0, 0
     if batch:
         yield batch
 
@@ -123,9 +139,15 @@ class _Signatures:
                 self._threshold.check(self._seen[key])
         return self._seen[key]
 
+    def first(self) -> str:
+        """Of the first pool; with sizes of 0 if every source was skipped."""
+        return next(iter(self._seen.values()), "") or build_signature(
+            self._settings, members=0, samples=0
+        )
+
     def summary(self) -> str:
         """The signature, with `var` for what varies between pools, as in sacreBLEU's."""
-        first, *others = self._seen.values()
+        first, others = self.first(), self._seen.values()
         own, parsed = parse_signature(first), [parse_signature(each) for each in others]
         varying = {key for key in own if any(each.get(key) != own[key] for each in parsed)}
         parts = (field.partition(":") for field in first.split("|"))

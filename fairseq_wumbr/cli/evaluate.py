@@ -8,10 +8,13 @@ import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from fairseq_wumbr.cli.command_line import refuse_empty_values
+from fairseq_wumbr.cli.layout_flags import add_layout_arguments, read_options
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS
 from fairseq_wumbr.evaluation.table import format_table
+from fairseq_wumbr.formats.record import warn_of_skipped
 
 if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.comparison import Evaluation, Result
@@ -29,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILE",
-        help="plain text or a pool file, or - for standard input; the first is the baseline",
+        help="a pool file, or a file with one text for each source; - is standard input. The "
+        "first is the baseline",
     )
     add(
         "--metrics",
@@ -46,17 +50,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print JSON instead of a table")
     add_metric_arguments(parser)
+    add_layout_arguments(parser, scores=False)
 
 
 def run(args: argparse.Namespace) -> None:
+    from fairseq_wumbr.cli.scoring_inputs import read_references, read_systems, warn_of_script
     from fairseq_wumbr.evaluation.comparison import evaluate
-    from fairseq_wumbr.evaluation.systems import (
-        check_aligned,
-        read_aligned,
-        read_sources,
-        read_system,
-    )
+    from fairseq_wumbr.evaluation.systems import read_sources
 
+    refuse_empty_values(args)
     metrics = list(dict.fromkeys(name.strip().lower() for name in args.metrics.split(",")))
     if unknown := [name for name in metrics if name not in CHOICES]:
         raise WumbrError(f"--metrics has no {unknown[0]!r}; choose from {', '.join(CHOICES)}")
@@ -64,11 +66,11 @@ def run(args: argparse.Namespace) -> None:
         raise WumbrError("--resamples must be 0 or more")
     options = metric_options(args, metrics)
 
-    systems = [read_system(path) for path in args.files]
-    references = [read_aligned(path, systems[0]) for path in args.reference]
-    sources = read_sources(args.source, systems)
-    for system in systems:
-        check_aligned(system.name, len(system.outputs), systems[0])
+    systems = read_systems(args)
+    references = read_references(args, systems[0])
+    sources = read_sources(args.source, systems, read_options(args))
+    if {"bleu", "diversity"} & set(metrics):
+        warn_of_script(systems[0], references, options)
     for system in systems:
         _note_abstentions(system)
 
@@ -80,6 +82,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _note_abstentions(system: SystemOutput) -> None:
+    warn_of_skipped(list(system.skipped.values()), "each counts as an empty translation")
     if count := sum(each.abstained for each in system.records or []):
         logger.info("%s marks %d abstention(s); their stored outputs count too", system.name, count)
     if count := sum(not output.strip() for output in system.outputs):

@@ -2,6 +2,7 @@
 
 import argparse
 
+from fairseq_wumbr.cli.layout_flags import add_layout_arguments
 from fairseq_wumbr.core.subwords import SCHEMES
 
 
@@ -17,13 +18,8 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="+",
         metavar="FILE",
-        help="a pool file, fairseq log, n-best list or plain text, gzipped or not; - is standard "
-        "input. Each file is one member, but a pool file names its own",
-    )
-    add(
-        "--format",
-        choices=("pool", "fairseq", "nbest", "text"),
-        help="the format of each FILE (default: told from its content)",
+        help="a pool file, fairseq log, n-best list, plain text, columns or JSON, gzipped or "
+        "not; - is standard input. Each file is one member, but a pool file names its own",
     )
     add("-n", type=count, help="lines for each source in plain text (default: 1)")
     add("--source", metavar="FILE", help="the source text, one line each; COMET needs it")
@@ -58,6 +54,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         help="a feature of your own, with one number on each line for each hypothesis; repeat it "
         "for each FILE of hypotheses",
     )
+    add_layout_arguments(parser)
 
 
 def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
+from fairseq_wumbr.cli.command_line import refuse_empty_values
+from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Pool
 from fairseq_wumbr.core.signature import parse_signature
@@ -13,7 +15,7 @@ from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import with_extras_in_id_order
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, parse_pool_file, pool_writer
 from fairseq_wumbr.formats.printing import print_lines
-from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.formats.record import Record, warn_of_skipped
 
 logger = logging.getLogger(__name__)
 
@@ -31,29 +33,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    count, sized = 0, False
+    refuse_empty_values(args)
+    refuse_replacing_input(args.output, "--output", args.shards)
+    count, sized, skipped = 0, False, []
     with pool_writer(args.output) if args.output else nullcontext() as writer:
         # Lines are passed on as they are, so that keys we do not know survive.
         for record, line in with_extras_in_id_order(_of_one_run(args.shards)):
             count, sized = count + 1, sized or record.total is not None
+            if record.skipped:
+                skipped.append(record.where)
             if writer:
                 writer.write_line(line)
             else:
                 print_lines([line])
         if count == 0:
             raise WumbrError(f"no records in {', '.join(args.shards)}; give the shards' pool files")
+    warn_of_skipped(skipped, "their records hold their places")
     if not sized:
         logger.warning('no record has a "total", so any ids after %d would go unnoticed', count - 1)
 
 
 def _of_one_run(shards: Sequence[str]) -> Iterator[tuple[Record, str]]:
     first = None
+    skipped: set[int] = set()
     for path in shards:
         lines = read_lines(path, MAX_RECORD_CHARACTERS)
         for record, line in parse_pool_file(lines, display_name(path)):
-            first = first or record
-            if record.signature != first.signature:
-                _check_settings(record, first)
+            if record.skipped:
+                # Every shard knows the inputs that fairseq skipped, and may list them all.
+                if record.pool.id in skipped:
+                    continue
+                skipped.add(record.pool.id)
+            else:
+                first = first or record
+                if record.signature != first.signature:
+                    _check_settings(record, first)
             # The line holds the hypotheses already, so they need not wait on disk twice.
             yield replace(record, pool=Pool(record.pool.id, ()), utilities=None), line
 

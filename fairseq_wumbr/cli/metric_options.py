@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Collection
 
+from fairseq_wumbr.cli.command_line import remember_command
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 
@@ -14,9 +15,15 @@ _USED_BY = {
     "labse_model": {"labse"},
     "device": {"comet", "labse"},
 }
+_NEEDS = {
+    "reference_field": "reference",
+    "reference_id_field": "reference_field",
+    "reference_separator": "reference_field",
+}
 
 
 def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
+    remember_command(parser)
     add = parser.add_argument_group("scoring").add_argument
     add(
         "-r",
@@ -26,6 +33,13 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REF",
         help="reference translations, one on each line; repeat the flag for several",
     )
+    add(
+        "--reference-field",
+        metavar="FIELD",
+        help="the column or JSON path that holds the references; A,B names several",
+    )
+    add("--reference-id-field", metavar="FIELD", help="their id, by which files are matched")
+    add("--reference-separator", metavar="TEXT", help="between their columns (default: tab or |||)")
     add(
         "--source",
         metavar="FILE",
@@ -56,6 +70,9 @@ def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> Metric
                 f"{spelled(name)} applies only to {', '.join(sorted(users))}; "
                 "ask for such a metric, or drop the flag"
             )
+    for name, needed in _NEEDS.items():
+        if getattr(args, name) and not getattr(args, needed):
+            raise WumbrError(f"{spelled(name)} needs {spelled(needed)}; add it, or drop the flag")
     for metric in metrics:
         if metric not in ("labse", "diversity") and not args.reference:
             raise WumbrError(f"the metric {metric} needs references: give --reference")

@@ -6,12 +6,13 @@ import os
 import sys
 import time
 from contextlib import ExitStack
+from typing import Any
 
 from fairseq_wumbr.cli.deciding import Decider, Outcome
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import check_count
-from fairseq_wumbr.formats.pool_file import pool_writer
+from fairseq_wumbr.formats.pool_file import PoolWriter, pool_writer
 from fairseq_wumbr.formats.printing import Layout, print_lines
 
 JSON_VERSION = 1
@@ -26,26 +27,42 @@ def rerank_files(args: argparse.Namespace) -> None:
         summary = args.json and outputs.enter_context(atomic_path(args.json))
         writer = args.output and outputs.enter_context(pool_writer(args.output))
         for batch in decider.decide(decider.sentences()):
-            size = args.samples and args.samples * batch[0].sentence.members
-            layout = layout or Layout(args.print, args.nbest, size)
+            layout = layout or Layout(args.print, args.nbest, _pool_size(batch, args.samples))
             lines = []
             for outcome in batch:
                 sentence = outcome.sentence
-                lines += layout.lines(outcome.decision, outcome.abstained, sentence.where)
+                if sentence.skipped:
+                    lines += layout.blank_lines(sentence.pool.id)
+                else:
+                    lines += layout.lines(outcome.decision, outcome.abstained, sentence.where)
                 if writer:
-                    writer.write(
-                        outcome.decision,
-                        signature=outcome.signature,
-                        total=sentence.total,
-                        abstained=outcome.abstained,
-                        checkpoints=sentence.checkpoints,
-                    )
+                    _write(outcome, writer)
                 tally.add(outcome)
             print_lines(lines)
         if summary:
             summary.write_text(tally.as_json(decider.signature), encoding="utf-8")
     print(f"signature: {decider.signature}", file=sys.stderr)
     print(tally.summary(abstaining=decider.threshold is not None), file=sys.stderr)
+
+
+def _pool_size(batch: list[Outcome], samples: int | None) -> int:
+    """The hypotheses that each source should have, going by the first that was translated."""
+    first = next((each for each in batch if not each.sentence.skipped), batch[0]).sentence
+    return samples * first.members if samples else len(first.pool.hypotheses)
+
+
+def _write(outcome: Outcome, writer: PoolWriter) -> None:
+    sentence = outcome.sentence
+    shared: dict[str, Any] = {
+        "signature": outcome.signature,
+        "total": sentence.total,
+        "checkpoints": sentence.checkpoints,
+        "original_id": sentence.original_id,
+    }
+    if sentence.skipped:
+        writer.write_skipped(sentence.pool.id, **shared)
+    else:
+        writer.write(outcome.decision, abstained=outcome.abstained, **shared)
 
 
 def _check_flags(args: argparse.Namespace, decider: Decider) -> None:
@@ -70,18 +87,22 @@ class _Tally:
     def __init__(self) -> None:
         self._start = time.monotonic()
         self._due = 1.0
-        self._sentences = self._comparisons = self._abstentions = 0
+        self._sentences = self._comparisons = self._abstentions = self._skipped = 0
         self._confidence = dict.fromkeys(("best", "mean", "disagreement", "predicted"), 0.0)
 
     def add(self, outcome: Outcome) -> None:
         self._sentences += 1
+        if outcome.sentence.skipped:
+            self._skipped += 1
+            return
+        decided = self._sentences - self._skipped
         self._comparisons += outcome.decision.comparisons
         self._abstentions += outcome.abstained
         for name, mean in list(self._confidence.items()):
             if (value := getattr(outcome.decision.confidence, name)) is None:
                 del self._confidence[name]
             else:
-                self._confidence[name] += value / self._sentences - mean / self._sentences
+                self._confidence[name] += value / decided - mean / decided
         if (seconds := self._seconds) >= self._due:
             self._due = seconds + min(seconds, 30)
             total = outcome.sentence.total
@@ -90,9 +111,10 @@ class _Tally:
 
     def summary(self, abstaining: bool) -> str:
         abstentions = f", {self._abstentions:,} abstained" if abstaining else ""
+        skipped = f", {self._skipped:,} skipped" if self._skipped else ""
         return (
-            f"{self._sentences:,} sentences{abstentions}, {self._comparisons:,} comparisons, "
-            f"{self._seconds:.2f} s"
+            f"{self._sentences:,} sentences{skipped}{abstentions}, {self._comparisons:,} "
+            f"comparisons, {self._seconds:.2f} s"
         )
 
     def as_json(self, signature: str) -> str:
@@ -101,6 +123,7 @@ class _Tally:
             "signature": signature,
             "sentences": self._sentences,
             "abstained": self._abstentions,
+            **({"skipped": self._skipped} if self._skipped else {}),
             "comparisons": self._comparisons,
             "seconds": round(self._seconds, 3),
             "confidence": self._confidence,

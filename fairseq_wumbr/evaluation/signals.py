@@ -19,14 +19,15 @@ NEEDS = {
 
 
 def scored_records(system: SystemOutput) -> list[RecordSummary]:
-    """The records, which must all have confidence scores."""
+    """The records of the sources that were translated, which must all have confidence scores."""
     advice = "write one with `wumbr rerank --output` or `fairseq-generate --mbr-output`"
     if system.records is None:
         raise WumbrError(f"{system.name} is not a pool file; {advice}")
-    for each in system.records:
+    records = [each for each in system.records if not each.skipped]
+    for each in records:
         if each.confidence is None:
             raise WumbrError(f'{each.where}: a pool with "confidence" is needed; {advice}')
-    return system.records
+    return records
 
 
 def mixed_settings(records: Sequence[RecordSummary]) -> str | None:

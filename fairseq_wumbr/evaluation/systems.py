@@ -1,9 +1,11 @@
-"""What evaluation needs from a system's file: plain text, or a pool file less its hypotheses."""
+"""What evaluation needs from a system's file, and the references and sources that go with it."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from statistics import fmean, mean
+from typing import TypeVar, cast
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
@@ -11,13 +13,16 @@ from fairseq_wumbr.core.decision import Confidence
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import by_member, check_length
 from fairseq_wumbr.core.subwords import find_subword_marker
-from fairseq_wumbr.formats.detect import open_input
-from fairseq_wumbr.formats.lines import display_name, read_lines
-from fairseq_wumbr.formats.order import in_id_order
-from fairseq_wumbr.formats.pool_file import parse_pool_file
+from fairseq_wumbr.formats.advice import advising
+from fairseq_wumbr.formats.inputs import open_beside, source_text
+from fairseq_wumbr.formats.leftovers import find_leftover
+from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.reader import Input
 from fairseq_wumbr.formats.record import Record
 
 logger = logging.getLogger(__name__)
+
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,64 +38,135 @@ class RecordSummary:
     logprob: float | None  # of the output; the mean over its copies, which members score apart
     firsts: dict[int, str]  # each member's first hypothesis
     checkpoints: tuple[CheckpointId, ...] = ()
+    skipped: bool = False
 
 
 @dataclass(frozen=True)
 class SystemOutput:
+    """`ids` are another tool's, by which other files are matched. `skipped` maps the position of
+    each source that was not translated to its place in the file.
+    """
+
     name: str
     outputs: list[str]
-    records: list[RecordSummary] | None = None  # None for plain text
+    records: list[RecordSummary] | None = None  # None unless it is a pool file
+    ids: list[str] | None = None
+    skipped: Mapping[int, str] = field(default_factory=dict)
+    sources: list[str] | None = None
+
+    def at(self, positions: Sequence[int]) -> "SystemOutput":
+        """These sentences, in this order."""
+        return SystemOutput(
+            self.name,
+            [self.outputs[i] for i in positions],
+            self.records and [self.records[i] for i in positions],
+            self.ids and [self.ids[i] for i in positions],
+            {new: self.skipped[i] for new, i in enumerate(positions) if i in self.skipped},
+            self.sources and [self.sources[i] for i in positions],
+        )
 
 
 def read_system(path: StrPath) -> SystemOutput:
-    name = display_name(path)
-    kind, lines = open_input(path)
-    if kind == "pool":
-        records = in_id_order(record for record, _ in parse_pool_file(lines, name))
-        summaries = [_summarise(record) for record in records]
-        system = SystemOutput(name, [each.output for each in summaries], summaries)
-    elif kind == "text":
-        system = SystemOutput(name, _text(lines, name))
-    else:
-        raise WumbrError(
-            f"{name} is {'a fairseq log' if kind == 'fairseq' else 'an n-best list'}; choose one "
-            "output for each source with `wumbr rerank`, and give its text or its --output"
+    with advising(()):
+        return system_of(Input.open(path))
+
+
+def system_of(file: Input) -> SystemOutput:
+    """A pool file's outputs, or the only text that another file has for each source."""
+    outputs: list[str] = []
+    summaries, ids, sources, skipped = [], [], [], {}
+    for record in _records(file):
+        if record.skipped:
+            skipped[len(outputs)] = record.where
+        texts = _texts(record, file)
+        if len(texts) > 1:
+            raise _not_chosen(file)
+        outputs.append(texts[0])
+        ids.append(record.original_id)
+        sources.append("" if record.skipped else record.pool.source)
+        if file.format == "pool":
+            summaries.append(_summarise(record, texts[0]))
+    if marker := find_subword_marker(outputs):
+        logger.warning(
+            "%s has the subword marker %s, and is scored as it stands", file.name, marker
         )
-    if not system.outputs:
-        raise WumbrError(f"{name} is empty; give one translation on each line, or a pool file")
-    if marker := find_subword_marker(system.outputs):
-        logger.warning("%s has the subword marker %s, and is scored as it stands", name, marker)
-    return system
+    if leftover := find_leftover(outputs):
+        logger.warning("%s: %s", file.name, leftover)
+    return SystemOutput(
+        file.name, outputs, summaries or None, _complete(ids), skipped, _complete(sources)
+    )
 
 
-def read_aligned(path: StrPath, system: SystemOutput) -> list[str]:
-    """References or sources, one for each output of `system`."""
-    lines = list(read_lines(path))
-    check_aligned(display_name(path), len(lines), system)
-    return lines
+def read_aligned(
+    path: StrPath, system: SystemOutput, layout: ReadOptions | None = None
+) -> list[str]:
+    """A file of references, with one for each output of `system`."""
+    file = open_beside(path, layout or ReadOptions(), "reference")
+    first, *others = references_of(file, system)
+    if others:
+        raise _not_chosen(file)
+    return first
 
 
-def read_sources(path: StrPath | None, systems: Sequence[SystemOutput]) -> list[str] | None:
-    """The lines of `path`; without it, those of the first pool file that has all its sources."""
+def references_of(file: Input, system: SystemOutput) -> list[list[str]]:
+    """Each whole translation of the data set in `file`: several, if it has a column for each."""
+    rows = _in_order_of(system, file, lambda record: _texts(record, file))
+    if len(set(map(len, rows))) > 1:
+        raise WumbrError(f"{file.name} has more references for some sources than others; even them")
+    if len(rows[0]) > 1 and file.format == "fairseq":
+        raise _not_chosen(file)
+    if empty := [number for number, row in enumerate(rows, 1) if not all(map(str.strip, row))]:
+        logger.warning(
+            "%s: %d reference(s) are empty, the first for sentence %d; as in sacreBLEU each still "
+            "counts as a reference, which can lift BLEU's brevity penalty",
+            file.name,
+            len(empty),
+            empty[0],
+        )
+    if leftover := find_leftover(text for row in rows for text in row):
+        logger.warning("%s: %s", file.name, leftover)
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def read_texts_aligned(
+    path: StrPath, system: SystemOutput, layout: ReadOptions | None = None
+) -> list[str]:
+    """One text for each output of `system`, with none of the warnings that references get."""
+    file = open_beside(path, layout or ReadOptions())
+    return _in_order_of(system, file, source_text)
+
+
+def read_sources(
+    path: StrPath | None, systems: Sequence[SystemOutput], layout: ReadOptions | None = None
+) -> list[str] | None:
+    """The lines of `path`; without it, those of the first file that has all its sources."""
     if path is not None:
-        return read_aligned(path, systems[0])
+        return read_texts_aligned(path, systems[0], layout)
+    return next((system.sources for system in systems if system.sources), None)
+
+
+def aligned(systems: Sequence[SystemOutput]) -> list[SystemOutput]:
+    """All in one order: that of the first which has ids. It lends them to those that have none."""
+    leader = next((system for system in systems if system.ids), systems[0])
+    result = []
     for system in systems:
-        sources = [each.source for each in system.records or [] if each.source is not None]
-        if len(sources) == len(system.outputs):
-            return sources
-    return None
+        ordered = system.at(_positions(system.name, system.ids, system.outputs, leader))
+        result.append(replace(ordered, ids=leader.ids))
+    return result
 
 
-def check_aligned(name: str, count: int, system: SystemOutput) -> None:
-    if count != len(system.outputs):
-        raise WumbrError(
-            f"{name} has {count:,} line(s), but {system.name} has {len(system.outputs):,}; each "
-            "file needs exactly one for each source, and an empty line of text counts"
-        )
+def check_aligned(name: str, count: int, system: SystemOutput, ends_empty: bool = False) -> None:
+    size = len(system.outputs)
+    if count != size:
+        advice = "each file needs exactly one for each source, and an empty line of text counts"
+        if ends_empty if count > size else not system.outputs[-1].strip():
+            advice = f"the last line of {name if count > size else system.name} is empty; {advice}"
+        raise WumbrError(f"{name} has {count:,} line(s), but {system.name} has {size:,}; {advice}")
 
 
 def member_outputs(records: Sequence[RecordSummary]) -> list[list[str]]:
     """Each member's first hypothesis for every sentence: its best beam, or its first sample."""
+    records = [each for each in records if not each.skipped] or records
     members = list(records[0].firsts)
     for each in records:
         if list(each.firsts) != members:
@@ -101,21 +177,68 @@ def member_outputs(records: Sequence[RecordSummary]) -> list[list[str]]:
     return [[each.firsts[member] for each in records] for member in members]
 
 
-def _text(lines: Iterable[str], name: str) -> list[str]:
-    outputs = []
-    for number, line in enumerate(lines, 1):
-        check_length(len(line), f"{name}, line {number}")
-        outputs.append(line)
-    return outputs
+def _records(file: Input) -> Iterator[Record]:
+    if file.format == "nbest":
+        raise _not_chosen(file)
+    first = next(file.lines, None)
+    if first is None:
+        raise WumbrError(f"{file.name} is empty; give one text on each line, or a pool file")
+    return replace(file, lines=chain([first], file.lines)).records()
 
 
-def _summarise(record: Record) -> RecordSummary:
-    output, hypotheses = record.output, record.pool.hypotheses
-    if output is None:
+def _texts(record: Record, file: Input) -> list[str]:
+    if file.format != "pool":
+        return [each.text for each in record.pool.hypotheses]
+    if record.output is None:
         raise WumbrError(
             f'{record.where}: the record has no "output"; choose one with `wumbr rerank --output`'
         )
-    check_length(max(len(output), len(record.pool.source or "")), record.where)
+    check_length(len(record.output), record.where)
+    return [record.output]
+
+
+def _not_chosen(file: Input) -> WumbrError:
+    kinds = {"nbest": "is an n-best list", "fairseq": "is a fairseq log with n-best lists"}
+    return WumbrError(
+        f"{file.name} {kinds.get(file.format, 'has several texts for a source')}; choose one "
+        "output for each source with `wumbr rerank`, and give its text or its --output"
+    )
+
+
+def _in_order_of(system: SystemOutput, file: Input, part: Callable[[Record], Part]) -> list[Part]:
+    """A part of each record of `file`, in the order of the outputs of `system`."""
+    parts, ids, firsts = [], [], []
+    for record in _records(file):
+        parts.append(part(record))
+        ids.append(record.original_id)
+        firsts.append(record.pool.hypotheses[0].text)
+    return [parts[i] for i in _positions(file.name, _complete(ids), firsts, system)]
+
+
+def _positions(
+    name: str, ids: Sequence[str] | None, texts: Sequence[str], system: SystemOutput
+) -> Sequence[int]:
+    """Where a file has each sentence of `system`: by id if both have ids, or else by position."""
+    if ids is None or system.ids is None:
+        check_aligned(name, len(texts), system, ends_empty=not texts[-1].strip())
+        return range(len(texts))
+    positions = {each: position for position, each in enumerate(ids)}
+    if odd := positions.keys() ^ set(system.ids):
+        has, lacks = (name, system.name) if min(odd) in positions else (system.name, name)
+        raise WumbrError(
+            f"the id {min(odd)} is in {has}, but not in {lacks}; all files need the same ids"
+        )
+    if not len(positions) == len(ids) == len(system.ids):
+        raise WumbrError(f"an id appears twice in {name} or {system.name}; give each once")
+    return [positions[each] for each in system.ids]
+
+
+def _complete(values: list[str | None]) -> list[str] | None:
+    return None if None in values else cast(list[str], values)
+
+
+def _summarise(record: Record, output: str) -> RecordSummary:
+    hypotheses = record.pool.hypotheses
     logprobs = [h.logprob for h in hypotheses if h.text == output and h.logprob is not None]
     return RecordSummary(
         record.where,
@@ -124,7 +247,15 @@ def _summarise(record: Record) -> RecordSummary:
         record.signature,
         record.confidence,
         record.abstained,
-        fmean(logprobs) if logprobs else None,
+        _mean(logprobs) if logprobs else None,
         {member: own[0].text for member, own in by_member(hypotheses).items()},
         record.checkpoints,
+        record.skipped,
     )
+
+
+def _mean(values: Sequence[float]) -> float:
+    try:
+        return fmean(values)
+    except OverflowError:
+        return float(mean(values))  # slow, but exact

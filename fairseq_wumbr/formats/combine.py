@@ -1,21 +1,18 @@
 """Several files side by side, as one pool for each sentence."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import zip_longest
 
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_size
+from fairseq_wumbr.core.pool import Hypothesis, Pool, check_size
 from fairseq_wumbr.core.signature import provenance_of
-from fairseq_wumbr.formats.feature_file import parse_feature_files, with_feature
+from fairseq_wumbr.formats.inputs import InputOptions, side_by_side, source_text
 from fairseq_wumbr.formats.joining import SubwordJoiner
 from fairseq_wumbr.formats.members import MemberNumbers
-from fairseq_wumbr.formats.reader import Input
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.subset import first_samples
 
@@ -23,39 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class InputOptions:
-    """What to read. The fields are the flags of `wumbr rerank`, which errors name."""
-
-    files: Sequence[str]
-    format: str | None = None
-    n: int | None = None
-    pseudo_references: Sequence[str] = ()
-    r: int | None = None
-    source: str | None = None
-    remove_bpe: str | None = None
-    samples: int | None = None
-    members: int | None = None
-    search: str | None = None
-    feature_file: Sequence[str] = ()
-    # No flag: set where a rule or features are in play, so that other runs do not parse them.
-    named_scores: bool = False
-
-    @property
-    def feature_files(self) -> dict[str, list[str]]:
-        return parse_feature_files(self.feature_file, len(self.files))
-
-    @property
-    def paths(self) -> list[str]:
-        features = [path for paths in self.feature_files.values() for path in paths]
-        source = [self.source] if self.source else []
-        return [*self.files, *self.pseudo_references, *features, *source]
-
-
-@dataclass(frozen=True)
 class Sentence:
     """A pool, with what its signature and its record in a pool file need to say.
 
     `records` has what each file of candidates held, before any of the options applied.
+    A `skipped` sentence was not translated. It only keeps the lines aligned: its pool is one empty
+    hypothesis, and neither that nor its sizes say anything about the search.
     """
 
     pool: Pool
@@ -65,6 +35,11 @@ class Sentence:
     samples: int
     provenance: Mapping[str, str]
     records: Sequence[Record]
+    skipped: bool = False
+
+    @property
+    def original_id(self) -> str | None:
+        return next((each.original_id for each in self.records if each.original_id), None)
 
     @property
     def checkpoints(self) -> tuple[CheckpointId, ...]:
@@ -80,9 +55,14 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
     candidates, references = MemberNumbers(), MemberNumbers()
     subwords = SubwordJoiner(options.remove_bpe) if options.remove_bpe else None
     sizes: Counter[int] = Counter()
-    warned = False
-    for row in _side_by_side(_open_all(options)):
+    warned, is_first = False, True
+    for row in side_by_side(options):
         records, pseudo = row[:count], row[count : count + len(options.pseudo_references)]
+        total = next((record.total for record in row if record.total is not None), None)
+        if skipped := next((record for record in (*records, *pseudo) if record.skipped), None):
+            pool = Pool(row[0].pool.id, (Hypothesis(""),))
+            yield Sentence(pool, skipped.where, total, 1, 1, {}, records, skipped=True)
+            continue
         provenance = [_provenance(record, options.search) for record in records]
         hypotheses, stored = _gather(records, provenance, candidates, options)
         if pseudo:
@@ -92,7 +72,7 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
         if len(set(sources)) > 1 and not warned:
             warned = True
             logger.warning("%s: the files' sources differ; are they aligned?", records[0].where)
-        source = row[-1].pool.hypotheses[0].text if options.source else next(iter(sources), None)
+        source = source_text(row[-1]) if options.source else next(iter(sources), None)
 
         pool = Pool(row[0].pool.id, hypotheses, source, stored)
         check_size(hypotheses, row[0].where)
@@ -106,18 +86,19 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
                 r.signature and f.get("input", "text") == "text"
                 for r, f in zip(records, provenance, strict=True)
             )
-            if pool.id == 0 and all(even):
+            if is_first and all(even):
                 _check_reached(sizes, options.samples)
+        is_first = False
         yield Sentence(
             subwords.remove(pool, row[0].where) if subwords else pool,
             row[0].where,
-            next((record.total for record in row if record.total is not None), None),
+            total,
             max(per_member) + 1,
             options.samples or max(per_member.values()),
             _merge_provenance(provenance),
             records,
         )
-    if options.samples:
+    if options.samples and sizes:
         _check_reached(sizes, options.samples)
         if short := sizes.total() - sizes[options.samples]:
             logger.warning("%d of %d lists are shorter than --samples", short, sizes.total())
@@ -155,60 +136,6 @@ def _gather(
         hypotheses = [each for each in hypotheses if each.member < options.members]
         references = [each for each in references if each.member < options.members]
     return hypotheses, None if records[0].pool.references is None else references
-
-
-def _open_all(options: InputOptions) -> list[Iterator[Record]]:
-    """The candidates' files, then the pseudo-references, then the source."""
-    if options.paths.count("-") > 1:
-        raise WumbrError("standard input (-) can be read only once; name files for the others")
-    files = [Input.open(path, options.format) for path in options.files]
-    pseudo = [Input.open(path) for path in options.pseudo_references]
-    for flag, size, inputs in (("-n", options.n, files), ("-r", options.r, pseudo)):
-        if size is not None:
-            check_count(size, f"{flag} {size}")
-            if all(each.format != "text" for each in inputs):
-                raise WumbrError(f"{flag} is for plain text, and no such file was given; drop it")
-    streams = [each.records(options.n or 1, "-n", options.named_scores) for each in files]
-    for name, paths in options.feature_files.items():
-        streams = [
-            with_feature(each, name, path) for each, path in zip(streams, paths, strict=True)
-        ]
-    for path, each in zip(options.pseudo_references, pseudo, strict=True):
-        size = options.r or (_references_per_source(path, options) if each.format == "text" else 1)
-        streams.append(each.records(size, "-r"))
-    if options.source:
-        streams.append(Input.open(options.source, "text").records())
-    return streams
-
-
-def _references_per_source(path: str, options: InputOptions) -> int:
-    """Lines divided by sentences. Counting reads both files twice, which a pipe does not allow."""
-    first = options.files[0]
-    if any(name == "-" or not os.path.isfile(name) for name in (first, path)):
-        raise WumbrError("with a pipe, give -r, the number of pseudo-references for each source")
-    sentences = sum(1 for _ in Input.open(first, options.format).records(options.n or 1))
-    lines = sum(1 for _ in Input.open(path, "text").lines)
-    if lines == 0 or lines % sentences:
-        raise WumbrError(
-            f"{path}, line {lines}: the file ends here, and its lines cannot be shared evenly "
-            f"among the {sentences} sentences of {first}; check that both are whole"
-        )
-    check_count(lines // sentences, path)
-    logger.info("%s has %d pseudo-references for each source", path, lines // sentences)
-    return lines // sentences
-
-
-def _side_by_side(streams: Sequence[Iterator[Record]]) -> Iterator[Sequence[Record]]:
-    previous: Sequence[Record] = ()
-    for done, row in enumerate(zip_longest(*streams)):
-        if any(record is None for record in row):
-            longer = next(record for record in row if record is not None)
-            shorter = previous[row.index(None)]
-            raise WumbrError(
-                f"{longer.where}: the file goes on, but {shorter.file} ends after {done} "
-                f"sentences, the last from line {shorter.line}; all files need the same sentences"
-            )
-        yield (previous := row)
 
 
 _stored_provenance = lru_cache(maxsize=256)(provenance_of)

@@ -1,49 +1,80 @@
 """Tells a file's format from its first lines, reading it only once, as a pipe requires."""
 
+import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 from fairseq_wumbr.core.atomic import StrPath
-from fairseq_wumbr.formats.lines import read_lines
-from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS
+from fairseq_wumbr.formats import fairseq_log, nbest
+from fairseq_wumbr.formats.cells import is_log_message, nearly_all
+from fairseq_wumbr.formats.guess import Guess, LayoutError, Wanted
+from fairseq_wumbr.formats.guess_columns import guess_table
+from fairseq_wumbr.formats.guess_json import head_values
+from fairseq_wumbr.formats.lines import display_name, read_lines
+from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, is_pool_record
+from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.structure import find_structure
 
-_POOL = re.compile(r'\s*\{\s*"')
-_MARKS = {
-    # JSON in another layout is no pool file, but it must get that error and not pass as text.
-    "pool": re.compile(r'.{0,1000}"hypotheses"\s*:'),
-    "fairseq": re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq"),
-    "nbest": re.compile(r"\s*\d+ ?\|\|\|"),
-}
+_OBJECT = re.compile(r'\s*\{\s*"')
+_POOL_KEY = re.compile(r'.{0,1000}"hypotheses"\s*:')
 
 # A job's own messages may come first, so we look this far before settling on plain text.
 _LOOK_AHEAD_LINES = 1000
 _LOOK_AHEAD_CHARACTERS = 1_000_000
 
 
-def open_input(path: StrPath, format: str | None = None) -> tuple[str, Iterator[str]]:
-    """`pool`, `fairseq`, `nbest` or `text`, unless `format` overrides it, and all the lines.
+def open_input(path: StrPath, options: ReadOptions, wanted: Wanted) -> tuple[str, Iterator[str]]:
+    """The format, unless `options` give it, and all the lines.
 
+    A file that has a structure of its own is not taken for text: that is a `LayoutError`.
     The lines may be as long as a pool record; other readers check the length of their texts.
     """
     lines = read_lines(path, MAX_RECORD_CHARACTERS)
-    if format is not None:
-        return format, lines
-    seen: list[str] = []
-    return _detect(lines, seen), chain(seen, lines)
+    if options.format is not None:
+        return options.format, lines
+    head = _head(lines)
+    found = _detect(head, options, wanted)
+    if isinstance(found, Guess):
+        if wanted.verbatim:
+            return found.as_it_stands, chain(head, lines)
+        raise LayoutError(os.fspath(path), display_name(path), found)
+    return found, chain(head, lines)
 
 
-def _detect(lines: Iterator[str], seen: list[str]) -> str:
-    characters, blank = 0, True
+def _head(lines: Iterator[str]) -> list[str]:
+    head, characters = [], 0
     for line in lines:
-        seen.append(line)
-        if blank and _POOL.match(line):
-            return "pool"
-        for format, mark in _MARKS.items():
-            if mark.match(line):
-                return format
-        blank = blank and not line.strip()
+        head.append(line)
         characters += len(line)
-        if len(seen) == _LOOK_AHEAD_LINES or characters > _LOOK_AHEAD_CHARACTERS:
+        if len(head) == _LOOK_AHEAD_LINES or (characters > _LOOK_AHEAD_CHARACTERS and head[1:]):
             break
-    return "text"
+    return head
+
+
+def _detect(head: list[str], options: ReadOptions, wanted: Wanted) -> str | Guess:
+    lines = [line for line in head if line.strip()]
+    # A log's progress bars have carriage returns too, but only in some of its lines.
+    if nearly_all(lines, lambda line: "\r" in line):
+        return Guess("lines end in a bare carriage return; save the file with \\n or \\r\\n")
+    data = [line for line in lines if not is_log_message(line)]
+    if options.text_field is not None:
+        is_json = head_values(data) or any(map(_OBJECT.match, data[:1]))
+        return "json" if is_json else "columns"
+    if any(map(is_pool_record, data[:5])):
+        return "pool"
+    if fairseq_log.recognises(lines):
+        return "fairseq"
+    if nbest.recognises(data):
+        if not nearly_all(data, nbest.has_extra_field):
+            return "nbest"
+        guess = guess_table(data, "|||", "an extra field between text and features", wanted)
+        return replace(guess, as_it_stands="nbest")
+    guess_or_none = find_structure(lines, wanted)
+    if guess_or_none is not None and guess_or_none.options:
+        return guess_or_none
+    # What is left of JSON is a damaged pool file, whose reader says where.
+    if any(map(_OBJECT.match, lines[:1])) or any(map(_POOL_KEY.match, lines)):
+        return "pool"
+    return guess_or_none or "text"

@@ -1,14 +1,19 @@
 """What `fairseq-generate` and `fairseq-interactive` print, with or without their log lines."""
 
+import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length
-from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.formats.fairseq_messages import Run
+from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.record import Record, skipped_record
+
+logger = logging.getLogger(__name__)
 
 _TAG = r"([SHDP])-([0-9]{1,18})(?:\t|$)"
 _ENTRY = re.compile(_TAG)
@@ -16,14 +21,17 @@ _ENTRY = re.compile(_TAG)
 _ENTRY_AFTER_BAR = re.compile(r"[\r\]]" + _TAG)
 _UNUSED_ENTRY = re.compile(r"[A-Z]-\d+\t")
 
-_OPENING = re.compile(r"fairseq_cli\.(generate|interactive) \| loading model")
-_CLOSING = re.compile(r"fairseq_cli\.(generate \| Translated|interactive \| Total time)")
-_TOTAL = re.compile(r".{0,200} \| fairseq\.tasks\.translation \| .* ([0-9]{1,18}) examples$")
-# The settings are a Namespace up to fairseq 0.10, and a dict since.
-_SETTINGS_LINE = re.compile(r"fairseq_cli\.(generate|interactive) \| (Namespace\(|\{)")
-_SETTING = re.compile(
-    r"\b(sampling|sampling_topk|sampling_topp|temperature|lenpen)(?:=|': )([\w.-]+)"
+_MARK = re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq")
+# An entry that has a prefix, or spaces for its tabs. No score is above 0.
+_DAMAGED = re.compile(r"(?<![\w-])[HD]-[0-9]+(\t| +|\\t)(-[0-9]+\.|-?0\.0+\s)")
+
+MISSING_ID_ADVICE = (
+    "finish the run, or join the logs of all its shards with `cat`; if it ran with "
+    "--skip-invalid-size-inputs-valid-test, give --keep-skipped for an empty line in each gap"
 )
+# A log that does not say how many inputs it skipped may lack no more than these, or than it has.
+_MOST_UNANNOUNCED = 1000
+_MOST_SKIPPED = 1_000_000
 
 # After this many sentences of one size, a smaller last one is taken for a cut, not for chance.
 _EVEN_SENTENCES = 5
@@ -31,7 +39,7 @@ _EVEN_SENTENCES = 5
 
 @dataclass
 class _Sentence:
-    """The lines of one id. Scores are in base 2, as fairseq prints them."""
+    """The lines of one id. Scores are in the base that fairseq printed them in."""
 
     id: int
     line: int
@@ -63,45 +71,32 @@ class _Sentence:
         counts = {tag: len(lines) for tag, lines in self.scored.items()} | {"P": len(self.logprobs)}
         return {tag: count for tag, count in counts.items() if count}
 
-    def pool(self) -> Pool:
+    def pool(self, base: str) -> Pool:
+        nats = math.log(2) if base == "2" else 1.0
         scored = self.scored["D"] or self.scored["H"]
-        logprobs = [bits * math.log(2) for bits in self.logprobs]
+        logprobs = [logprob * nats for logprob in self.logprobs]
         hypotheses = [
-            Hypothesis(text, 0, logprob, score * math.log(2))
+            Hypothesis(text, 0, logprob, score * nats)
             for (score, text), logprob in zip_longest(scored, logprobs)
         ]
         return Pool(self.id, tuple(hypotheses), self.source)
 
 
-@dataclass
-class _Run:
-    """What fairseq's own messages say. Several shards' logs may follow one another."""
-
-    signature: str = "input:fairseq"
-    total: int | None = None
-    opened: int = 0
-    closed: int = 0
-
-    def read(self, line: str) -> None:
-        self.opened += bool(_OPENING.search(line))
-        self.closed += bool(_CLOSING.search(line))
-        if total := _TOTAL.match(line):
-            self.total = int(total[1])
-        if _SETTINGS_LINE.search(line):
-            found = dict(_SETTING.findall(line))
-            if sampling := found.pop("sampling", None):
-                found = {"search": "sampling" if sampling == "True" else "beam", **found}
-            provenance = [
-                f"{key}:{value}" for key, value in found.items() if not value.startswith("-1")
-            ]
-            self.signature = "|".join(["input:fairseq", *provenance])
+def recognises(lines: Sequence[str]) -> bool:
+    """Damaged logs too, so that they get an error that says what happened to them."""
+    if any(map(_MARK.match, lines)):
+        return True
+    damaged = [match for match in map(_DAMAGED.search, lines) if match]
+    # With spaces, a sentence might hold the like of `D-1 -2.5`, but not one line in ten.
+    return any(each[1] == "\t" for each in damaged) or 10 * len(damaged) > max(len(lines), 10)
 
 
-def parse_fairseq_log(lines: Iterable[str], file: str) -> Iterator[Record]:
+def parse_fairseq_log(lines: Iterable[str], file: str, options: ReadOptions) -> Iterator[Record]:
     """One record for each sentence, in the log's order, with the `D-` text if there is any."""
     tags: set[str] = set()  # the kinds of line that each hypothesis has
     sizes: set[int] = set()
-    run = _Run()
+    seen: set[int] = set()
+    run, base = Run(), options.log_base
     for done, (sentence, is_last) in enumerate(_sentences(lines, file, run)):
         counts = sentence.counts()
         tags = tags or set(counts)
@@ -115,17 +110,61 @@ def parse_fairseq_log(lines: Iterable[str], file: str) -> Iterator[Record]:
                 "or P- lines; the log is cut short, so decode again"
             )
         sizes.add(size)
-        yield Record(sentence.pool(), file, sentence.line, run.total, run.signature)
+        if run.skipped and not options.keep_skipped:
+            raise WumbrError(
+                f"{file}, line {run.skipped_line}: fairseq skipped {run.skipped:,} input(s), as "
+                "--skip-invalid-size-inputs-valid-test allows; give --keep-skipped for an empty "
+                "line in place of each, or decode again without that flag"
+            )
+        if options.keep_skipped:
+            seen.add(sentence.id)
+        base = base or _base(run, tags, file)
+        if options.log_base is None and run.base not in (None, base):
+            raise WumbrError(
+                f"{file}: the messages show only late that the scores are in base {run.base}; give "
+                f"--log-base {run.base}"
+            )
+        yield Record(sentence.pool(base), file, sentence.line, run.total, run.signature)
+    if seen:
+        for identifier in _skipped_ids(seen, run, file):
+            yield skipped_record(identifier, file, run.skipped_line or sentence.line, run.total)
 
 
-def _sentences(lines: Iterable[str], file: str, run: _Run) -> Iterator[tuple[_Sentence, bool]]:
+def _base(run: Run, tags: set[str], file: str) -> str:
+    # D- lines came after base 2 did.
+    if run.base is None and tags == {"H", "P"}:
+        logger.warning(
+            "%s has no D- lines and none of fairseq's messages, so it may be of fairseq 0.9 or "
+            "older; its scores are read in base 2, unless you give --log-base e",
+            file,
+        )
+    return run.base or "2"
+
+
+def _skipped_ids(seen: set[int], run: Run, file: str) -> list[int]:
+    """fairseq names only the first ten, so they are told from the gaps."""
+    total = run.total or max(max(seen) + 1, len(seen) + run.skipped)
+    missing = total - len(seen)
+    if missing > (run.skipped or max(len(seen), _MOST_UNANNOUNCED)):
+        raise WumbrError(
+            f"{file}: {missing:,} of {total:,} sentences are missing, and fairseq says that it "
+            f"skipped {run.skipped:,}; finish the run, or join all its shards' logs with `cat`"
+        )
+    if missing > max(len(seen), _MOST_SKIPPED):
+        raise WumbrError(f"{file}: fairseq skipped nearly all of its inputs; decode again")
+    return [identifier for identifier in range(total) if identifier not in seen]
+
+
+def _sentences(lines: Iterable[str], file: str, run: Run) -> Iterator[tuple[_Sentence, bool]]:
     """Each sentence, and whether it is the last. Other lines go to `run`."""
     sentence = None
     for number, line in enumerate(lines, 1):
         entry = _ENTRY.match(line)
         if entry is None and not _UNUSED_ENTRY.match(line):
             entry = _ENTRY_AFTER_BAR.search(line)
-            run.read(line)
+            run.read(line, number)
+            if entry is None and (damaged := _DAMAGED.search(line)):
+                raise _damage(damaged, f"{file}, line {number}")
         if entry is None:
             continue
         tag, identifier = entry[1], int(entry[2])
@@ -141,3 +180,16 @@ def _sentences(lines: Iterable[str], file: str, run: _Run) -> Iterator[tuple[_Se
         )
     if sentence is not None:
         yield sentence, True
+
+
+def _damage(entry: re.Match[str], where: str) -> WumbrError:
+    faults, advice = [], []
+    if prefix := entry.string[: entry.start()]:
+        faults.append(f"has the prefix {prefix[-60:]!r}")
+        advice.append("remove the prefix from each line (srun adds one with --label, grep with -H)")
+    if entry[1] != "\t":
+        faults.append("has lost its tabs to spaces")
+        advice.append("use the file that fairseq wrote, and not a copy from a terminal or a page")
+    return WumbrError(
+        f"{where}: this line of a fairseq log {' and '.join(faults)}; {', and '.join(advice)}"
+    )

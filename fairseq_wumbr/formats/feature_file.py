@@ -37,6 +37,9 @@ def with_feature(records: Iterator[Record], name: str, path: str) -> Iterator[Re
     lines = enumerate(read_lines(path), 1)
     done, previous_line = 0, 0
     for record in records:
+        if record.skipped:
+            yield record
+            continue
         if record.line < previous_line:
             # The numbers might follow either the ids or the file, and nothing would show which.
             raise WumbrError(

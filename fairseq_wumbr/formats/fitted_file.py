@@ -1,6 +1,7 @@
 """What the files of rules and thresholds share: one small JSON object with a version."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -33,7 +34,9 @@ def read_versioned(path: StrPath, kind: str, newest: int, advice: str) -> dict[s
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e308
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return abs(value) <= sys.float_info.max
 
 
 def checkpoints_json(checkpoints: Sequence[CheckpointId]) -> dict[str, object]:

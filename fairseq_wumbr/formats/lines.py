@@ -12,6 +12,7 @@ from typing import cast
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
+from fairseq_wumbr.formats.open_files import advice_for
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -53,7 +54,8 @@ def read_lines(path: StrPath, limit: int = MAX_TEXT_CHARACTERS) -> Generator[str
             "write or copy the file again"
         ) from None
     except OSError as error:
-        raise WumbrError(f"cannot read {name}: {error.strerror}; check the path") from None
+        advice = advice_for(error, "check the path")
+        raise WumbrError(f"cannot read {name}: {error.strerror}; {advice}") from None
 
 
 def _open(path: StrPath, stack: ExitStack) -> io.BufferedIOBase:

@@ -7,18 +7,22 @@ from contextlib import suppress
 from typing import IO, TypeVar
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.formats.open_files import advice_for
 from fairseq_wumbr.formats.record import Record
 
 Extra = TypeVar("Extra")
 
+ADVICE = "finish the run, or join all its shards (`wumbr merge` for pools, `cat` for logs)"
 
-def in_id_order(records: Iterable[Record]) -> Iterator[Record]:
-    """Records 0, 1, 2, … from records in any order."""
-    return (record for record, _ in with_extras_in_id_order((each, None) for each in records))
+
+def in_id_order(records: Iterable[Record], advice: str = ADVICE) -> Iterator[Record]:
+    """Records 0, 1, 2, … from records in any order. `advice` is for an id that is missing."""
+    items = ((each, None) for each in records)
+    return (record for record, _ in with_extras_in_id_order(items, advice))
 
 
 def with_extras_in_id_order(
-    items: Iterable[tuple[Record, Extra]],
+    items: Iterable[tuple[Record, Extra]], advice: str = ADVICE
 ) -> Iterator[tuple[Record, Extra]]:
     """The same, for records that each carry something along.
 
@@ -49,7 +53,6 @@ def with_extras_in_id_order(
                 yield pickle.load(spill)
                 wanted += 1
 
-    advice = "finish the run, or join all its shards (`wumbr merge` for pools, `cat` for logs)"
     if waiting:
         after = min(waiting)
         raise WumbrError(
@@ -71,9 +74,9 @@ def _set_aside(item: object, spill: IO[bytes]) -> int:
     except OSError as error:
         with suppress(OSError):
             spill.close()
+        advice = advice_for(error, "set TMPDIR to a folder with room for the input")
         raise WumbrError(
-            f"cannot sort the records in a temporary file: {error.strerror}; set TMPDIR to a "
-            "folder with room for the input"
+            f"cannot sort the records in a temporary file: {error.strerror}; {advice}"
         ) from None
     return offset
 

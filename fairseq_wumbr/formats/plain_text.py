@@ -18,6 +18,11 @@ def parse_plain_text(lines: Iterable[str], file: str, size: int, flag: str) -> I
             pool = Pool(number // size - 1, tuple(hypotheses))
             yield Record(pool, file, number - size + 1, signature="input:text")
             hypotheses.clear()
+    if hypotheses and not any(each.text.strip() for each in hypotheses):
+        raise WumbrError(
+            f"{file}, line {number}: the last line is empty, and counts as a hypothesis, so {flag} "
+            f"{size} does not divide the {number} lines; remove the empty line(s) at the end"
+        )
     if hypotheses:
         raise WumbrError(
             f"{file}, line {number}: the file ends here, and {flag} {size} does not divide its "

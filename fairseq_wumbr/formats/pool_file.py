@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, cast
@@ -22,6 +23,7 @@ from fairseq_wumbr.core.pool import (
     check_size,
 )
 from fairseq_wumbr.formats.fitted_file import checkpoints_json, is_number, parse_checkpoints
+from fairseq_wumbr.formats.json_records import list_keys
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.record import Record
@@ -49,11 +51,13 @@ class PoolWriter:
         total: int | None = None,
         abstained: bool = False,
         checkpoints: Sequence[CheckpointId] = (),
+        original_id: str | None = None,
     ) -> None:
         pool, confidence = decision.pool, decision.confidence
         record = _present(
             version=VERSION,
             id=pool.id,
+            original_id=original_id,
             total=total,
             source=pool.source,
             output=decision.output,
@@ -79,11 +83,13 @@ class PoolWriter:
         signature: str,
         total: int | None = None,
         checkpoints: Sequence[CheckpointId] = (),
+        original_id: str | None = None,
     ) -> None:
         """Hold the place of a source that was not translated, so that lines stay aligned."""
         record = _present(
             version=VERSION,
             id=id,
+            original_id=original_id,
             total=total,
             skipped=True,
             output="",
@@ -133,6 +139,15 @@ def read_pool_file(path: StrPath) -> Iterator[Record]:
     return in_id_order(record for record, _ in parse_pool_file(lines, display_name(path)))
 
 
+def is_pool_record(line: str) -> bool:
+    """Whether `line` has the two keys that a record needs, and so is no other tool's JSON."""
+    fields = _loads(line) if line.lstrip().startswith("{") else None
+    if not isinstance(fields, dict) or type(fields.get("id")) is not int:
+        return False
+    entries = fields.get("hypotheses")
+    return isinstance(entries, list) and all(type(e) is dict and "text" in e for e in entries)
+
+
 def parse_pool_file(lines: Iterable[str], file: str) -> Iterator[tuple[Record, str]]:
     """Each record, in the file's order, with the line that held it."""
     for number, line in enumerate(lines, 1):
@@ -169,21 +184,26 @@ def _word(word: Word) -> dict[str, object]:
     return _present(text=word.text, confidence=word.confidence, alternative=word.alternative)
 
 
+def _loads(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (RecursionError, ValueError):
+        return None
+
+
 def _parse_record(line: str, file: str, number: int) -> Record:
     where = f"{file}, line {number}"
-    try:
-        fields = json.loads(line)
-        if _ESCAPED_SURROGATE.search(line):
-            json.dumps(fields, ensure_ascii=False).encode()
-    except UnicodeError:
-        raise WumbrError(f"{where}: a \\u escape is half of a character; mend the text") from None
-    except (RecursionError, ValueError):
-        fields = None
+    fields = _loads(line)
     if not isinstance(fields, dict):
         raise WumbrError(
             f"{where}: not a whole JSON object; a pool file has one on each line, so this one "
             "is cut short or of another format"
         )
+    try:
+        if _ESCAPED_SURROGATE.search(line):
+            json.dumps(fields, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise WumbrError(f"{where}: a \\u escape is half of a character; mend the text") from None
     try:
         if (version := _count(fields, "version") or VERSION) > VERSION:
             raise WumbrError(
@@ -199,11 +219,12 @@ def _record(fields: dict[str, Any], file: str, number: int, where: str) -> Recor
     identifier = _count(fields, "id")
     hypotheses = _hypotheses(fields, "hypotheses", where)
     if identifier is None or hypotheses is None:
-        raise TypeError('"id" and "hypotheses" are required')
+        raise TypeError(f'"id" and "hypotheses" are required, and {list_keys(fields)}')
     references = _hypotheses(fields, "references", where)
     utilities = tuple(_number(entry, "utility") for entry in fields["hypotheses"])
     source = _typed(fields, "source", str)
     check_length(len(source or ""), where)
+    original_id = fields.get("original_id")
     return Record(
         Pool(identifier, hypotheses, source, references),
         file,
@@ -215,6 +236,8 @@ def _record(fields: dict[str, Any], file: str, number: int, where: str) -> Recor
         abstained=bool(_typed(fields, "abstained", bool)),
         utilities=None if None in utilities else cast(tuple[float, ...], utilities),
         checkpoints=parse_checkpoints(fields),
+        original_id=original_id if isinstance(original_id, str) else None,
+        skipped=fields.get("skipped") is True and not any(each.text for each in hypotheses),
     )
 
 
@@ -268,6 +291,6 @@ def _count(fields: dict[str, Any], key: str) -> int | None:
 
 def _number(fields: dict[str, Any], key: str) -> float | None:
     value = fields.get(key)
-    if value is not None and not (type(value) in (float, int) and -1e308 < value < 1e308):
+    if value is not None and not (type(value) in (float, int) and abs(value) <= sys.float_info.max):
         raise TypeError(f'"{key}" must be a finite number')
     return value

@@ -7,6 +7,7 @@ from itertools import cycle, islice
 
 from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.formats.nbest import format_entry, needs_escape
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +28,10 @@ def print_lines(lines: Iterable[str]) -> None:
 class Layout:
     """The lines for one sentence, in a style of `wumbr rerank --print`.
 
-    For `hypotheses`, `size` is their number for each source; by default, the first pool's.
+    For `hypotheses`, `size` is their number for each source.
     """
 
-    def __init__(self, style: str, nbest: int, size: int | None = None):
+    def __init__(self, style: str, nbest: int, size: int):
         self._style = style
         self._nbest = nbest
         self._size = size
@@ -43,10 +44,11 @@ class Layout:
         if self._style == "hypotheses":
             lines = self._fixed_size(texts, where)
         elif self._style == "nbest":
+            if any(map(needs_escape, best)):
+                self._warn(where, "a hypothesis holds ||| or a carriage return; escaping it")
             scores = decision.scores or decision.utilities
             lines = [
-                f"{decision.pool.id} ||| {text} ||| utility= {decision.utilities[index]:.6f} "
-                f"||| {scores[index]:.6f}"
+                format_entry(decision.pool.id, text, decision.utilities[index], scores[index])
                 for text, index in zip(best, ranking, strict=True)
             ]
         else:
@@ -60,8 +62,13 @@ class Layout:
             lines = [line.replace("\r\n", " ").replace("\n", " ") for line in lines]
         return lines
 
+    def blank_lines(self, id: int) -> list[str]:
+        """For a source that was skipped."""
+        if self._style == "nbest":
+            return [format_entry(id, "", 0, 0)]
+        return [""] * (self._size if self._style == "hypotheses" else self._nbest)
+
     def _fixed_size(self, texts: list[str], where: str) -> list[str]:
-        self._size = self._size or len(texts)
         if len(texts) > self._size:
             raise WumbrError(
                 f"{where}: this pool has {len(texts)} hypotheses and the first had {self._size}; "

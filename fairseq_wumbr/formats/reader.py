@@ -5,14 +5,19 @@ from dataclasses import dataclass
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.formats.columns import parse_columns
 from fairseq_wumbr.formats.detect import open_input
-from fairseq_wumbr.formats.fairseq_log import parse_fairseq_log
+from fairseq_wumbr.formats.fairseq_log import MISSING_ID_ADVICE, parse_fairseq_log
+from fairseq_wumbr.formats.guess import Wanted
+from fairseq_wumbr.formats.json_records import parse_json
 from fairseq_wumbr.formats.lines import display_name
 from fairseq_wumbr.formats.nbest import parse_nbest
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.plain_text import parse_plain_text
 from fairseq_wumbr.formats.pool_file import parse_pool_file
+from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.formats.rows import gather_rows
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,20 @@ class Input:
     name: str
     format: str
     lines: Iterator[str]
+    options: ReadOptions
 
     @classmethod
-    def open(cls, path: StrPath, format: str | None = None) -> "Input":
-        return cls(display_name(path), *open_input(path, format))
+    def open(
+        cls, path: StrPath, options: ReadOptions | None = None, wanted: Wanted | None = None
+    ) -> "Input":
+        """`wanted` helps to guess the options for a file that is refused without them."""
+        options = options or ReadOptions()
+        return cls(display_name(path), *open_input(path, options, wanted or Wanted()), options)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the user may say how many hypotheses each source has."""
+        return self.format in ("text", "columns", "json")
 
     def records(
         self, size: int = 1, flag: str = "-n", named_scores: bool = False
@@ -34,19 +49,25 @@ class Input:
 
         With `named_scores`, those of an n-best list are kept as features.
         """
+        lines, name, options = self.lines, self.name, self.options
         if self.format == "text":
-            records = parse_plain_text(self.lines, self.name, size, flag)
+            records = parse_plain_text(lines, name, size, flag)
         elif self.format == "pool":
-            records = (record for record, _ in parse_pool_file(self.lines, self.name))
+            records = in_id_order(record for record, _ in parse_pool_file(lines, name))
         elif self.format == "fairseq":
-            records = parse_fairseq_log(self.lines, self.name)
+            records = in_id_order(parse_fairseq_log(lines, name, options), MISSING_ID_ADVICE)
+        elif self.format == "nbest":
+            records = in_id_order(parse_nbest(lines, name, named_scores, options.better_scores))
         else:
-            records = parse_nbest(self.lines, self.name, named_scores)
+            parse = parse_json if self.format == "json" else parse_columns
+            records = gather_rows(
+                parse(lines, name, options), name, self.format, options, size, flag
+            )
         record = None
-        for record in in_id_order(records):
+        for record in records:
             yield record
         if record is None:
             raise WumbrError(
-                f"{self.name} holds no hypotheses in the {self.format} format; check the file, "
+                f"{name} holds no hypotheses in the {self.format} format; check the file, "
                 "or name another --format"
             )

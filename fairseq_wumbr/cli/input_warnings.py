@@ -1,0 +1,118 @@
+"""Warns of input that can be reranked, but hardly gives what the user is after."""
+
+import logging
+from collections.abc import Iterator
+
+from fairseq_wumbr.core.signature import parse_signature
+from fairseq_wumbr.core.subwords import find_subword_marker
+from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.formats.inputs import InputOptions
+from fairseq_wumbr.formats.leftovers import SCRIPT_SAMPLE, find_leftover, find_unseen_words
+from fairseq_wumbr.formats.record import warn_of_skipped
+from fairseq_wumbr.mbr.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+def with_warnings(
+    sentences: Iterator[Sentence], options: InputOptions, settings: Settings
+) -> Iterator[Sentence]:
+    """Each warning comes once."""
+    texts = _TextWarnings(settings)
+    first, has_choice, skipped = None, False, []
+    for sentence in sentences:
+        if sentence.skipped:
+            skipped.append(sentence.where)
+        else:
+            if first is None:
+                first = sentence
+                _warn_of_stored_weights(sentence, options, settings)
+            texts.read(sentence)
+            has_choice = has_choice or len({each.text for each in sentence.pool.hypotheses}) > 1
+        yield sentence
+    texts.check_script()
+    warn_of_skipped(skipped, "each gets an empty line, and takes no part in the rest")
+    if first is not None and not has_choice:
+        _warn_of_no_choice(first, options)
+
+
+class _TextWarnings:
+    def __init__(self, settings: Settings):
+        self._reads_source = bool(settings.source_readers)
+        self._tokenizer = settings.tokenize if settings.depends_on("tokenize") else None
+        self._marker: str | None = None
+        self._leftover: str | None = None
+        self._sample: list[str] = []
+        self._file = ""
+
+    def read(self, sentence: Sentence) -> None:
+        pool = sentence.pool
+        # The ends of the lists stand for the rest, which would take as long to scan as to score.
+        ends = [pool.hypotheses[0], pool.hypotheses[-1], *(pool.references or ())[:1]]
+        texts = [each.text for each in ends]
+        if self._reads_source:
+            texts.append(pool.source or "")
+        if self._marker is None and (marker := find_subword_marker(texts)):
+            self._marker = marker
+            logger.warning(
+                "%s: the text has the subword marker %s, so the utility compares pieces and not "
+                "words; see --remove-bpe",
+                sentence.where,
+                marker,
+            )
+        if self._leftover is None:
+            every = (*pool.hypotheses, *(pool.references or ()))
+            self._leftover = find_leftover([each.text for each in every])
+            if self._leftover:
+                logger.warning("%s: %s", sentence.where, self._leftover)
+        if self._tokenizer is not None:
+            self._file = sentence.records[0].file
+            self._sample += texts[:2]
+            if len(self._sample) >= SCRIPT_SAMPLE:
+                self.check_script()
+
+    def check_script(self) -> None:
+        if self._tokenizer and (message := find_unseen_words(self._sample, self._tokenizer)):
+            logger.warning("%s: %s", self._file, message)
+        self._tokenizer = None
+
+
+def _warn_of_no_choice(first: Sentence, options: InputOptions) -> None:
+    advice = "give several files, or a search that returns several hypotheses"
+    if len(first.pool.hypotheses) > 1:
+        advice = "check that the files, or the lines of each source, are not copies"
+    elif first.provenance.get("input") in ("text", "columns", "json") and options.n is None:
+        advice = "give -n, the number of lines for each source, or several files"
+    logger.warning("there is nothing to choose from: no source has two different texts; %s", advice)
+
+
+def _warn_of_stored_weights(sentence: Sentence, options: InputOptions, settings: Settings) -> None:
+    """A pool file's weights are a setting, like its utility, and so not carried over."""
+    if settings.member_weights or settings.fitted_rule or not settings.reads_references:
+        return
+    weights: list[float] = []
+    weighted = None
+    for record in sentence.records:
+        pool = record.pool
+        members = max(each.member for each in pool.references or pool.hypotheses) + 1
+        shares = _shares(record.signature or "", members)
+        weighted = weighted or (shares and record)
+        # Each file keeps the part that it has with equal weights.
+        scale = members if len(sentence.records) > 1 else 1
+        weights += [share * scale for share in shares] or [1.0] * members
+    weights = weights[: options.members]
+    if weighted and len(set(weights)) > 1 and not options.pseudo_references:
+        logger.warning(
+            "%s was decided with unequal member weights, and is now reranked with equal ones; to "
+            "keep them, add --member-weights %s",
+            weighted.file,
+            ",".join(f"{weight:g}" for weight in weights),
+        )
+
+
+def _shares(signature: str, members: int) -> list[float]:
+    try:
+        shares = [float(each) for each in parse_signature(signature)["weights"].split(",")]
+    except (KeyError, ValueError):
+        return []
+    return shares if len(shares) >= members else []

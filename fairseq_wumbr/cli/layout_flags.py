@@ -1,0 +1,61 @@
+"""The flags that say how another tool laid out its output. See docs/other-tools.md."""
+
+import argparse
+from dataclasses import fields
+
+from fairseq_wumbr.cli.command_line import remember_command
+from fairseq_wumbr.formats.read_options import ReadOptions
+
+
+def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -> None:
+    """Without `scores`, for a command that reads only one text for each source."""
+    remember_command(parser)
+    add = parser.add_argument_group(
+        "other tools' output",
+        "A FIELD is a column's number or name, or a JSON path such as choices[].message.content. "
+        "Run the command without these flags, and it suggests them.",
+    ).add_argument
+    add(
+        "--format",
+        choices=("pool", "fairseq", "nbest", "text", "columns", "json"),
+        help="the format of each FILE (default: told from its content); text takes every line as "
+        "it stands",
+    )
+    add("--text-field", metavar="FIELD", help="the text; 2: is column 2 and all after it")
+    add("--id-field", metavar="FIELD", help="the source's id, by which files are matched")
+    add("--source-field", metavar="FIELD", help="the source text")
+    add(
+        "--records-field",
+        metavar="PATH",
+        help="the JSON list of records, or the object that holds them by id; . is the top",
+    )
+    add(
+        "--separator",
+        metavar="TEXT",
+        help="between columns: tab, space, or the text itself, such as , (default: tab or |||)",
+    )
+    add(
+        "--keep-skipped",
+        action="store_true",
+        help="take an input that fairseq skipped, or a request that failed, as an empty line",
+    )
+    if not scores:
+        return
+    add("--score-field", metavar="FIELD", help="the model score")
+    add("--logprob-field", metavar="FIELD", help="the natural log of the sequence's probability")
+    add(
+        "--better-scores",
+        choices=("higher", "lower"),
+        help="lower if the scores are costs, as Sockeye's and Nematus's are",
+    )
+    add("--ranked-ids", action="store_true", help="ids end in a rank, as Kaldi's utt7-2 does")
+    add(
+        "--log-base",
+        choices=("2", "e"),
+        help="of a fairseq log's scores (default: told from its messages; e up to fairseq 0.9)",
+    )
+
+
+def read_options(args: argparse.Namespace) -> ReadOptions:
+    names = [field.name for field in fields(ReadOptions)]
+    return ReadOptions(**{name: getattr(args, name) for name in names if hasattr(args, name)})

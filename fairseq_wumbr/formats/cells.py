@@ -1,0 +1,119 @@
+"""Tells what a column holds: numbers, ids or text. Sentences may hold any of them now and then."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+from fairseq_wumbr.formats.guess import NAMES, name_rank
+
+Item = TypeVar("Item")
+
+# The share of lines that counts as nearly all. The rest may be a header, or a job's messages.
+NEARLY_ALL = 0.75
+# So many different values at the edge of nearly every line are no coincidence.
+_MANY = 10
+
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|inf)")
+_WHOLE = re.compile(r"[0-9]{1,18}")
+_NAME = re.compile(r"(?=.*[0-9_])[A-Za-z0-9_./#][A-Za-z0-9_./#:+=-]{0,200}")
+# No word has a padded number or an underscore beside a number, so one such name is enough.
+_SURE_NAME = re.compile(r"(?=.*[A-Za-z]).*((?<![0-9.:])0[0-9]{2}|_[0-9])")
+_LABEL = re.compile(r"[0-9]{1,4}:")
+_HEADING = re.compile(r"[\w .-]{0,40}")
+_LOG_MESSAGE = re.compile(
+    r"\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\]|.{0,60}\b(INFO|WARNING|DEBUG|ERROR)\b)"
+    r"|\[?(INFO|WARNING|DEBUG|ERROR)(:[\w.]+[:\]]| \d\d-\d\d )"
+)
+
+
+def nearly_all(items: Sequence[Item], test: Callable[[Item], object]) -> bool:
+    allowed = len(items) * (1 - NEARLY_ALL)
+    for item in items:
+        if not test(item):
+            allowed -= 1
+            if allowed < 0:
+                return False
+    return bool(items)
+
+
+def is_log_message(line: str) -> bool:
+    return bool(_LOG_MESSAGE.match(line))
+
+
+def bare(cell: str) -> str:
+    """An id or a number without the brackets around it, or the colon after it."""
+    return cell.strip().removesuffix(":").lstrip("([").rstrip(")]")
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(bare(cell)))
+
+
+def is_score(cell: str) -> bool:
+    return is_number(cell) and not is_whole(cell)
+
+
+def is_whole(cell: str) -> bool:
+    return bool(_WHOLE.fullmatch(bare(cell).removesuffix(".")))
+
+
+def is_name(cell: str) -> bool:
+    return bool(_NAME.fullmatch(bare(cell))) and not is_number(cell.removesuffix("."))
+
+
+def is_sure_name(cell: str) -> bool:
+    return is_name(cell) and bool(_SURE_NAME.match(bare(cell)))
+
+
+def edge_kind(words: Sequence[str], others: Sequence[str], distinct_lines: int) -> str | None:
+    """`score` or `id`, if the first or the last `words` of the lines are that and not their text.
+
+    `others` are words from the rest of the lines; where they look alike, the text is made of such.
+    Hypotheses of one source often share a number at the edge, so the values must also vary.
+    """
+    for test in (is_score, is_whole, is_name):
+        if not nearly_all(words, test) or 2 * sum(map(test, others)) >= len(others):
+            continue
+        values = [word for word in words if test(word)]
+        if test is is_score:
+            return "score" if len(set(values)) > min(max(1, distinct_lines / 2), _MANY) else None
+        return "id" if _are_ids(values) else None
+    return None
+
+
+def _are_ids(values: Sequence[str]) -> bool:
+    if all(is_sure_name(value) or _LABEL.fullmatch(value) for value in values):
+        return True
+    counts = Counter(values)
+    if len(counts) >= _MANY:
+        return True
+    # Each id has its lines together, or as many as every other.
+    if len(list(groupby(values))) > len(counts) and len(set(counts.values())) > 1:
+        return False
+    if len({re.sub(r"[^0-9_]", "", value) for value in counts}) < 2 and "_" not in values[0]:
+        return False
+    if not is_whole(values[0]):
+        shapes = {re.sub(r"\w+", "w", value) for value in counts}
+        stems = {re.sub(r"[0-9]+", "0", value) for value in counts}
+        is_long = min(map(len, counts)) >= 8
+        return len(counts) > 1 and (len(stems) == 1 or (is_long and len(shapes) == 1))
+    digits = [bare(value).removesuffix(".") for value in counts]
+    numbers = sorted(map(int, digits))
+    counting = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    padded = all(each.startswith("0") and len(each) > 2 for each in digits)
+    return padded or (counting and (numbers[0] <= 1 or len(numbers) > 2))
+
+
+def has_header(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the first row names the columns of the others."""
+    if len(rows) < 2 or len(first := rows[0]) < 2:
+        return False
+    if not all(_HEADING.fullmatch(cell) and not is_number(cell) for cell in first):
+        return False
+    known = [cell for cell in first if any(name_rank(cell, part) is not None for part in NAMES)]
+    if 2 * len(known) > len(first):
+        return True
+    columns = zip(*(row for row in rows[1:] if len(row) == len(first)), strict=True)
+    return any(all(map(is_number, column)) for column in columns)

@@ -1,0 +1,158 @@
+"""Lines of columns, of which the user names the text, the id and the score."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.pool import Hypothesis
+from fairseq_wumbr.formats.cells import bare, has_header
+from fairseq_wumbr.formats.read_options import SEPARATORS, ReadOptions
+from fairseq_wumbr.formats.rows import Row, oriented
+
+_PLACE = r"-?[1-9][0-9]{0,8}"
+_SPAN = re.compile(f"({_PLACE}):({_PLACE})?")
+_FIELDS = ("id_field", "score_field", "logprob_field", "source_field")
+# Spreadsheets and pandas quote a cell that has quotes, between tabs too.
+_QUOTED_QUOTES = re.compile(r'"[^"]*(""[^"]*)+"')
+# So many lines show the separator and the header.
+_HEAD = 20
+
+
+def parse_columns(lines: Iterable[str], file: str, options: ReadOptions) -> Iterator[Row]:
+    if options.records_field is not None:
+        raise WumbrError(f"{file} is not JSON, which --records-field is for; drop it")
+    lines = iter(lines)
+    head = list(islice(lines, _HEAD))
+    rows = split_rows(chain(head, lines), separator := _separator(head, file, options), file)
+    first = list(islice(rows, _HEAD))
+    if not first:
+        return
+    layout = _Layout(options, separator, first, f"{file}, line {first[0][0]}")
+    for number, cells in chain(first[1:] if layout.has_header else first, rows):
+        yield layout.row(cells, f"{file}, line {number}", number)
+
+
+def split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row that is not blank, with the number of the line where it ends."""
+    if separator in (",", ";"):
+        reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True)
+        try:
+            yield from ((reader.line_num, row) for row in reader if "".join(row).strip())
+        except csv.Error as error:
+            raise WumbrError(
+                f"{file}, line {reader.line_num}: not valid CSV ({error}); mend its quotes"
+            ) from None
+        return
+    for number, line in enumerate(lines, 1):
+        if separator == " " and line.strip():
+            yield number, re.split("[ \t]+", line.strip(" \t"))
+        elif separator == "\t" and line.strip(" "):
+            yield number, [_unquoted(cell) for cell in line.split("\t")]
+        elif line.strip():
+            yield number, [cell.strip(" ") for cell in line.split(separator)]
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED_QUOTES.fullmatch(cell) else cell
+
+
+def _separator(head: list[str], file: str, options: ReadOptions) -> str:
+    if options.separator is not None:
+        return SEPARATORS.get(options.separator, options.separator)
+    counts = {each: sum(each in line for line in head) for each in ("\t", "|||")}
+    if head and not any(counts.values()):
+        raise WumbrError(
+            f"{file} is not JSON, and has neither tabs nor ||| between columns; give --separator, "
+            "such as --separator space or --separator ,"
+        )
+    return max(counts, key=counts.__getitem__)
+
+
+class _Layout:
+    """Where in a row each field is. A place counts from 0, or from the end if negative."""
+
+    def __init__(
+        self, options: ReadOptions, separator: str, head: list[tuple[int, list[str]]], where: str
+    ):
+        self._options, self._where = options, where
+        self._joiner = " ||| " if separator == "|||" else separator
+        self._first = head[0][1]
+        self.has_header = False
+        self._places = {
+            name: self._place(field, name)
+            for name in _FIELDS
+            if (field := getattr(options, name)) is not None
+        }
+        self._span: slice | None = None
+        self._texts: list[int] = []
+        text = options.text_field or ""
+        if span := _SPAN.fullmatch(text):
+            last = self._place(span[2] or "-1", "text_field")
+            self._span = slice(self._place(span[1], "text_field"), last + 1 or None)
+        else:
+            fields = [text] if text in self._first else text.split(",")
+            self._texts = [self._place(field, "text_field") for field in fields]
+        if separator != " " and not self.has_header and has_header([row for _, row in head]):
+            raise WumbrError(
+                f"{where}: this looks like a header; give --text-field one of its names "
+                f"({', '.join(self._first)}), or remove the line"
+            )
+
+    def _place(self, field: str, option: str) -> int:
+        if re.fullmatch(_PLACE, field):
+            return int(field) - 1 if int(field) > 0 else int(field)
+        if self._first.count(field) != 1:
+            raise WumbrError(
+                f"{self._where}: {spelled(option)} {field} is not the name of one column in "
+                f"{', '.join(self._first)[:200]!r}; give such a name, or a number from 1"
+            )
+        self.has_header = True
+        return self._first.index(field)
+
+    def row(self, cells: list[str], where: str, line: int) -> Row:
+        if self._span is None and len(cells) != len(self._first):
+            raise WumbrError(
+                f"{where}: this line has {len(cells)} column(s), and the first has "
+                f"{len(self._first)}; mend it, or, if the text holds the separator, give a range "
+                "such as --text-field 2:"
+            )
+        if self.has_header and cells == self._first:
+            raise WumbrError(f"{where}: the header appears a second time; remove it")
+        try:
+            named = {name: cells[place] for name, place in self._places.items()}
+            texts = [cells[place] for place in self._texts]
+        except IndexError:
+            raise WumbrError(
+                f"{where}: this line has only {len(cells)} column(s); mend it, or name others"
+            ) from None
+        if self._span is not None:
+            texts = [self._joined(cells, self._span, where)]
+        score = oriented(_number(named, "score_field", where), self._options, where)
+        logprob = _number(named, "logprob_field", where)
+        name = named.get("id_field")
+        return Row(
+            [Hypothesis(text, 0, logprob, score) for text in texts],
+            line,
+            None if name is None else bare(name).removesuffix("."),
+            named.get("source_field"),
+        )
+
+    def _joined(self, cells: list[str], span: slice, where: str) -> str:
+        # With spaces between the columns, an empty text leaves no trace.
+        if self._joiner != " " and not cells[span]:
+            raise WumbrError(f"{where}: this line has only {len(cells)} column(s); mend it")
+        return self._joiner.join(cells[span])
+
+
+def _number(named: dict[str, str], option: str, where: str) -> float | None:
+    if option not in named:
+        return None
+    try:
+        return float(bare(named[option]))
+    except ValueError:
+        raise WumbrError(
+            f"{where}: {spelled(option)} finds {named[option][:40]!r}, which is no number; mend "
+            "the line, or name another column"
+        ) from None

@@ -1,0 +1,165 @@
+"""Opens all the files that a command names, and reads them in step."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import MAX_MEMBERS, check_count
+from fairseq_wumbr.formats.advice import advising
+from fairseq_wumbr.formats.feature_file import parse_feature_files, with_feature
+from fairseq_wumbr.formats.guess import Wanted
+from fairseq_wumbr.formats.names import matched_by_name
+from fairseq_wumbr.formats.open_files import allow_open, check_spare
+from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.reader import Input
+from fairseq_wumbr.formats.record import Record
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """What to read. The first fields are the flags of `wumbr rerank`, which errors name."""
+
+    files: Sequence[str]
+    n: int | None = None
+    pseudo_references: Sequence[str] = ()
+    r: int | None = None
+    source: str | None = None
+    remove_bpe: str | None = None
+    samples: int | None = None
+    members: int | None = None
+    search: str | None = None
+    feature_file: Sequence[str] = ()
+    layout: ReadOptions = field(default_factory=ReadOptions)
+    # Set where a rule or features are in play, so that other runs do not parse them.
+    named_scores: bool = False
+    # The words of the command, for a refusal to complete.
+    command: Sequence[str] = ()
+
+    @property
+    def feature_files(self) -> dict[str, list[str]]:
+        return parse_feature_files(self.feature_file, len(self.files))
+
+    @property
+    def paths(self) -> list[str]:
+        features = [path for paths in self.feature_files.values() for path in paths]
+        source = [self.source] if self.source else []
+        return [*self.files, *self.pseudo_references, *features, *source]
+
+
+def side_by_side(options: InputOptions) -> Iterator[Sequence[Record]]:
+    """For each source: a record of each file of candidates, then of references and sources."""
+    previous: Sequence[Record] = ()
+    for done, row in enumerate(matched_by_name(_open_all(options))):
+        if not all(row):
+            shorter = previous[next(i for i, record in enumerate(row) if record is None)]
+            raise _uneven(next(filter(None, row)), shorter, done)
+        yield (previous := cast(list[Record], row))
+
+
+def open_beside(
+    path: str | os.PathLike[str], layout: ReadOptions, role: str = "hypothesis"
+) -> Input:
+    """A file that goes with the hypotheses, such as their source: plain text or a known format.
+
+    `--format text` lets it stand too, whatever structure it has.
+    """
+    with advising(()):
+        wanted = Wanted(role, verbatim=layout.format == "text")
+        return Input.open(path, layout.of_other_files, wanted)
+
+
+def source_text(record: Record) -> str:
+    """Of a file of sources. A pool file or a log may hold them beside its own hypotheses."""
+    if record.pool.source is not None:
+        return record.pool.source
+    if len(record.pool.hypotheses) > 1:
+        raise WumbrError(
+            f"{record.where}: this holds hypotheses and no source; give --source a file with one "
+            "source on each line"
+        )
+    return record.pool.hypotheses[0].text
+
+
+def refuse_reading_stdin_twice(paths: Sequence[str | None]) -> None:
+    if paths.count("-") > 1:
+        raise WumbrError("standard input (-) can be read only once; name files for the others")
+
+
+def _open_all(options: InputOptions) -> list[Iterator[Record]]:
+    refuse_reading_stdin_twice(options.paths)
+    if max(len(options.files), len(options.pseudo_references)) > MAX_MEMBERS:
+        raise WumbrError(
+            f"there are more files than the limit of {MAX_MEMBERS:,} members; use fewer"
+        )
+    allow_open(len(options.paths))
+    wanted = Wanted(lists=len(options.files) == 1 or bool(options.n), counted=bool(options.n))
+    with advising(options.command):
+        files = [Input.open(path, options.layout, wanted) for path in options.files]
+    pseudo = [open_beside(path, options.layout) for path in options.pseudo_references]
+    _check_use(options, files, pseudo)
+    streams = [each.records(options.n or 1, "-n", options.named_scores) for each in files]
+    for name, paths in options.feature_files.items():
+        streams = [
+            with_feature(each, name, path) for each, path in zip(streams, paths, strict=True)
+        ]
+    for path, each in zip(options.pseudo_references, pseudo, strict=True):
+        size = options.r or (_references_per_source(path, options) if each.format == "text" else 1)
+        streams.append(each.records(size, "-r"))
+    if options.source:
+        streams.append(open_beside(options.source, options.layout).records())
+    check_spare()
+    return streams
+
+
+def _check_use(options: InputOptions, files: Sequence[Input], pseudo: Sequence[Input]) -> None:
+    """Refuse the flags that none of the files has a use for."""
+    for flag, size, inputs in (("-n", options.n, files), ("-r", options.r, pseudo)):
+        if size is not None:
+            check_count(size, f"{flag} {size}")
+            if not any(each.is_counted for each in inputs):
+                advice = "drop it"
+                if flag == "-n" and options.layout.format is None:
+                    advice += f", or give --format text if {files[0].name} only looks like the "
+                    advice += f"{files[0].format} format"
+                raise WumbrError(f"{flag} is for plain text, and no such file was given; {advice}")
+    layout = options.layout
+    if layout.better_scores and not layout.score_field and all(f.format != "nbest" for f in files):
+        raise WumbrError("--better-scores is for an n-best list or a --score-field; drop it")
+    if layout.log_base and all(each.format != "fairseq" for each in (*files, *pseudo)):
+        raise WumbrError("--log-base is for a fairseq log, and none was given; drop it")
+
+
+def _references_per_source(path: str, options: InputOptions) -> int:
+    """Lines divided by sentences. Counting reads both files twice, which a pipe does not allow."""
+    first = options.files[0]
+    if any(name == "-" or not os.path.isfile(name) for name in (first, path)):
+        raise WumbrError("with a pipe, give -r, the number of pseudo-references for each source")
+    sentences = sum(1 for _ in Input.open(first, options.layout).records(options.n or 1))
+    lines, ending = 0, "the file ends here"
+    for line in Input.open(path, ReadOptions("text")).lines:
+        lines, ending = lines + 1, "the file ends here" if line else "the last line is empty"
+    if lines == 0 or lines % sentences:
+        raise WumbrError(
+            f"{path}, line {lines}: {ending}, and its lines cannot be shared evenly "
+            f"among the {sentences} sentences of {first}; check that both are whole"
+        )
+    check_count(lines // sentences, path)
+    logger.info("%s has %d pseudo-references for each source", path, lines // sentences)
+    return lines // sentences
+
+
+def _uneven(longer: Record, shorter: Record, done: int) -> WumbrError:
+    how, advice = "", "all files need the same sentences"
+    if longer.original_id is not None:
+        how = f" with the id {longer.original_id}"
+    elif not longer.skipped and not any(each.text.strip() for each in longer.pool.hypotheses):
+        how, advice = " with an empty line", "if that last line is empty by mistake, remove it"
+    return WumbrError(
+        f"{longer.where}: the file goes on{how}, but {shorter.file} ends after {done} "
+        f"sentences, the last from line {shorter.line}; {advice}"
+    )

@@ -1,0 +1,206 @@
+"""Another tool's JSON, in which the user names the text, the id and the score by their paths."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.pool import Hypothesis
+from fairseq_wumbr.formats.fitted_file import is_number
+from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.rows import Row, oriented
+
+MAX_DOCUMENT_CHARACTERS = 256_000_000
+EACH = "[]"
+
+_STEP = re.compile(r"\[\*?\]|[^.\[\]]+")
+_INDEX = re.compile(r"-?[0-9]{1,9}")
+_SPACE = re.compile(r"\s*")
+
+
+def parse_json(lines: Iterable[str], file: str, options: ReadOptions) -> Iterator[Row]:
+    if options.separator is not None:
+        raise WumbrError(f"{file} is JSON, which has no use for --separator; drop it")
+    for line, label, key, value in _records(json_values(lines, file), file, options):
+        yield _Fields(value, options, f"{file}, line {line}{label}").row(line, key)
+
+
+def json_values(lines: Iterable[str], file: str) -> Iterator[tuple[int, Any]]:
+    """The values at the top, each with its first line. JSON Lines are read one by one."""
+    numbered = enumerate(lines, 1)
+    is_first = True
+    for number, line in numbered:
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+        except (RecursionError, ValueError) as error:
+            if not is_first:
+                raise _not_json(file, number, error) from None
+            yield from _document(chain([line], (rest for _, rest in numbered)), file, number)
+            return
+        is_first = False
+        yield number, value
+
+
+def _document(lines: Iterable[str], file: str, number: int) -> Iterator[tuple[int, Any]]:
+    """Values that are spread over lines, from line `number` on."""
+    kept, characters = [], 0
+    for line in lines:
+        kept.append(line)
+        characters += len(line) + 1
+        if characters > MAX_DOCUMENT_CHARACTERS:
+            raise WumbrError(
+                f"{file}: JSON that is spread over lines is over the limit of "
+                f"{MAX_DOCUMENT_CHARACTERS:,} characters; write one record on each line"
+            )
+    text, first, end = "\n".join(kept).strip(), number, 0
+    while end < len(text):
+        try:
+            value, stop = json.JSONDecoder().raw_decode(text, end)
+        except (RecursionError, ValueError) as error:
+            raise _not_json(file, first + getattr(error, "lineno", 1) - 1, error) from None
+        yield number, value
+        stop = _SPACE.match(text, stop).end()  # type: ignore[union-attr]
+        number, end = number + text.count("\n", end, stop), stop
+
+
+def _not_json(file: str, number: int, error: Exception) -> WumbrError:
+    reason = getattr(error, "msg", "too deep or too long")
+    return WumbrError(
+        f"{file}, line {number}: not valid JSON ({reason}); the file is cut short or mixed with "
+        "other output, so mend it"
+    )
+
+
+def _records(
+    values: Iterator[tuple[int, Any]], file: str, options: ReadOptions
+) -> Iterator[tuple[int, str, str | None, Any]]:
+    """Each record's line, what to call it there, its key if an object holds it, and its value."""
+    path = options.records_field
+    head = [each for _, each in zip(range(2), values, strict=False)]
+    if path is None and len(head) == 1 and isinstance(head[0][1], list):
+        path = "."
+    for line, value in chain(head, values):
+        if path is None:
+            yield line, "", None, value
+            continue
+        found = _Fields(value, options, f"{file}, line {line}").find(path, "records_field")
+        if isinstance(found, dict):
+            yield from ((line, f", record {key}", key, each) for key, each in found.items())
+        elif isinstance(found, list):
+            yield from ((line, f", record {i}", None, each) for i, each in enumerate(found, 1))
+        else:
+            raise WumbrError(
+                f"{file}, line {line}: --records-field {path} is no list or object; name another"
+            )
+
+
+def select(value: Any, steps: Sequence[str]) -> Any:
+    """What the path leads to. A list on the way gives a list, unless the step is an index."""
+    if not steps:
+        return value
+    step, rest = steps[0], steps[1:]
+    if isinstance(value, list):
+        if _INDEX.fullmatch(step):
+            return select(value[int(step)], rest)
+        return [select(each, rest if step in (EACH, "[*]") else steps) for each in value]
+    if not isinstance(value, dict):
+        raise LookupError(step)
+    # A key may hold dots itself.
+    for count in range(1, len(steps) + 1):
+        if (key := ".".join(steps[:count])) in value:
+            return select(value[key], steps[count:])
+    raise LookupError(step)
+
+
+def list_keys(value: Any) -> str:
+    if not isinstance(value, dict):
+        return "it is no object"
+    keys = [key[:40] for key in value]
+    return f"its keys are {', '.join(keys[:20]) or 'none'}{', ...' if len(keys) > 20 else ''}"
+
+
+class _Fields:
+    """Finds the user's fields in one record."""
+
+    def __init__(self, value: Any, options: ReadOptions, where: str):
+        self._value, self._options, self._where = value, options, where
+
+    def row(self, line: int, key: str | None) -> Row:
+        name = key if self._options.id_field is None else str(self._single("id_field", str, int))
+        texts = self._texts()
+        if not texts:
+            return Row([], line, name)
+        scores = [
+            oriented(score, self._options, self._where)
+            for score in self._numbers("score_field", len(texts))
+        ]
+        logprobs = self._numbers("logprob_field", len(texts))
+        source = self._options.source_field and self._single("source_field", str)
+        hypotheses = list(map(Hypothesis, texts, [0] * len(texts), logprobs, scores))
+        return Row(hypotheses, line, name, source)
+
+    def find(self, path: str, option: str) -> Any:
+        try:
+            return select(self._value, _STEP.findall(path))
+        except (LookupError, RecursionError):
+            advice = "mend it, or name another field"
+            if option == "text_field":
+                advice += "; --keep-skipped leaves an empty line for a request that failed"
+            raise WumbrError(
+                f"{self._where}: the record has no {spelled(option)} {path} "
+                f"({list_keys(self._value)}); {advice}"
+            ) from None
+
+    def _texts(self) -> list[str]:
+        texts: list[Any] = []
+        for path in (self._options.text_field or "").split(","):
+            try:
+                found = self.find(path, "text_field")
+            except WumbrError:
+                if self._options.keep_skipped:
+                    return []
+                raise
+            texts += found if isinstance(found, list) else [found]
+        if self._options.keep_skipped and all(text is None for text in texts):
+            return []
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise self._misfit("text_field", "a string, or a list of one source's strings")
+        return [self._checked(text) for text in texts]
+
+    def _numbers(self, option: str, count: int) -> list[float | None]:
+        if (path := getattr(self._options, option)) is None:
+            return [None] * count
+        found = self.find(path, option)
+        # Sockeye puts each score in a list of its own.
+        numbers = [
+            each[0] if isinstance(each, list) and len(each) == 1 else each
+            for each in (found if isinstance(found, list) else [found])
+        ]
+        if len(numbers) != count or not all(map(is_number, numbers)):
+            raise self._misfit(option, f"a finite number for each of the {count} text(s)")
+        return list(map(float, numbers))
+
+    def _single(self, option: str, *kinds: type) -> Any:
+        found = self.find(getattr(self._options, option), option)
+        if type(found) not in kinds:
+            raise self._misfit(option, "one string or whole number" if int in kinds else "a string")
+        return self._checked(found) if isinstance(found, str) else found
+
+    def _checked(self, text: str) -> str:
+        try:
+            text.encode()
+        except UnicodeError:
+            raise WumbrError(
+                f"{self._where}: a \\u escape is half of a character; mend the text"
+            ) from None
+        return text
+
+    def _misfit(self, option: str, expected: str) -> WumbrError:
+        return WumbrError(
+            f"{self._where}: {spelled(option)} {getattr(self._options, option)} must lead to "
+            f"{expected}; mend the record, or name another field"
+        )

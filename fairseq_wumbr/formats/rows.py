@@ -1,0 +1,109 @@
+"""Gathers the rows of columns, or of another tool's JSON, into one pool for each source."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length, check_size
+from fairseq_wumbr.formats.names import RANKED_ID, source_order
+from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.record import Record, skipped_record
+
+
+@dataclass(slots=True)
+class Row:
+    """What the user's fields find in one line or record. No hypotheses stand for a failure."""
+
+    hypotheses: list[Hypothesis]
+    line: int
+    name: str | None = None
+    source: str | None = None
+
+
+def oriented(score: float | None, options: ReadOptions, where: str) -> float | None:
+    """The score such that higher is better."""
+    if score is None:
+        return None
+    if options.better_scores == "lower":
+        return -score
+    if score > 0 and options.better_scores is None:
+        raise WumbrError(
+            f"{where}: the score {score:g} is positive, so it may be a cost; add --better-scores "
+            "lower (as for Sockeye and Nematus) or --better-scores higher"
+        )
+    return score
+
+
+def gather_rows(
+    rows: Iterable[Row], file: str, format: str, options: ReadOptions, size: int, flag: str
+) -> Iterator[Record]:
+    """Records 0, 1, 2, … Rows that share an id form a pool; without ids, `size` hypotheses do.
+
+    A `size` of 1 leaves the number open, since a row may hold a whole list.
+    """
+    if options.id_field is None and options.records_field is None:
+        pools = _by_count(rows, file, size)
+    else:
+        pools = _by_name(list(rows), file, format, options, size)
+    for number, row in enumerate(pools):
+        where = f"{file}, line {row.line}"
+        if not row.hypotheses:
+            yield skipped_record(number, file, row.line, original_id=row.name)
+            continue
+        if size not in (1, len(row.hypotheses)):
+            raise WumbrError(
+                f"{where}: this source has {len(row.hypotheses)} text(s), which {flag} {size} does "
+                f"not fit; check that the file is whole, or drop {flag} if its ids or lists tell"
+            )
+        check_size(row.hypotheses, where)
+        check_length(len(row.source or ""), where)
+        pool = Pool(number, tuple(row.hypotheses), row.source)
+        yield Record(pool, file, row.line, signature=f"input:{format}", original_id=row.name)
+
+
+def _by_count(rows: Iterable[Row], file: str, size: int) -> Iterator[Row]:
+    pool = None
+    for row in rows:
+        if pool is None:
+            pool = row
+        elif not row.hypotheses:
+            raise WumbrError(f"{file}, line {row.line}: a text is missing from its list; mend it")
+        else:
+            pool.hypotheses += row.hypotheses
+        if len(pool.hypotheses) >= size or not pool.hypotheses:
+            yield pool
+            pool = None
+    if pool is not None:
+        yield pool
+
+
+def _by_name(
+    rows: list[Row], file: str, format: str, options: ReadOptions, size: int
+) -> Iterator[Row]:
+    if rows and rows[0].name is None:
+        yield from _by_count(rows, file, size)
+        return
+    pools: dict[str, Row] = {}
+    for row in rows:
+        where = f"{file}, line {row.line}"
+        if not row.name:
+            raise WumbrError(f"{where}: the id is empty; mend it, or name another --id-field")
+        if options.ranked_ids:
+            if not (ranked := RANKED_ID.fullmatch(row.name)):
+                raise WumbrError(f"{where}: the id {row.name} ends in no rank; drop --ranked-ids")
+            row.name = ranked[1]
+        if (pool := pools.setdefault(row.name, row)) is not row:
+            if None not in (pool.source, row.source) and pool.source != row.source:
+                raise WumbrError(
+                    f"{where}: the id {row.name} has another source in line {pool.line}; name an "
+                    "--id-field that tells the sources apart"
+                )
+            pool.hypotheses += row.hypotheses
+            check_count(len(pool.hypotheses), where)
+    # Speech corpora leave out utterances, whereas a batch of requests has one for each source.
+    gaps_are_usual = format == "columns" and not all(name.isdecimal() for name in pools)
+    names = source_order(list(pools), file, options.keep_skipped, gaps_are_usual)
+    are_ours = all(name == str(number) for number, name in enumerate(names))
+    for name in names:
+        pool = pools.get(name) or Row([], rows[-1].line)
+        yield replace(pool, name=None if are_ours else name)
