@@ -119,6 +119,7 @@ def posterior_in(state: Mapping[str, Any], path: StrPath) -> Posterior:
             return posterior_from_slim(state)
         if learned := learned_state(state):
             return learned.posterior(state["model"])
+    require_fairseq(state, path)
     raise WumbrError(
         f"{path} holds no posterior: it was not trained with --optimizer ivon, or was saved without"
         " its optimizer's state; it can serve only as a mean (--posterior-samples 0)"

@@ -55,6 +55,12 @@ def test_other_files_are_refused_by_name(tmp_path, monkeypatch, write, message):
     assert not (tmp_path / "ran").exists()
 
 
+def test_another_projects_checkpoint_is_not_offered_as_a_mean(tmp_path):
+    torch.save({"model": torch.nn.Linear(2, 2).state_dict(), "epoch": 3}, tmp_path / "other.pt")
+    with pytest.raises(WumbrError, match=r"other\.pt is not a fairseq checkpoint"):
+        load_posterior(tmp_path / "other.pt")
+
+
 @settings(max_examples=40)
 @given(place=st.floats(0, 1, exclude_max=True), change=st.integers(1, 255))
 def test_no_damaged_byte_changes_a_draw_unnoticed(ivon_checkpoint, tmp_path_factory, place, change):
