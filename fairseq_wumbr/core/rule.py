@@ -16,11 +16,16 @@ VARYING = "var"
 
 @dataclass(frozen=True)
 class Predictor:
-    """The output's sentence score under `metric`, as a linear function of named signals."""
+    """The output's sentence score under `metric`, as a linear function of its features."""
 
     metric: str
     intercept: float
     weights: Mapping[str, float]
+
+    def predict(self, features: Mapping[str, float]) -> float:
+        """On the metric's scale of 0 to 100."""
+        total = sum(weight * features[name] for name, weight in self.weights.items())
+        return min(max(self.intercept + total, 0.0), 100.0)
 
 
 @dataclass(frozen=True, eq=False)

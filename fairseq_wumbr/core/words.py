@@ -6,6 +6,7 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 # A run of letters and digits, or else any one character with its accents.
 _WORD = regex.compile(rf"[^\W{_UNSPACED}]+|(?=\S)\X")
 _SPACED_WORD = regex.compile(rf"[^\s{_UNSPACED}]+|\S")
+_LONG_WORD = regex.compile(rf"[^\W{_UNSPACED}]{{4,}}|[{_UNSPACED}]")
 
 
 def split_words(text: str) -> list[str]:
@@ -21,3 +22,12 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 def count_words(text: str) -> int:
     """Words between spaces. Each character counts as one in a script that has no spaces."""
     return len(text.split()) if text.isascii() else len(_SPACED_WORD.findall(text))
+
+
+def count_repeats(text: str) -> int:
+    """How often a word comes again, in any case. Short ones such as "the" do so rightly.
+
+    A word counts from four letters on, and so does each character of a script without spaces.
+    """
+    words = _LONG_WORD.findall(text.lower())
+    return len(words) - len(set(words))

@@ -8,12 +8,11 @@ from fairseq_wumbr.utilities.catalogue import UTILITIES
 from fairseq_wumbr.utilities.names import is_function_name
 
 # Computed from the pool alone. So is each utility, as its expected value.
-POOL_FEATURES = ("logprob", "score", "length", "rank")
+POOL_FEATURES = ("logprob", "score", "length", "repeats", "rank", "ratio", "ratio_squared")
+# Those that compare a candidate with the source.
+SOURCE_FEATURES = ("ratio", "ratio_squared")
 # Computed by fairseq's commands, which have the members, and stored in the pool file.
 MODEL_FEATURES = ("ensemble_logprob", "ensemble_score")
-
-# What a rule's confidence may weigh beside the winner's features. `prediction.py` computes them.
-SIGNALS = ("pool.best", "pool.mean", "words.mean")
 
 _MEMBER = re.compile(r"member([0-9]{1,4})")
 

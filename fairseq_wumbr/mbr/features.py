@@ -1,20 +1,28 @@
 """The named numbers that describe each distinct candidate. docs/tune.md defines them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.core.words import count_words
+from fairseq_wumbr.core.words import count_repeats, count_words
 from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.expectation import expectations
-from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES, member_of
+from fairseq_wumbr.mbr.feature_names import (
+    MODEL_FEATURES,
+    POOL_FEATURES,
+    SOURCE_FEATURES,
+    member_of,
+)
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities.catalogue import UTILITIES, BuildOptions
 from fairseq_wumbr.utilities.custom import Custom, CustomScorer, import_function
 from fairseq_wumbr.utilities.names import is_function_name
 from fairseq_wumbr.utilities.protocol import Matrix, Utility
+
+logger = logging.getLogger(__name__)
 
 # One pool's features: by name, a value for each distinct candidate.
 Table = dict[str, Matrix]
@@ -33,6 +41,8 @@ class Features:
         self._scorers: dict[str, CustomScorer] = {}
         for name in filter(is_function_name, self._names):
             label = f"the feature {name}"
+            if settings.fitted_rule and name not in settings.features:
+                logger.info("%s calls the Python function %s", settings.fitted_rule.origin, name)
             function = import_function(name, label)
             if CustomScorer.suits(function):
                 self._scorers[name] = CustomScorer(function, label)
@@ -81,6 +91,12 @@ class Features:
             return self._scorers[name].scores(candidates.texts, estimate.pool.source)
         if name == "length":
             return np.array([count_words(text) for text in candidates.texts], float)
+        if name == "repeats":
+            return np.array([count_repeats(text) for text in candidates.texts], float)
+        if name in SOURCE_FEATURES:
+            characters = np.array([len(text) for text in candidates.texts])
+            ratio = np.log((characters + 1) / (len(estimate.pool.source or "") + 1))
+            return ratio if name == "ratio" else ratio**2
         if name == "rank":
             return _ranks(estimate)
         if (member := member_of(name)) is not None:

@@ -16,7 +16,6 @@ from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.expectation import expectations
 from fairseq_wumbr.mbr.feature_names import is_computed
 from fairseq_wumbr.mbr.features import Features, Table
-from fairseq_wumbr.mbr.prediction import predict, prediction_signals
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.mbr.word_confidence import word_confidence
 from fairseq_wumbr.utilities.building import build_utility
@@ -141,12 +140,11 @@ class Reranker:
         self._check_finite(pool, confidence)
 
         words = None
-        if self.settings.word_confidence or self._rule is not None:
+        if self.settings.word_confidence:
             words = word_confidence(candidates.texts[winner], estimate)
         if self._rule is not None:
             own = {name: float(values[winner]) for name, values in table.items()}
-            signals = prediction_signals(own, confidence, words or ())
-            confidence = replace(confidence, predicted=predict(self._rule.predictor, signals))
+            confidence = replace(confidence, predicted=self._rule.predictor.predict(own))
 
         features = {name: by_hypothesis(values) for name, values in table.items()}
         return Decision(
@@ -157,7 +155,7 @@ class Reranker:
             0 if expected is None else estimate.comparisons,
             None if scores is None else by_hypothesis(scores),
             features,
-            words if self.settings.word_confidence else None,
+            words,
             support,
         )
 

@@ -15,7 +15,12 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.formats.rule_file import load_rule
-from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, SIGNALS, check_features, parse_features
+from fairseq_wumbr.mbr.feature_names import (
+    MODEL_FEATURES,
+    SOURCE_FEATURES,
+    check_features,
+    parse_features,
+)
 from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, UTILITIES, Entry
 from fairseq_wumbr.utilities.names import Term, is_function_name, parse_utility
 
@@ -223,8 +228,7 @@ class Settings:
         """The rule's features, and those that were asked for."""
         names = list(self.features)
         if rule := self.fitted_rule:
-            predicting = [name for name in rule.predictor.weights if name not in SIGNALS]
-            names = [*rule.weights, *predicting, *names]
+            names = [*rule.weights, *rule.predictor.weights, *names]
         return tuple(dict.fromkeys(names))
 
     @property
@@ -242,8 +246,9 @@ class Settings:
 
     @property
     def source_readers(self) -> list[str]:
-        """The utilities in use that cannot work without the source text."""
-        return [name for name, entry in self._entries().items() if entry.needs_source]
+        """The utilities and features in use that cannot work without the source text."""
+        utilities = [name for name, entry in self._entries().items() if entry.needs_source]
+        return utilities + [name for name in self.feature_names if name in SOURCE_FEATURES]
 
     def _entries(self) -> dict[str, Entry]:
         return {name: entry for name, entry in UTILITIES.items() if self.uses(name)}

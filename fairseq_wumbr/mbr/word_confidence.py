@@ -1,7 +1,7 @@
 """How far the references support each word of the output."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rapidfuzz.distance import Levenshtein
 
@@ -14,35 +14,37 @@ def word_confidence(output: str, estimate: Estimate) -> tuple[Word, ...]:
     """References count with the weights that they have in the expected utility."""
     words = split_words(output)
     shares = estimate.weights @ estimate.references.shares
-    # For each word: what the references that lack it have in its place, with their weight.
+    # For each word: what the references that doubt it have in its place, with their weight.
     rivals: list[dict[str, float]] = [defaultdict(float) for _ in words]
     for reference, share in zip(estimate.references.texts, shares.tolist(), strict=True):
         if share > 0:
-            for place, rival in _unsupported(words, split_words(reference)):
-                rivals[place][rival] += share
-    return tuple(
-        Word(word, max(0.0, round(1 - sum(own.values()), 6)), max(own, key=own.__getitem__))
-        if own
-        else Word(word, 1.0)
-        for word, own in zip(words, rivals, strict=True)
-    )
+            for place, rival, doubt in _doubts(words, split_words(reference)):
+                rivals[place][rival] += share * doubt
+    return tuple(map(_word, words, rivals))
 
 
-def _unsupported(words: Sequence[str], reference: Sequence[str]) -> list[tuple[int, str]]:
-    """The places of the words that `reference` lacks, each with the word that it has there.
+def _word(text: str, rivals: dict[str, float]) -> Word:
+    if not rivals:
+        return Word(text, 1.0)
+    confidence = max(0.0, round(1 - sum(rivals.values()), 6))
+    return Word(text, confidence, max(rivals, key=rivals.__getitem__))
 
-    A word that has only moved is supported. Each word of the reference supports one at most, so
-    a word that the output repeats too often is doubted where it is out of place.
+
+def _doubts(words: Sequence[str], reference: Sequence[str]) -> Iterator[tuple[int, str, float]]:
+    """The place of each word that `reference` doubts, what it has there, and how far it doubts.
+
+    A word that has only moved is supported. One that the output repeats more often than the
+    reference does is half supported where it is out of place.
     """
     edits = Levenshtein.editops(words, reference)
     spare = Counter(reference[edit.dest_pos] for edit in edits if edit.tag != "delete")
-    missing = []
+    known = set(reference)
     for edit in edits:
         if edit.tag == "insert":
             continue
-        place = edit.src_pos
-        if spare[words[place]] > 0:
-            spare[words[place]] -= 1
+        word = words[edit.src_pos]
+        if spare[word] > 0:
+            spare[word] -= 1
         else:
-            missing.append((place, reference[edit.dest_pos] if edit.tag == "replace" else ""))
-    return missing
+            rival = reference[edit.dest_pos] if edit.tag == "replace" else ""
+            yield edit.src_pos, rival, 0.5 if word in known else 1.0

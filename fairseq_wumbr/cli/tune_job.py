@@ -1,0 +1,71 @@
+"""`wumbr tune`: read, fit, write the rule, print what it gains."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+from fairseq_wumbr.cli.reading import checked_sentences, input_options
+from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.evaluation.systems import SystemOutput, read_aligned
+from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.formats.lines import display_name
+from fairseq_wumbr.formats.printing import print_lines
+from fairseq_wumbr.formats.rule_file import rule_json
+from fairseq_wumbr.mbr.feature_names import parse_features
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.tuning.aim import Aim, parse_aim
+from fairseq_wumbr.tuning.fitting import Request, fit_rule
+from fairseq_wumbr.tuning.summary import describe_fit
+from fairseq_wumbr.utilities.catalogue import BuildOptions
+
+# The dev set is held in memory. This is 2,000 sentences with lists of 1,000.
+MAX_HYPOTHESES = 2_000_000
+
+
+def tune_files(args: argparse.Namespace) -> None:
+    aim = parse_aim(args.metric)
+    features = None if args.features is None else parse_features(args.features, "--features")
+    settings = _settings(args, features or (), aim)
+    options = input_options(args, named_scores=True)
+    for name in options.feature_files:
+        if features and name not in features:
+            raise WumbrError(f"--feature-file gives {name}; add it to --features, or drop the file")
+    refuse_replacing_input(args.output, "--output", [*options.paths, *args.reference])
+    build = BuildOptions(
+        settings.tokenize, "--tokenize", settings.comet_model, args.threads, args.device
+    )
+    with atomic_path(args.output) as temporary:
+        sentences = list(_limited(checked_sentences(options, settings)))
+        firsts = [sentence.pool.hypotheses[0].text for sentence in sentences]
+        system = SystemOutput(display_name(args.files[0]), firsts)
+        rows = zip(*(read_aligned(path, system) for path in args.reference), strict=True)
+        pairs = [pair for pair in zip(sentences, rows, strict=True) if not pair[0].skipped]
+        if not pairs:
+            raise WumbrError(f"every sentence of {system.name} was skipped; decode a dev set")
+        request = Request(settings, features, aim, args.length == "keep", build)
+        fit = fit_rule([pair[0] for pair in pairs], [pair[1] for pair in pairs], request)
+        temporary.write_text(rule_json(fit.rule, fit.facts), encoding="utf-8")
+    print_lines([describe_fit(fit.rule, fit.facts, fit.dev)])
+
+
+def _settings(args: argparse.Namespace, features: Sequence[str], aim: Aim) -> Settings:
+    if args.utility == "none":
+        raise WumbrError(
+            "--utility names the plain MBR that a rule is compared with, so it cannot be none; "
+            "to weigh no utility, give --features logprob,score,length"
+        )
+    # Naming the metrics here lets --tokenize and --comet-model serve them alone.
+    used = tuple(dict.fromkeys([*features, "bleu", *aim]))
+    return Settings.from_flags({**vars(args), "features": used}, "--")
+
+
+def _limited(sentences: Iterator[Sentence]) -> Iterator[Sentence]:
+    count = 0
+    for sentence in sentences:
+        count += len(sentence.pool.hypotheses) + len(sentence.pool.references or ())
+        if count > MAX_HYPOTHESES:
+            raise WumbrError(
+                f"{sentence.where}: the dev set has more than the limit of {MAX_HYPOTHESES:,} "
+                "hypotheses; use fewer sentences, or --samples"
+            )
+        yield sentence

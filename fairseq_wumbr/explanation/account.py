@@ -1,0 +1,92 @@
+"""What is shown of one decision. It is small, so that a whole file's fit in memory."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+from fairseq_wumbr.core.decision import Decision, Word
+from fairseq_wumbr.core.rule import Rule
+from fairseq_wumbr.core.words import word_spans
+
+# A word is doubtful, or unsure, if less than this share of the references supports it.
+DOUBTFUL = 0.5
+UNSURE = 0.75
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """`contributions` has each feature's part of `score`, and is empty without a rule."""
+
+    text: str
+    score: float
+    contributions: Mapping[str, float]
+    copies: int
+    members: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """`candidates` are the best few, winner first. `support` is `Decision.support`."""
+
+    id: int
+    source: str | None
+    confidence: float
+    abstained: bool
+    words: tuple[Word, ...]
+    candidates: tuple[Candidate, ...]
+    distinct: int
+    support: Mapping[int, float]
+
+    @property
+    def output(self) -> str:
+        return self.candidates[0].text
+
+    @property
+    def doubts(self) -> list[Word]:
+        """The words below `UNSURE`, in order."""
+        return [word for word in self.words if word.confidence < UNSURE]
+
+
+def account_of(decision: Decision, rule: Rule | None, abstained: bool, shown: int) -> Account:
+    """A rule's contributions are measured from the mean candidate, since only differences count."""
+    hypotheses = decision.pool.hypotheses
+    weights = rule.weights if rule else {}
+    means = {name: fmean(decision.features[name][i] for i in decision.ranking) for name in weights}
+    members: dict[str, list[int]] = {}
+    for each in hypotheses:
+        members.setdefault(each.text, []).append(each.member)
+    candidates = []
+    for place in decision.ranking[:shown]:
+        text = hypotheses[place].text
+        parts = {
+            name: weight * (decision.features[name][place] - means[name])
+            for name, weight in weights.items()
+        }
+        score = sum(parts.values()) if rule else decision.utilities[place]
+        own = members[text]
+        candidates.append(Candidate(text, score, parts, len(own), tuple(sorted(set(own)))))
+    confidence = decision.confidence
+    return Account(
+        decision.pool.id,
+        decision.pool.source,
+        confidence.best if confidence.predicted is None else confidence.predicted,
+        abstained,
+        decision.words or (),
+        tuple(candidates),
+        len(decision.ranking),
+        decision.support,
+    )
+
+
+def pieces(text: str, words: tuple[Word, ...]) -> Iterator[tuple[str, Word | None]]:
+    """`text` in order: each of its `words`, and with None what lies between them."""
+    done = 0
+    for (start, end), word in zip(word_spans(text), words, strict=True):
+        yield text[done:start], None
+        yield text[start:end], word
+        done = end
+    yield text[done:], None
+
+
+def alternative_of(word: Word) -> str:
+    return f"→ {word.alternative}" if word.alternative else "→ (left out)"

@@ -1,0 +1,118 @@
+"""Finds the weights: gradient ascent on the corpus metric of a soft choice of candidates.
+
+Each sentence takes its candidates in the proportions of a softmax over their scores, which makes
+the metric smooth in the weights. A penalty on the weights' size keeps the choice soft, so that no
+single sentence is worth fitting.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fairseq_wumbr.tuning.aim import Aim
+from fairseq_wumbr.tuning.candidates import Candidates
+from fairseq_wumbr.utilities.protocol import Matrix
+
+Weights = dict[str, float]
+
+STEPS = 120
+RATE = 0.3
+# Metric points for a standardised weight's square, times the number of sentences.
+PENALTY = 5.0
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`formulas` has each metric's corpus score of summed statistics.
+
+    If `length_of` is given, the winners must be as long in all as those of these weights.
+    """
+
+    aim: Aim
+    formulas: Mapping[str, Callable[[Matrix], Matrix]]
+    length_of: Weights | None
+
+    def value(self, sums: Mapping[str, Matrix]) -> Matrix:
+        return np.sum([w * self.formulas[name](sums[name]) for name, w in self.aim.items()], axis=0)
+
+
+def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
+    """Weights for `names`, which must vary, on the features' own scales."""
+    columns = np.stack([dev.centred(dev.features[name]) for name in names], axis=1)
+    scales = spreads(dev, names)
+    scales[scales == 0] = 1  # in a fold that lacks the few sentences where a feature varies
+    columns /= scales
+    held = names.index("length") if goal.length_of is not None and "length" in names else None
+    if held is not None:
+        assert goal.length_of is not None
+        target = columns[dev.winners(goal.length_of), held].sum()
+
+    weights, moment, power = np.zeros((3, len(names)))
+    penalty = PENALTY / len(dev.sizes)
+    for step in range(1, STEPS + 1):
+        shares = dev.softmax(columns @ weights)
+        gradient = _slope(dev, columns, shares, _gains(dev, shares, goal))
+        if held is not None:
+            # Move only in directions that keep the length, and mend its drift by Newton's step.
+            lengthening = _slope(dev, columns, shares, columns[:, held])
+            steepness = max(lengthening[held], 1e-9)
+            gradient -= gradient[held] / steepness * lengthening
+            weights[held] += np.clip((target - shares @ columns[:, held]) / steepness, -1, 1)
+        gradient -= 2 * penalty * weights
+        if held is not None:
+            gradient[held] = 0
+        # Adam, with a rate that falls to 0.
+        moment = 0.8 * moment + 0.2 * gradient
+        power = 0.99 * power + 0.01 * gradient**2
+        direction = moment / (1 - 0.8**step) / (np.sqrt(power / (1 - 0.99**step)) + 1e-9)
+        weights += RATE * (1 - step / STEPS) * direction
+    return dict(zip(names, (weights / scales).tolist(), strict=True))
+
+
+def spreads(dev: Candidates, names: Sequence[str]) -> Matrix:
+    """Each feature's standard deviation among the candidates of a sentence."""
+    result = np.zeros(len(names))
+    for place, name in enumerate(names):
+        values = dev.centred(dev.features[name])
+        if largest := np.abs(values).max():  # divided first, since the squares might overflow
+            result[place] = largest * np.sqrt(np.mean((values / largest) ** 2))
+    return result
+
+
+def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weights:
+    """`weights` with that of `length` set, so that the winners are as long as `length_of`'s."""
+    lengths = dev.features["length"]
+    target = lengths[dev.winners(length_of)].sum()
+    scores = dev.scores(weights)
+
+    def excess(change: float) -> float:
+        return float(lengths[dev.best_rows(scores + change * lengths)].sum() - target)
+
+    if excess(0) == 0:
+        return weights
+    # Beyond this, one more word outweighs everything else. The total only rises with the weight.
+    high = 2 * float(np.abs(dev.centred(scores)).max()) + 1e-9
+    low = -high
+    for _ in range(20):
+        middle = (low + high) / 2
+        low, high = (middle, high) if excess(middle) < 0 else (low, middle)
+    change = min((0.0, low, high), key=lambda each: abs(excess(each)))
+    return {**weights, "length": weights.get("length", 0.0) + change}
+
+
+def _gains(dev: Candidates, shares: Matrix, goal: Goal) -> Matrix:
+    """For each row, how fast the aim rises with its share."""
+    gains = np.zeros(len(shares))
+    for name, weight in goal.aim.items():
+        statistics, formula = dev.statistics[name], goal.formulas[name]
+        sums = shares @ statistics
+        nudges = 1e-6 * np.abs(sums) + 1e-12
+        slopes = (formula(sums + np.diag(nudges)) - formula(sums)) / nudges
+        gains += weight * (statistics @ np.where(sums == 0, 0, slopes))
+    return gains
+
+
+def _slope(dev: Candidates, columns: Matrix, shares: Matrix, values: Matrix) -> Matrix:
+    """The gradient in the weights of Σ shares × values."""
+    return (shares * (values - dev.spread(dev.sums(shares * values)))) @ columns

@@ -1,0 +1,75 @@
+"""A dev set's distinct candidates as flat arrays, in which a sentence is a run of rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fairseq_wumbr.mbr.multiset import ROUNDING
+from fairseq_wumbr.utilities.protocol import Matrix
+
+Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Candidates:
+    sizes: Indices  # [sentences], the number of rows of each
+    features: Mapping[str, Matrix]  # [rows] for each
+    statistics: Mapping[str, Matrix]  # [rows, K] for each metric
+
+    @cached_property
+    def starts(self) -> Indices:
+        return np.cumsum(self.sizes) - self.sizes
+
+    def spread(self, by_sentence: Matrix) -> Matrix:
+        """Each sentence's value, repeated for its rows."""
+        return np.repeat(by_sentence, self.sizes, axis=0)
+
+    def sums(self, by_row: Matrix) -> Matrix:
+        return np.add.reduceat(by_row, self.starts, axis=0)
+
+    def centred(self, by_row: Matrix) -> Matrix:
+        """Less each sentence's first value, then its mean: equal values give exactly 0."""
+        shifted = by_row - self.spread(by_row[self.starts])
+        return shifted - self.spread(self.sums(shifted) / self.sizes)
+
+    def softmax(self, scores: Matrix) -> Matrix:
+        """Within each sentence."""
+        mass = np.exp(scores - self.spread(np.maximum.reduceat(scores, self.starts)))
+        return mass / self.spread(self.sums(mass))
+
+    def scores(self, weights: Mapping[str, float]) -> Matrix:
+        return np.sum([weight * self.features[name] for name, weight in weights.items()], axis=0)
+
+    def best_rows(self, scores: Matrix) -> Indices:
+        """Each sentence's winner. Ties go to the earlier row, as in `Multiset.ranking`."""
+        highest = self.spread(np.maximum.reduceat(scores, self.starts))
+        best = np.flatnonzero(highest - scores <= ROUNDING * np.abs(highest))
+        return best[np.searchsorted(best, self.starts)]
+
+    def winners(self, weights: Mapping[str, float]) -> Indices:
+        return self.best_rows(self.scores(weights))
+
+    def subset(self, chosen: NDArray[np.bool_]) -> "Candidates":
+        """The sentences that `chosen` [sentences] marks."""
+        rows = np.repeat(chosen, self.sizes)
+        return Candidates(
+            self.sizes[chosen],
+            {name: values[rows] for name, values in self.features.items()},
+            {name: values[rows] for name, values in self.statistics.items()},
+        )
+
+    def varying(self, names: Sequence[str]) -> list[str]:
+        """The features that tell some candidates apart, and in another way than an earlier one."""
+        kept: dict[str, Matrix] = {}
+        for name in names:
+            values = self.centred(self.features[name])
+            if not values.any():
+                continue
+            values /= np.abs(values).max()
+            # As close as two computations of one log-probability.
+            if not any(np.allclose(values, each, rtol=0, atol=1e-4) for each in kept.values()):
+                kept[name] = values
+        return list(kept)

@@ -1,0 +1,52 @@
+"""Fits a rule's confidence: a ridge regression of winners' sentence scores on their features."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fairseq_wumbr.core.rule import Predictor
+from fairseq_wumbr.tuning.validation import folds
+from fairseq_wumbr.utilities.protocol import Matrix
+
+# In sentences: so many would pull a lone standardised feature's weight halfway to 0.
+RIDGE = 10.0
+
+
+def fit_predictor(metric: str, features: Mapping[str, Matrix], scores: Matrix) -> Predictor:
+    """`features` and `scores` have one value for each sentence."""
+    names = [name for name, values in features.items() if values.min() < values.max()]
+    if not names:
+        return Predictor(metric, float(scores.mean()), {})
+    columns = np.stack([features[name] for name in names], axis=1)
+    centres = columns.mean(axis=0)
+    largest = np.abs(columns - centres).max(axis=0)
+    scales = largest * ((columns - centres) / largest).std(axis=0)
+    standard = (columns - centres) / scales
+    gram = standard.T @ standard + RIDGE * np.eye(len(names))
+    weights = np.linalg.solve(gram, standard.T @ (scores - scores.mean())) / scales
+    intercept = float(scores.mean() - centres @ weights)
+    return Predictor(metric, intercept, dict(zip(names, weights.tolist(), strict=True)))
+
+
+def held_out_correlation(features: Mapping[str, Matrix], scores: Matrix) -> float:
+    """Spearman's, between the scores and what the other folds predict of them."""
+    predicted = np.zeros(len(scores))
+    for held_out in folds(len(scores)):
+        others = {name: values[~held_out] for name, values in features.items()}
+        predictor = fit_predictor("", others, scores[~held_out])
+        for row in np.flatnonzero(held_out):
+            predicted[row] = predictor.predict({name: own[row] for name, own in features.items()})
+    return spearman(predicted, scores)
+
+
+def spearman(first: Matrix, second: Matrix) -> float:
+    """0 if either is constant."""
+    one, other = _centred_ranks(first), _centred_ranks(second)
+    return float(one @ other / (np.sqrt((one @ one) * (other @ other)) or 1.0))
+
+
+def _centred_ranks(values: Matrix) -> Matrix:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(counts) - (counts - 1) / 2)[places]
+    return ranks - ranks.mean()

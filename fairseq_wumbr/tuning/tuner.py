@@ -1,0 +1,75 @@
+"""Fits the weights, and keeps them only if they beat the baselines on held-out sentences."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fairseq_wumbr.tuning.ascent import Goal, Weights, fit_weights, keep_length
+from fairseq_wumbr.tuning.candidates import Candidates, Indices
+from fairseq_wumbr.tuning.choices import MBR, Baselines
+from fairseq_wumbr.tuning.validation import AIM, Gain, corpus_scores, gains, held_out_winners
+
+logger = logging.getLogger(__name__)
+
+# With fewer, the bootstrap's interval cannot be trusted.
+MIN_SENTENCES = 20
+SIGNIFICANT_DIGITS = 6
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """`fallback` names the baseline that `weights` stand for, where no gain was shown.
+
+    `held_out` has the winners of the cross-validation, and `gains` what they gain over each
+    baseline. Both are empty if nothing was fitted.
+    """
+
+    weights: Weights
+    fallback: str | None
+    held_out: Indices | None
+    gains: dict[str, dict[str, Gain]]
+
+
+def tune(dev: Candidates, names: Sequence[str], baselines: Baselines, goal: Goal) -> Tuned:
+    """`names` are the features to weigh, which all vary."""
+    sentences = len(dev.sizes)
+    rivals = dict(baselines.weights)
+    if sentences >= MIN_SENTENCES and goal.length_of is not None:
+        # Plain MBR may score higher only by its length, which the rule must not take over.
+        rivals[MBR] = rounded(keep_length(dev, rivals[MBR], goal.length_of))
+    scores = {name: corpus_scores(dev, dev.winners(w), goal)[AIM] for name, w in rivals.items()}
+    better = max(scores, key=lambda name: (scores[name], name == baselines.for_length))
+
+    if sentences < MIN_SENTENCES or not names:
+        reason = f"{sentences} sentence(s) are too few" if names else "no feature varies"
+        return _fall_back(Tuned(rivals[better], better, None, {}), reason)
+
+    def fit(part: Candidates) -> Weights:
+        weights = fit_weights(part, names, goal)
+        return rounded(keep_length(part, weights, goal.length_of) if goal.length_of else weights)
+
+    held_out = held_out_winners(dev, fit)
+    found = {
+        name: gains(dev, held_out, dev.winners(weights), goal)
+        for name, weights in baselines.weights.items()
+    }
+    gain = gains(dev, held_out, dev.winners(rivals[better]), goal)[AIM]
+    if gain.low > 0:
+        return Tuned(fit(dev), None, held_out, found)
+    reason = f"fitted weights gain {gain.value:+.2f} [{gain.low:+.2f}, {gain.high:+.2f}] over it"
+    return _fall_back(Tuned(rivals[better], better, held_out, found), reason)
+
+
+def rounded(weights: Weights) -> Weights:
+    """Readable, and the same whatever the last bits of a processor's sums."""
+    return {name: float(f"{weight:.{SIGNIFICANT_DIGITS}g}") for name, weight in weights.items()}
+
+
+def _fall_back(tuned: Tuned, reason: str) -> Tuned:
+    logger.warning(
+        "no gain can be shown, so the rule stays with %s, the better baseline (%s); a larger dev "
+        "set, more candidates or more features may show one",
+        tuned.fallback,
+        reason,
+    )
+    return tuned
