@@ -16,6 +16,7 @@ NEARLY_ALL = 0.75
 _MANY = 10
 
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|inf)")
+_MANY_DECIMALS = re.compile(r"-[0-9]+\.[0-9]{4}")
 _WHOLE = re.compile(r"[0-9]{1,18}")
 _NAME = re.compile(r"(?=.*[0-9_])[A-Za-z0-9_./#][A-Za-z0-9_./#:+=-]{0,200}")
 # No word has a padded number or an underscore beside a number, so one such name is enough.
@@ -78,7 +79,9 @@ def edge_kind(words: Sequence[str], others: Sequence[str], distinct_lines: int) 
             continue
         values = [word for word in words if test(word)]
         if test is is_score:
-            return "score" if len(set(values)) > min(max(1, distinct_lines / 2), _MANY) else None
+            changes = len(list(groupby(values)))
+            varies = changes > max(1, distinct_lines / 2) or len(set(values)) > _MANY
+            return "score" if varies or all(map(_MANY_DECIMALS.search, values)) else None
         return "id" if _are_ids(values) else None
     return None
 
@@ -87,23 +90,30 @@ def _are_ids(values: Sequence[str]) -> bool:
     if all(is_sure_name(value) or _LABEL.fullmatch(value) for value in values):
         return True
     counts = Counter(values)
-    if len(counts) >= _MANY:
-        return True
+    if not 1 < len(counts) < _MANY:
+        return len(counts) > 1
     # Each id has its lines together, or as many as every other.
     if len(list(groupby(values))) > len(counts) and len(set(counts.values())) > 1:
         return False
-    if len({re.sub(r"[^0-9_]", "", value) for value in counts}) < 2 and "_" not in values[0]:
-        return False
     if not is_whole(values[0]):
-        shapes = {re.sub(r"\w+", "w", value) for value in counts}
-        stems = {re.sub(r"[0-9]+", "0", value) for value in counts}
-        is_long = min(map(len, counts)) >= 8
-        return len(counts) > 1 and (len(stems) == 1 or (is_long and len(shapes) == 1))
+        return _are_alike(list(counts))
     digits = [bare(value).removesuffix(".") for value in counts]
     numbers = sorted(map(int, digits))
     counting = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
     padded = all(each.startswith("0") and len(each) > 2 for each in digits)
     return padded or (counting and (numbers[0] <= 1 or len(numbers) > 2))
+
+
+def _are_alike(names: Sequence[str]) -> bool:
+    """Whether a few names are of one series, unlike `COVID-19` and `Covid-19`."""
+    if all("_" in name for name in names):
+        return True
+    if len({re.sub(r"[^0-9]", "", name) for name in names}) < 2:
+        return False
+    stems = {re.sub(r"[0-9]+", "0", name) for name in names}
+    shapes = {re.sub(r"[A-Za-z0-9]", "w", name) for name in names}
+    is_long = min(map(len, names)) >= 8
+    return len(stems) == 1 or is_long or (len(shapes) == 1 and len(names) > 2 and len(names[0]) > 3)
 
 
 def has_header(rows: Sequence[Sequence[str]]) -> bool:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.formats.cells import bare, has_header
+from fairseq_wumbr.formats.cells import bare, has_header, is_log_message
 from fairseq_wumbr.formats.read_options import SEPARATORS, ReadOptions
 from fairseq_wumbr.formats.rows import Row, oriented
 
@@ -16,6 +16,7 @@ _SPAN = re.compile(f"({_PLACE}):({_PLACE})?")
 _FIELDS = ("id_field", "score_field", "logprob_field", "source_field")
 # Spreadsheets and pandas quote a cell that has quotes, between tabs too.
 _QUOTED_QUOTES = re.compile(r'"[^"]*(""[^"]*)+"')
+_QUOTED_HEADER = re.compile(r'"\w*"(\t"\w*")+')
 # So many lines show the separator and the header.
 _HEAD = 20
 
@@ -36,7 +37,10 @@ def parse_columns(lines: Iterable[str], file: str, options: ReadOptions) -> Iter
 
 def split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row that is not blank, with the number of the line where it ends."""
-    if separator in (",", ";"):
+    lines = iter(lines)
+    first = list(islice(lines, 1))
+    lines = chain(first, lines)
+    if separator in (",", ";") or (separator == "\t" and any(map(_QUOTED_HEADER.fullmatch, first))):
         reader = csv.reader((f"{line}\n" for line in lines), delimiter=separator, strict=True)
         try:
             yield from ((reader.line_num, row) for row in reader if "".join(row).strip())
@@ -46,6 +50,8 @@ def split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tupl
             ) from None
         return
     for number, line in enumerate(lines, 1):
+        if (separator == " " or separator not in line) and is_log_message(line):
+            raise WumbrError(f"{file}, line {number}: this is a message of a log; remove it")
         if separator == " " and line.strip():
             yield number, re.split("[ \t]+", line.strip(" \t"))
         elif separator == "\t" and line.strip(" "):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.names import RANKED_ID
@@ -83,6 +84,9 @@ def score_options(field: str, name: str, scores: Sequence[float]) -> dict[str, s
 
 def id_options(field: str, ids: Sequence[str], wanted: Wanted) -> dict[str, str | bool]:
     """None at all where the ids number the lines of lists, and not their sources."""
+    is_scattered = len(list(groupby(ids))) > len(set(ids))
+    if is_scattered and wanted.counted and all(each.rstrip(".").isdecimal() for each in ids):
+        return {}
     if wanted.lists and len(set(ids)) == len(ids):
         if _are_ranked(ids):
             return {"id_field": field, "ranked_ids": True}

@@ -17,15 +17,18 @@ _ALIGNMENTS = re.compile(r"\d+-\d+( \d+-\d+)*")
 # Such as `lm: -3.2` or `tm_0=-4.2`, or a score for each token.
 _FEATURES = re.compile(r"\w+[=:] ?-?\d.*|(-?\d[\d.e-]*[ ,])+-?\d[\d.e-]*")
 _QUOTED = re.compile(r'"[^"]*"[,;]"')
-_FILLERS = ("|", "-", ":", "-->", "=>", "=")
+_FILLER = re.compile(r"[-|:=>]+|[(\[]\w+[:=]")
+_LABEL = re.compile(r"[A-Za-z]+( [0-9]+:|: -?[0-9]+\.[0-9]+)")
 # How many lines show what the words of the text look like.
 _SAMPLE = 50
 
 
 def guess_columns(lines: list[str], wanted: Wanted) -> Guess | None:
-    for separator, called in (("\t", "tabs"), ("|||", "|||")):
-        if nearly_all([separator in line.strip() for line in lines], bool):
-            return guess_table(lines, separator, f"columns with {called} between them", wanted)
+    # Sentences hardly ever hold tabs, and a last column may often be empty.
+    if 2 * sum("\t" in line.strip() for line in lines) > len(lines):
+        return guess_table(lines, "\t", "columns with tabs between them", wanted)
+    if nearly_all(lines, lambda line: "|||" in line):
+        return guess_table(lines, "|||", "columns with ||| between them", wanted)
     for separator in (",", ";", "|"):
         if _is_table(lines, separator):
             return guess_table(lines, separator, f"columns with {separator!r} between them", wanted)
@@ -34,6 +37,8 @@ def guess_columns(lines: list[str], wanted: Wanted) -> Guess | None:
 
 def guess_table(lines: list[str], separator: str, called: str, wanted: Wanted) -> Guess:
     rows = [row for row in _rows(lines, separator) if len(row) > 1]
+    if not rows:
+        return Guess(f"the lines have {called}, and broken quotes; mend them")
     header = rows.pop(0) if cells.has_header(rows) else None
     width = len(header) if header else _usual_width(rows, separator)
     ragged = any(len(row) != width for row in rows)
@@ -175,21 +180,36 @@ def _guess_edges(lines: list[str], wanted: Wanted) -> Guess | None:
 
 
 def _edge_kind(rows: Rows, edge: int, distinct: int, is_inner: bool) -> str | None:
-    if not nearly_all(rows, lambda row: len(row) > 1):
+    if 2 * sum(len(row) > 1 for row in rows) <= len(rows):
         return None
     words = [row[edge] for row in rows if row]
-    if is_inner and nearly_all(words, _FILLERS.__contains__):
+    if is_inner and nearly_all(words, _FILLER.fullmatch) and len(set(words)) == 1:
+        return "filler"
+    if edge == 0 and not is_inner and _begin_with_label(rows):
         return "filler"
     others = [word for row in rows[:_SAMPLE] for word in (row[1:] if edge == 0 else row[:-1])]
     kind = cells.edge_kind(words, others, distinct)
     # Sentences may well end in a number, as in `see page 2`.
-    if kind == "id" and edge == -1 and not nearly_all(words, _is_set_apart):
+    if kind == "id" and edge == -1 and not nearly_all(rows, _ends_apart):
         return None
     return kind
 
 
-def _is_set_apart(word: str) -> bool:
-    return word.startswith(("(", "[")) or cells.is_sure_name(word)
+def _begin_with_label(rows: Rows) -> bool:
+    """Such as `Sample 3:` or `score: -1.5`, with one word and a number that changes."""
+    labels = [" ".join(row[:2]) for row in rows]
+    return (
+        nearly_all(labels, _LABEL.fullmatch)
+        and len({row[0] for row in rows if row}) == 1
+        and len(set(labels)) > 1
+    )
+
+
+def _ends_apart(row: Sequence[str]) -> bool:
+    """Whether the last word is in brackets, follows the sentence's end, or can only be a name."""
+    if len(row) > 1 and row[-2].endswith((".", "!", "?", "。")) and len(row[-2]) > 4:
+        return True
+    return bool(row) and (row[-1].startswith(("(", "[")) or cells.is_sure_name(row[-1]))
 
 
 def _name_sources(ids: Sequence[str]) -> bool:

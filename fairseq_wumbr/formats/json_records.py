@@ -8,6 +8,7 @@ from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import Hypothesis
+from fairseq_wumbr.formats.cells import is_log_message
 from fairseq_wumbr.formats.fitted_file import is_number
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.rows import Row, oriented
@@ -32,7 +33,7 @@ def json_values(lines: Iterable[str], file: str) -> Iterator[tuple[int, Any]]:
     numbered = enumerate(lines, 1)
     is_first = True
     for number, line in numbered:
-        if not line.strip():
+        if not line.strip() or is_log_message(line):
             continue
         try:
             value = json.loads(line)

@@ -1,16 +1,25 @@
 """Plain text: the same number of consecutive lines for each source."""
 
+import logging
 from collections.abc import Iterable, Iterator
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS, Hypothesis, Pool, check_length
+from fairseq_wumbr.formats.cells import is_log_message
 from fairseq_wumbr.formats.record import Record
+
+logger = logging.getLogger(__name__)
 
 
 def parse_plain_text(lines: Iterable[str], file: str, size: int, flag: str) -> Iterator[Record]:
     """Pools of `size` lines, as `flag` asked. An empty line is an empty hypothesis."""
     hypotheses: list[Hypothesis] = []
+    warned = False
     for number, line in enumerate(lines, 1):
+        if not warned and (warned := is_log_message(line)):
+            logger.warning(
+                "%s, line %d: this looks like a message of a log, but counts as text", file, number
+            )
         if len(line) > MAX_TEXT_CHARACTERS:
             check_length(len(line), f"{file}, line {number}")
         hypotheses.append(Hypothesis(line))

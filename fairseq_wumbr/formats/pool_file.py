@@ -197,7 +197,7 @@ def _parse_record(line: str, file: str, number: int) -> Record:
     if not isinstance(fields, dict):
         raise WumbrError(
             f"{where}: not a whole JSON object; a pool file has one on each line, so this one "
-            "is cut short or of another format"
+            "is cut short or of another format (for plain text, give --format text)"
         )
     try:
         if _ESCAPED_SURROGATE.search(line):

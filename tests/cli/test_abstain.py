@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 import sacrebleu
+from command_rig import wumbr
 from harness import run
 
 WORDS = [f"w{index}" for index in range(50)]
@@ -195,7 +196,6 @@ def test_a_mistake_gets_one_message_and_changes_no_file(folder, args, change, me
     (folder / "t.json").write_text("the old threshold")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     output = ["--output", "t.json"] * args.startswith("fit")
-    result = run("wumbr", "abstain", *args.split(), *output, check=False)
-    assert result.returncode == 1
-    assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
+    result = wumbr("abstain", *args.split(), *output)
+    assert result.stderr == "" and re.fullmatch(f"error: .*{message}.*", result.error)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before

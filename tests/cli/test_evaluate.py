@@ -9,6 +9,7 @@ from statistics import fmean
 
 import pytest
 import sacrebleu
+from command_rig import wumbr
 from harness import run
 
 WORDS = ["a", "the", "Dog", "dog", "runs", "park", "über", "草地", "in,", "red", "<unk>", "sits."]
@@ -83,11 +84,13 @@ def test_scores_and_signatures_equal_sacrebleus(folder, ours, theirs):
 def test_the_bootstrap_equals_sacrebleus(folder):
     result = evaluate("a", "b", "c", "-r", "ref", "--resamples", 300)
     flags = "-m bleu chrf --paired-bs --paired-bs-n 300 -f text -w 2"
-    theirs = run("sacrebleu", "ref", "-i", "a", "b", "c", *flags.split()).stdout
-    for row in result["systems"]:
-        for cell in row["scores"].values():
-            assert f"± {cell['interval']:.2f})" in theirs
-            assert row["file"] == "a" or f"(p = {cell['p_value']:.4f})" in theirs
+    table = run("sacrebleu", "ref", "-i", "a", "b", "c", *flags.split()).stdout
+    # Both come row by row, BLEU before chrF.
+    cells = [cell for row in result["systems"] for cell in row["scores"].values()]
+    assert re.findall(r"([\d.]+) \([\d.]+ ± ([\d.]+)\)", table) == [
+        (f"{cell['score']:.2f}", f"{cell['interval']:.2f}") for cell in cells
+    ]
+    assert re.findall(r"\(p = ([\d.]+)\)", table) == [f"{c['p_value']:.4f}" for c in cells[2:]]
     assert result["systems"][0]["scores"]["bleu"]["p_value"] is None
     assert result["signatures"]["bootstrap"].startswith("bs:300|seed:12345|")
 
@@ -146,11 +149,9 @@ def test_diversity_is_100_less_the_mean_bleu_between_members(folder, texts):
 )
 def test_a_mistake_gets_one_message(folder, args, bad, message):
     (folder / "bad").write_bytes(bad)
-    result = run("wumbr", "evaluate", *args.split(), check=False)
-    assert (result.returncode, result.stdout) == (1, "")
-    *notes, error = result.stderr.splitlines()
-    assert re.match(f"error: .*{message}", error)
-    assert all(note.startswith("INFO") for note in notes)
+    result = wumbr("evaluate", *args.split())
+    assert (result.stdout, result.warnings) == ("", [])
+    assert re.fullmatch(f"error: .*{message}.*", result.error)
 
 
 def test_the_best_wmt22_system(data_dir):

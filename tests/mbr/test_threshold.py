@@ -97,6 +97,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 
 def test_it_imports_neither_torch_nor_fairseq():
     code = (
-        "import sys, fairseq_wumbr.core.threshold; print({'torch', 'fairseq'} & set(sys.modules))"
+        "import sys, fairseq_wumbr.formats.threshold_file\n"
+        "print({'torch', 'fairseq'} & set(sys.modules))"
     )
     assert run(sys.executable, "-c", code).stdout == "set()\n"

@@ -98,6 +98,11 @@ def test_large_comparison_shared_between_threads(name):
     np.testing.assert_allclose(two[[0, -1]], expected, rtol=0, atol=1e-6)
 
 
+def test_more_threads_than_could_be_started():
+    batch = [Comparison(["a b", "a"], ["a b"])] * 2
+    assert np.array_equal(Chrf(threads=10**6).matrices(batch), Chrf(threads=1).matrices(batch))
+
+
 def test_exact_match():
     (matrix,) = ExactMatch().matrices([Comparison(["a", "b", "A"], ["b", "a"])])
     assert matrix.tolist() == [[0, 100], [100, 0], [0, 0]]

@@ -1,0 +1,435 @@
+"""Other tools' layouts are read rightly, or refused with a command that reads them."""
+
+import csv
+import io
+import json
+import re
+from pathlib import Path
+
+import pytest
+from command_rig import read_records, write, wumbr
+
+from fairseq_wumbr.formats.reader import Input
+
+# Each source's list, from the best model score down. MBR picks the second of each.
+LISTS = [
+    ['Trains stop, "rarely".', "The night train stops here.", "The night train halts here."],
+    ["Snow fell.", "It snowed on the old bridge.", "It snowed on the bridge."],
+    ["Shut it, please.", "Please close the garden gate.", "Please close the gate."],
+]
+for texts in LISTS:
+    texts.append(texts[1].replace(".", "!"))
+WINNERS = [texts[1] for texts in LISTS]
+BEST_SCORED = [texts[0] for texts in LISTS]
+SOURCES = ["Der Nachtzug hält hier.", "Es schneite auf die Brücke.", "Bitte schließ das Tor."]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def cost(i, k):
+    return round(0.5 + k + i / 7, 3)
+
+
+def filled(template, i, k):
+    values = {"i": i, "j": i + 1, "k": k, "r": k + 1, "c": cost(i, k), "s": -cost(i, k)}
+    return template.format(t=LISTS[i][k], src=SOURCES[i], **values)
+
+
+def one_file(template, *header):
+    lines = [filled(template, i, k) for i in range(3) for k in range(4)]
+    return [write("it's here", [*header, *lines])]
+
+
+def counted(template):
+    return [*one_file(template), "-n", 4]
+
+
+def members(template):
+    return [write(f"m{k}", [filled(template, i, k) for i in range(3)]) for k in range(4)]
+
+
+def table(delimiter, **options):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, **options)
+    writer.writerow(["seg_id", "src", "mt", "score"])
+    writer.writerows([i, SOURCES[i], LISTS[i][k], -cost(i, k)] for i in range(3) for k in range(4))
+    Path("table").write_bytes(text.getvalue().encode("utf-8-sig"))
+    return ["table"]
+
+
+def json_lines(record, order=range(3)):
+    return [write("records", [record(i, LISTS[i]) for i in order])]
+
+
+def document(value, indent=2):
+    return [write("document", [json.dumps(value, indent=indent)])]
+
+
+def batch(i, texts):
+    choices = [
+        {"index": k, "message": {"role": "assistant", "content": t}} for k, t in enumerate(texts)
+    ]
+    body = {"model": "a big model", "choices": choices}
+    return {"id": f"batch_req_{i}", "custom_id": f"job-{i + 8}", "response": {"body": body}}
+
+
+def sockeye(i, texts):
+    scores = [[cost(i, k)] for k in range(4)]
+    best = {"text": SOURCES[i], "translation": texts[0], "score": cost(i, 0)}
+    return {"sentence_id": i + 1, **best, "translations": texts, "scores": scores}
+
+
+def vllm(i, texts):
+    outputs = [{"text": t, "cumulative_logprob": -cost(i, k)} for k, t in enumerate(texts)]
+    return {"prompt": f"Put this into English, and say no more: {SOURCES[i]}", "outputs": outputs}
+
+
+def predictions(k):
+    rows = [{"prompt": SOURCES[i], "predict": LISTS[i][k], "label": "A label"} for i in range(3)]
+    return write(f"m{k}", rows)
+
+
+# How to write each layout, what its refusal must name, and whether it has scores.
+LAYOUTS = {
+    "ctranslate2": (lambda: counted("{s} ||| {t}"), "score", True),
+    "ctranslate2 tokens": (lambda: counted("{s} ||| {t} ||| -0.1 -0.25"), "score", True),
+    "sockeye": (lambda: members("{c}\t{t}"), "score", True),
+    "opennmt": (lambda: counted("{t}\t{s}"), "score", True),
+    "score, space": (lambda: counted("{s} {t}"), "begin with scores", True),
+    "space, score": (lambda: counted("{t} ({s})"), "end with scores", True),
+    "marian": (lambda: members("{t} ||| 0-0 1-{r}"), "alignments", False),
+    "joshua": (lambda: one_file("{i} ||| {t} ||| {src} ||| lm_0={s} ||| {s}"), "extra field", True),
+    "two fields": (lambda: one_file("{i} ||| {t}"), "id", False),
+    "named n-best": (lambda: one_file("u{i} ||| {t} ||| F0= {s} ||| {s}"), "id", True),
+    "grep ^H": (lambda: one_file("{j}\t{s}\t{t}"), "tabs", True),
+    "paste": (lambda: counted("{src}\t{t}"), "tabs", False),
+    "header": (lambda: one_file("{i}\t{k}\t{t}", "id\trank\toutput"), "columns", False),
+    "csv": (lambda: table(","), "columns", True),
+    "excel": (lambda: table(";", quoting=csv.QUOTE_ALL), "columns", True),
+    "pandas tsv": (lambda: table("\t"), "columns", True),
+    "quoted tsv": (lambda: table("\t", quoting=csv.QUOTE_ALL), "columns", True),
+    "bars": (lambda: members("LJ050-000{i}|{t}"), "id", False),
+    "espnet": (lambda: members("talk7_{j} {t}"), "ids", False),
+    "short ids": (lambda: members("utt{j} {t}"), "ids", False),
+    "librispeech": (lambda: members("84-12112{i}-000{i} {t}"), "ids", False),
+    "wav": (lambda: members("clip{j}.wav: {t}"), "ids", False),
+    "numbered": (lambda: members("{j} {t}"), "ids", False),
+    "id and score": (lambda: one_file("{i} {s} {t}"), "ids", True),
+    "kaldi n-best": (lambda: one_file("utt{j}-{r} {t}"), "ids", False),
+    "sclite": (lambda: members("{t} (spk{i}-00{j})"), "end with ids", False),
+    "sphinx": (lambda: members("{t} (utt{i} {s})"), "ids", True),
+    "ranks": (lambda: counted("{r}. {t}"), "ids", False),
+    "label": (lambda: counted("Sample {r}: {t}"), "ids", False),
+    "same scores": (lambda: counted("-{r}.5 {t}"), "scores", True),
+    "named score": (lambda: counted("{t} (score: {s})"), "scores", True),
+    "trailing id": (lambda: one_file("{t} {i}"), "end with ids", False),
+    "srun": (lambda: counted("0: {t}"), "'0:'", False),
+    "sockeye json": (lambda: json_lines(sockeye), "translations", True),
+    "batch": (lambda: json_lines(batch, [2, 0, 1]), "custom_id", False),
+    "vllm": (lambda: json_lines(vllm), "outputs", False),
+    "llama-factory": (lambda: list(map(predictions, range(4))), "predict", False),
+    "lists": (lambda: json_lines(lambda i, texts: texts), "JSON", False),
+    "strings": (lambda: json_lines(lambda i, t: {"id": i, "hypotheses": t}), "JSON", False),
+    "string ids": (
+        lambda: json_lines(lambda i, ts: {"id": f"s{i}", "hypotheses": [{"text": t} for t in ts]}),
+        "JSON",
+        False,
+    ),
+    "pairs": (lambda: json_lines(lambda i, ts: {"nbest": [[t, -1.5] for t in ts]}), "nbest", False),
+    "array": (lambda: document(LISTS), "JSON", False),
+    "array on a line": (lambda: document(LISTS, None), "JSON", False),
+    "flat array": (lambda: [*document([t for ts in LISTS for t in ts]), "-n", 4], "JSON", False),
+    "objects": (lambda: document([vllm(i, LISTS[i]) for i in range(3)]), "outputs", False),
+    "by id": (lambda: document(dict(zip("abc", LISTS, strict=True))), "JSON", False),
+    "under a key": (lambda: document({"model": "m", "results": LISTS}), "results", False),
+    "jq": (lambda: json_lines(lambda i, ts: json.dumps(vllm(i, ts), indent=1)), "outputs", False),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_refusal_names_the_cause_and_a_command_that_works(name):
+    make, cause, has_scores = LAYOUTS[name]
+    args = make()
+    refusal = wumbr("rerank", *args)
+    assert refusal.stdout == "" and cause in refusal.error.split("To take")[0]
+    assert refusal.follow().lines == WINNERS
+    if has_scores:
+        assert wumbr("rerank", *args, "--utility", "none").follow().lines == BEST_SCORED
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ('<seg id="{j}">{t}</seg>', "SGML"),
+        ("<hyp>{t}</hyp>", "tags"),
+        ("['{t}']", "Python"),
+        ("PRED {j}: {t}", "OpenNMT"),
+        ("{t} |0-{r}|", "segment marks"),
+        ("{t}\r{t}", "carriage return"),
+        ("H-{i}  {s}  {t}", "lost its tabs"),
+        ("3: H-{i}\t{s}\t{t}", "prefix '3: '"),
+        ("[gpu7] D-{i}\t{s}\t{t}", r"prefix '\[gpu7\] '"),
+        ("run.log:D-{i} {s} {t}", "prefix 'run.log:' and has lost its tabs"),
+    ],
+)
+def test_what_no_field_can_read_is_named_and_may_still_be_text(template, cause):
+    args = counted(template)
+    assert re.search(cause, wumbr("rerank", args[0]).error)
+    printed = wumbr("rerank", *args, "--format", "text", "--print", "hypotheses")
+    assert printed.stdout.encode() == Path(args[0]).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{i} ||| {t} ||| {s}",
+        "{i} ||| {t} ||| {c}",
+        "{i} ||| {t} ||| {c} {c}",
+        "{i} ||| {t} |0-{r}|  ||| lm: {s} ||| {s}",
+    ],
+)
+def test_nbest_dialects_are_read_and_costs_count_downwards(template):
+    assert wumbr("rerank", *one_file(template)).lines == WINNERS
+    assert wumbr("rerank", *one_file(template), "--utility", "none").lines == BEST_SCORED
+
+
+def test_scores_that_may_be_costs_are_not_guessed():
+    write("list", ["0 ||| a ||| 2.5", "0 ||| b ||| 1.5", "0 ||| c ||| 3.5"])
+    unsure = wumbr("rerank", "list", "--utility", "none")
+    assert unsure.error and "--better-scores" in unsure.warnings[0]
+    fields = ["--text-field", 2, "--id-field", 1, "--score-field", 3]
+    assert "may be a cost" in wumbr("rerank", "list", *fields).error
+    for flags in ([], fields):
+        for better, winner in (("lower", "b"), ("higher", "c")):
+            chosen = wumbr("rerank", "list", *flags, "--utility", "none", "--better-scores", better)
+            assert chosen.lines == [winner]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["2031 ||| Menu ||| Prices", "2031 | Menu | Prices", "2031 | Menus", "Menu"],
+        ["7 ||| Menu ||| 12", "Menu", "The menu", "A menu"],
+        ["-0.5 is the change.", "-0.5 was the change.", "-0.5 is a change.", "-0.6 is it."],
+        ["1,000 people came.", "2,000 people came.", "3,000 came.", "4,000 people left."],
+        ["COVID-19 spreads.", "Covid-19 spreads.", "COVID-19 spread.", "COVID19 spreads."],
+        ["1. Boil it.", "1. Boil them.", "1. Cook it.", "1. Heat it."],
+        ["1 dog runs.", "2 dogs run.", "1 dog ran.", "1 dog is running."],
+        ["[1] See the note.", "[1] See a note.", "[Music] Hello.", "[Music] Hi."],
+        ["[1]", "A note.", "The note.", "One note."],
+        ["see page 1", "see page 2", "see page 3", "see page 4"],
+        ["It rose by 1.5.", "It rose by 2.5.", "It fell by 3.5.", "It rose by 4.5."],
+        ["w1 w7 w3", "w2 w7 w3", "w3 w7 w4", "w4 w8 w3"],
+        ["1 7 3", "2 7 3", "3 7 4", "4 8 3"],
+        ["Yes, sir.", "Yes, madam.", "No, sir.", "Yes, Sir."],
+        ['"Go," he said.', '"Go!"', '"Leave," he said.', '"Go."'],
+        ["{name} is here.", "{name} came.", "{user} is here.", "<b>Ann</b> is here."],
+        ["a\tb", "a b", "a c", "a b c\t"],
+        ["Take vitamin D-3 -2.5 mg.", "Take it.", "Take that.", "Take this."],
+    ],
+    ids=lambda lines: lines[0],
+)
+def test_sentences_may_hold_numbers_brackets_and_bars(lines):
+    assert wumbr("rerank", write("text", lines), "-n", 4, "--print", "hypotheses").lines == lines
+
+
+KALDI = ["--separator", "space", "--id-field", 1, "--text-field", "2:"]
+
+
+def test_names_are_matched_across_files_and_kept():
+    write("a", ["zoo one", "ant two", "bee three"])
+    write("b", ["bee 3", "zoo", "ant 2"])
+    pools = ["one", "", "two", "2", "three", "3"]
+    assert wumbr("rerank", "a", "b", *KALDI, "--print", "hypotheses").lines == pools
+    for name in "ab":
+        wumbr("rerank", name, *KALDI, "--output", f"{name}.pool")
+    joined = wumbr("rerank", "a.pool", "b.pool", "--print", "hypotheses", "--output", "both")
+    assert joined.lines == pools
+    assert [(each["id"], each["original_id"]) for each in read_records("both")] == [
+        (0, "zoo"),
+        (1, "ant"),
+        (2, "bee"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (["ant x", "cow y"], "a, line 2: the id bee is not in b"),
+        (["ant x"], "a, line 2: the file goes on with the id bee"),
+        (["cow z", "bee y", "ant x"], "b, line 1: the file goes on with the id cow"),
+    ],
+)
+def test_files_need_the_same_names(other, message):
+    files = write("a", ["ant x", "bee y"]), write("b", other)
+    assert message in wumbr("rerank", *files, *KALDI).error
+
+
+def test_a_request_that_failed_or_is_absent_shifts_no_line():
+    failed = {"custom_id": "job-1", "response": None, "error": {"message": "too long"}}
+    done = [batch(-8, LISTS[0]), batch(-6, LISTS[2])]
+    for records, cause in ((done, "job-1 is missing"), ([failed, *done], "line 1: the record has")):
+        refusal = wumbr("rerank", write("batch", records))
+        assert cause in refusal.follow().error and "--keep-skipped" in refusal.follow().error
+        kept = wumbr("rerank", "batch", "--keep-skipped").follow()
+        assert kept.lines == [WINNERS[0], "", WINNERS[2]]
+
+
+def test_log_probabilities_and_sources_reach_the_pool_file():
+    wumbr("rerank", *json_lines(vllm), "--output", "pool").follow()
+    assert read_records("pool")[1]["hypotheses"][2]["logprob"] == -cost(1, 2)
+    wumbr("rerank", *table(","), "--output", "pool").follow()
+    assert [each["source"] for each in read_records("pool")] == SOURCES
+
+
+def test_a_structured_file_beside_the_hypotheses_is_converted():
+    args = [*counted("{t}"), "--output", "pool", "--source"]
+    refusal = wumbr("rerank", *args, write("source", [f"u{i}\t{s}" for i, s in enumerate(SOURCES)]))
+    assert refusal.follow().lines == SOURCES
+    assert wumbr("rerank", *args, "source.jsonl").lines == WINNERS
+    assert [each["source"] for each in read_records("pool")] == SOURCES
+    assert wumbr("rerank", *args, "source", "--format", "text").lines == WINNERS
+    assert "tabs" in wumbr("rerank", *counted("{t}"), "--pseudo-references", "source").error
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "message"),
+    [
+        (["1\ta", "2\tb\tc"], "--text-field 2", "line 2: this line has 3 column.*--text-field 2:"),
+        (["1\ta", "a message"], "--text-field 2:", "line 2: this line has only 1 column"),
+        (["1\ta"], "--text-field 3", "line 1: this line has only 2 column"),
+        (["x\ta"], "--text-field 2 --score-field 1", "line 1: --score-field finds 'x'"),
+        (["id\ttext", "0\ta"], "--text-field 2", "line 1: this looks like a header"),
+        (["id\ttext", "0\ta"], "--text-field mt", "line 1: --text-field mt is not the name"),
+        (["id\ttext", "0\ta"] * 2, "--text-field text", "line 3: the header appears a second"),
+        (["0\ta", "2\tb"], "--text-field 2 --id-field 1", "the id 1 is missing"),
+        (["0\ta", "0\tb", "0\tc"], "--text-field 2 -n 2", "line 3: .* -n 2 does not fit"),
+        (["0\ta"] * 10_001, "--text-field 2 --id-field 1", "line 10001: .*limit of 10,000"),
+        (["INFO:root:done", "u1 a"], "--text-field 2: --separator space", "line 1: this is a mes"),
+        (["0 a"], "--text-field 2", "give --separator"),
+        (['0,"a'], "--text-field 2 --separator ,", "line 1: not valid CSV"),
+        ([{"a": "x"}, {"b": "x"}], "--text-field a", "line 2: .*its keys are b"),
+        ([{"a": "x"}, '{"a": "x'], "--text-field a", "line 2: not valid JSON"),
+        (["[", '"a",', "b", "]"], "--text-field . --format json", "line 3: not valid JSON"),
+        ([{"a": [["x"], ["y"]]}], "--text-field a", "must lead to a string"),
+        ([{"a": ["x", "y"], "s": -1}], "--text-field a --score-field s", "each of the 2 text"),
+        (['{"a": "\\ud800"}'], "--text-field a", "half of a character"),
+        (["a"], "--id-field 1", "--id-field needs --text-field"),
+        (["a"], "--text-field 1 --format text", "no effect with --format text"),
+        (["a"], "--better-scores lower", "--better-scores is for"),
+        (["a", "b", ""], "-n 2", "line 3: the last line is empty"),
+        (["0 ||| a ||| F0= -1 ||| -1"], "-n 1", "--format text"),
+        (["0 ||| a ||| -1 ||| -1", "0 ||| b ||| -1"], "", "line 2: expected"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_mistakes(lines, flags, message):
+    error = wumbr("rerank", write("file", lines), *flags.split()).error
+    assert re.fullmatch(f"error: .*{message}.*", error)
+
+
+def test_one_of_several_files_ends_in_an_empty_line():
+    error = wumbr("rerank", write("a", "xy"), write("b", ["x", "y", ""])).error
+    assert "b, line 3: the file goes on with an empty line" in error
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "warning"),
+    [
+        (["今晚的火车在这里停。", "夜车停在这里。"], "-n 2", "Chinese.*--tokenize zh"),
+        (["夜行列車はここに止まります。", "ここに止まる。"], "-n 2", "Japanese.*--tokenize char"),
+        (["รถไฟกลางคืนจอดที่นี่", "รถไฟจอดที่นี่"], "-n 2 --tokenize zh", "Thai.*--tokenize char"),
+        (["今晚的火车在这里停。", "夜车停在这里。"], "-n 2 --tokenize zh", None),
+        (["今晚的火车在这里停。", "夜车停在这里。"], "-n 2 --utility chrf", None),
+        (["今晚 的 火车 在 这里 停 。", "夜车 停 在 这里 。"], "-n 2", None),
+        (["We met in 北京 today.", "We met."], "-n 2", None),
+        (["<s> a b </s>", "<s> a </s>"], "-n 2", "special token.* <s> </s>"),
+        (["a", "b<|im_end|>", "c"], "-n 3", r"line 1: .*<\|im_end\|>"),
+        (["deu_Latn a", "deu_Latn b"], "-n 2", "deu_Latn"),
+        (["Hmm.</think> a", "b"], "-n 2", "reasoning, marked by <think>"),
+        (["a <unk>", "a < b > c"], "-n 2", None),
+        (["a", "b"], "", "nothing to choose from.* -n"),
+        (["a", "a", "b", "b"], "-n 2", "nothing to choose from.* copies"),
+        (["a", "a", "b", "c"], "-n 2", None),
+        (["2031-01-02 03:04:05 | INFO | loading", "a"], "-n 2", "line 1: .*message of a log"),
+    ],
+)
+def test_warnings(lines, flags, warning):
+    result = wumbr("rerank", write("text", lines), *flags.split())
+    assert result.lines and len(result.warnings) == (warning is not None)
+    assert warning is None or re.search(warning, result.warnings[0])
+
+
+OLD_MESSAGES = ["| [de] dictionary: 9 types", "| loading model(s) from m.pt"]
+OLD_ENTRIES = ["S-0\tx", "H-0\t-0.5\ta", "P-0\t-1.0 -0.5", "H-0\t-0.7\tb", "P-0\t-1.0 -1.0"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "logprob", "warnings"),
+    [
+        (OLD_MESSAGES + OLD_ENTRIES, [], -1.5, 0),
+        ([*OLD_ENTRIES, "| Translated 1 sentences (2 tokens)"], [], -1.5, 0),
+        (OLD_ENTRIES, ["--log-base", "e"], -1.5, 0),
+        (OLD_ENTRIES, [], -1.0397, 1),
+    ],
+)
+def test_old_logs_are_in_base_e(lines, flags, logprob, warnings):
+    result = wumbr("rerank", write("log", lines), "--output", "pool", *flags)
+    assert read_records("pool")[0]["hypotheses"][0]["logprob"] == pytest.approx(logprob, abs=1e-4)
+    assert sum("--log-base e" in each for each in result.warnings) == warnings
+
+
+def scores(result):
+    (row,) = json.loads("".join(result.lines))["systems"]
+    return row["scores"]
+
+
+def test_evaluate_reads_systems_and_references_in_any_layout():
+    second = [texts[2] for texts in LISTS]
+    files = write("out", WINNERS), write("one", [texts[3] for texts in LISTS]), write("two", second)
+    single = scores(wumbr("evaluate", files[0], "-r", "two", "--json"))
+    both = scores(wumbr("evaluate", "out", "-r", "one", "-r", "two", "--json"))
+    assert single != both
+
+    write("tsv", map("\t".join, zip([texts[3] for texts in LISTS], second, strict=True)))
+    assert scores(wumbr("evaluate", "out", "-r", "tsv", "--json").follow()) == both
+    wumbr("rerank", "two", "--output", "pool")
+    assert scores(wumbr("evaluate", "out", "-r", "pool", "--json")) == single
+    write("log", [f"D-{i}\t-1\t{WINNERS[i]}" for i in (2, 0, 1)])
+    assert scores(wumbr("evaluate", "log", "-r", "two", "--json")) == single
+    write("json", [{"predict": a, "label": b} for a, b in zip(WINNERS, second, strict=True)])
+    assert scores(wumbr("evaluate", "json", "-r", "json", "--json").follow().follow()) == single
+
+    names = ["zoo_1", "ant_1", "bee_1"]
+    write("hyp", [f"{names[i]} {WINNERS[i]}" for i in (0, 1, 2)])
+    write("ref", [f"{second[i]} ({names[i]})" for i in (2, 0, 1)])
+    assert scores(wumbr("evaluate", "hyp", "-r", "ref", "--json").follow().follow()) == single
+    write("ref", [f"{second[i]} ({names[i]})" for i in (2, 0)])
+    error = wumbr("evaluate", "hyp", "-r", "ref").follow().follow().error
+    assert "the id ant_1 is in hyp, but not in ref" in error
+
+
+def test_evaluate_checks_what_it_scores():
+    write("out", WINNERS)
+    assert wumbr("evaluate", "out", "-r", "out").warnings == []
+    gap = wumbr("evaluate", "out", "-r", "out", "-r", write("gap", ["a", "", "b"]))
+    assert "gap: 1 reference(s) are empty, the first for sentence 2" in gap.warnings[0]
+    padded = wumbr("evaluate", write("padded", ["a</s>", "b", "c"]), "-r", "out")
+    assert "padded: the text holds the special token(s) </s>" in padded.warnings[0]
+    write("zh", ["今晚的火车在这里停。"])
+    assert "--tokenize zh" in wumbr("evaluate", "zh", "-r", "zh").warnings[0]
+    assert wumbr("evaluate", "zh", "-r", "zh", "--metrics", "chrf").warnings == []
+    longer = wumbr("evaluate", "out", "-r", write("long", [*WINNERS, ""]))
+    assert "the last line of long is empty" in longer.error
+    assert "several texts" in wumbr("evaluate", *json_lines(vllm), "-r", "out").follow().error
+    tabs = write("tabs", [f"{text}\tx" for text in WINNERS])
+    assert scores(wumbr("evaluate", tabs, "-r", tabs, "--format", "text", "--json"))
+
+
+def test_real_text_is_never_refused(data_dir):
+    folders = ("multi30k", "iwslt14", "wmt14", "wmt22", "tatoeba")
+    paths = [path for name in folders for path in (data_dir / name).rglob("*.*")]
+    assert {Input.open(path).format for path in [*paths, data_dir / "samples1024.txt"]} == {"text"}
