@@ -47,4 +47,7 @@ def _doubts(words: Sequence[str], reference: Sequence[str]) -> Iterator[tuple[in
             spare[word] -= 1
         else:
             rival = reference[edit.dest_pos] if edit.tag == "replace" else ""
+            # A comma that happens to stand in a word's place is no alternative to it.
+            if rival[:1].isalnum() != word[:1].isalnum():
+                rival = ""
             yield edit.src_pos, rival, 0.5 if word in known else 1.0

@@ -70,6 +70,9 @@ class Candidates:
                 continue
             values /= np.abs(values).max()
             # As close as two computations of one log-probability.
-            if not any(np.allclose(values, each, rtol=0, atol=1e-4) for each in kept.values()):
+            distances = (
+                np.abs(values - sign * each).max() for each in kept.values() for sign in (1, -1)
+            )
+            if all(distance > 1e-4 for distance in distances):
                 kept[name] = values
         return list(kept)
