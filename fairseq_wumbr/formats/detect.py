@@ -18,7 +18,6 @@ from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.structure import find_structure
 
 _OBJECT = re.compile(r'\s*\{\s*"')
-_POOL_KEY = re.compile(r'.{0,1000}"hypotheses"\s*:')
 
 # A job's own messages may come first, so we look this far before settling on plain text.
 _LOOK_AHEAD_LINES = 1000
@@ -71,10 +70,10 @@ def _detect(head: list[str], options: ReadOptions, wanted: Wanted) -> str | Gues
             return "nbest"
         guess = guess_table(data, "|||", "an extra field between text and features", wanted)
         return replace(guess, as_it_stands="nbest")
-    guess_or_none = find_structure(lines, wanted)
+    guess_or_none = find_structure(data, wanted)
     if guess_or_none is not None and guess_or_none.options:
         return guess_or_none
     # What is left of JSON is a damaged pool file, whose reader says where.
-    if any(map(_OBJECT.match, lines[:1])) or any(map(_POOL_KEY.match, lines)):
+    if any(map(_OBJECT.match, lines[:1])) or any('"hypotheses":' in line[:1000] for line in lines):
         return "pool"
     return guess_or_none or "text"

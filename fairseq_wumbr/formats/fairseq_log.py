@@ -23,7 +23,7 @@ _UNUSED_ENTRY = re.compile(r"[A-Z]-\d+\t")
 
 _MARK = re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq")
 # An entry that has a prefix, or spaces for its tabs. No score is above 0.
-_DAMAGED = re.compile(r"(?<![\w-])[HD]-[0-9]+(\t| +|\\t)(-[0-9]+\.|-?0\.0+\s)")
+_DAMAGED = re.compile(r"[HD]-(?<![\w-]..)[0-9]+(\t| +|\\t)(-[0-9]+\.|-?0\.0+\s)")
 
 MISSING_ID_ADVICE = (
     "finish the run, or join the logs of all its shards with `cat`; if it ran with "
@@ -84,9 +84,10 @@ class _Sentence:
 
 def recognises(lines: Sequence[str]) -> bool:
     """Damaged logs too, so that they get an error that says what happened to them."""
-    if any(map(_MARK.match, lines)):
+    likely = [line for line in lines if "-" in line or "fairseq" in line]
+    if any(map(_MARK.match, likely)):
         return True
-    damaged = [match for match in map(_DAMAGED.search, lines) if match]
+    damaged = [match for match in map(_DAMAGED.search, likely) if match]
     # With spaces, a sentence might hold the like of `D-1 -2.5`, but not one line in ten.
     return any(each[1] == "\t" for each in damaged) or 10 * len(damaged) > max(len(lines), 10)
 

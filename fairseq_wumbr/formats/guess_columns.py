@@ -17,6 +17,7 @@ _ALIGNMENTS = re.compile(r"\d+-\d+( \d+-\d+)*")
 # Such as `lm: -3.2` or `tm_0=-4.2`, or a score for each token.
 _FEATURES = re.compile(r"\w+[=:] ?-?\d.*|(-?\d[\d.e-]*[ ,])+-?\d[\d.e-]*")
 _QUOTED = re.compile(r'"[^"]*"[,;]"')
+_ID_CHARACTER = re.compile(r"[0-9_]")
 _FILLER = re.compile(r"[-|:=>]+|[(\[]\w+[:=]")
 _LABEL = re.compile(r"[A-Za-z]+( [0-9]+:|: -?[0-9]+\.[0-9]+)")
 # How many lines show what the words of the text look like.
@@ -157,6 +158,8 @@ def _id_column(columns: Rows, kinds: list[str], names: Sequence[str]) -> int | N
 
 def _guess_edges(lines: list[str], wanted: Wanted) -> Guess | None:
     """Ids or scores with only a space between them and the text, as Kaldi and sclite have them."""
+    if not nearly_all(lines, _ID_CHARACTER.search):
+        return None
     rows = [line.split() for line in lines]
     distinct = len(set(lines))
     options: dict[str, str | bool] = {"separator": "space"}

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from fairseq_wumbr.formats.cells import nearly_all
 from fairseq_wumbr.formats.fitted_file import is_number
 from fairseq_wumbr.formats.guess import Guess, Wanted, id_options, name_rank, score_options
 from fairseq_wumbr.formats.json_records import EACH, list_keys
@@ -26,8 +25,10 @@ _SAMPLE = 100
 def head_values(lines: list[str]) -> list[Any]:
     """The values in the first lines of a JSON file, or none for another file."""
     lines = [line for line in lines if line.strip()]
-    if nearly_all(lines[:_SAMPLE], _container):
-        return [value for value in map(_container, lines[:_SAMPLE]) if value]
+    values = [value for value in map(_container, lines[:_SAMPLE]) if value]
+    # JSON Lines, with a comment or a fence among them at most.
+    if len(values) >= max(min(len(lines), 2), min(len(lines), _SAMPLE) / 2):
+        return values
     if not lines or not _OPENING.match(lines[0]) or _container(lines[0]):
         return []
     # JSON that is spread over lines goes on past the head, so close whatever is open there.

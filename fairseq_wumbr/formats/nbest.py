@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, islice, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from fairseq_wumbr.core.errors import WumbrError
@@ -81,7 +82,7 @@ def parse_nbest(
     if better is None and head and not head[0].has_features:
         head += islice(entries, _HEAD)
         better = _direction(head, file)
-    for identifier, group in groupby(chain(head, entries), key=lambda entry: entry.id):
+    for identifier, group in groupby(chain(head, entries), key=attrgetter("id")):
         hypotheses: list[Hypothesis] = []
         for _, number, hypothesis, _ in group:
             if not hypotheses:
@@ -124,7 +125,7 @@ def _entries(lines: Iterable[str], file: str, named_scores: bool) -> Iterator[_E
         if not line.strip() or _MARIAN_LOG.match(line):
             continue
         where = f"{file}, line {number}"
-        if _BARE_CARRIAGE_RETURN.search(line):
+        if "\r" in line and _BARE_CARRIAGE_RETURN.search(line):
             raise WumbrError(
                 f"{where}: lines end in a bare carriage return; save the file with \\n"
             )

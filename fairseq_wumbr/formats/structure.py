@@ -5,7 +5,7 @@ import re
 import warnings
 
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
-from fairseq_wumbr.formats.cells import is_log_message, nearly_all
+from fairseq_wumbr.formats.cells import nearly_all
 from fairseq_wumbr.formats.guess import Guess, Wanted
 from fairseq_wumbr.formats.guess_columns import guess_columns
 from fairseq_wumbr.formats.guess_json import guess_json
@@ -27,9 +27,8 @@ _MARKS = {
 _TAGGED = re.compile(r"\s*<[A-Za-z/!][^<>]*>(.*>)?\s*$")
 
 
-def find_structure(head: list[str], wanted: Wanted) -> Guess | None:
-    """What keeps `head` from being plain text, if anything does."""
-    lines = [line for line in head if line.strip() and not is_log_message(line)]
+def find_structure(lines: list[str], wanted: Wanted) -> Guess | None:
+    """What keeps `lines` from being plain text, if anything does. None of them is blank."""
     if guess := guess_json(lines, wanted):
         return guess
     lines = [line[:MAX_TEXT_CHARACTERS] for line in lines]

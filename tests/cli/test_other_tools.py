@@ -317,6 +317,7 @@ def test_a_structured_file_beside_the_hypotheses_is_converted():
         ([{"a": [["x"], ["y"]]}], "--text-field a", "must lead to a string"),
         ([{"a": ["x", "y"], "s": -1}], "--text-field a --score-field s", "each of the 2 text"),
         (['{"a": "\\ud800"}'], "--text-field a", "half of a character"),
+        (["```", {"a": "x"}, {"a": "y"}, "```"], "--text-field a", "line 1: not valid JSON"),
         (["a"], "--id-field 1", "--id-field needs --text-field"),
         (["a"], "--text-field 1 --format text", "no effect with --format text"),
         (["a"], "--better-scores lower", "--better-scores is for"),
