@@ -94,13 +94,15 @@ def search_of(symbols, size, **options):
     return Search(vocabulary, size, **{"max_length": 20, **options})
 
 
-def decode(groups, source, search, kind=-1, ids=None, max_tokens=12000):
+def decode(groups, source, search, kind=-1, ids=None, max_tokens=12000, start=None, prefix=None):
     """What the tuned decoder finds, by sentence and group."""
     ops = make_ops(kind)
     device = ops.work.device
     ids = torch.arange(len(source)) if ids is None else ids
     scheduler = Scheduler(engine_of(groups, ops), device, max_tokens)
-    return scheduler.run(Batch(ids.to(device), source.to(device)), [search])[0]
+    prefix = None if prefix is None else prefix.to(device)
+    batch = Batch(ids.to(device), source.to(device), prefix, start=start)
+    return scheduler.run(batch, [search])[0]
 
 
 def token_lists(found):
@@ -128,7 +130,7 @@ class Run:
 
     def hypotheses(self, key="text", member=None):
         return [
-            [each[key] for each in record["hypotheses"] if member in (None, each["member"])]
+            [each[key] for each in record["hypotheses"] if member in (None, each.get("member"))]
             for record in self.records
         ]
 
@@ -142,8 +144,11 @@ def generate_words(data, paths, flags):
 
 def generate(data, paths, flags, pool):
     """What `fairseq-generate` does."""
-    words = generate_words(data, paths, flags)
-    if "--mbr-aggregation" in flags or "translation_mbr" in flags:
+    return run_generate(generate_words(data, paths, flags), pool)
+
+
+def run_generate(words, pool):
+    if "--mbr-aggregation" in words or "translation_mbr" in words:
         words = ["--mbr-output", str(pool), *words]
     parser = generate_command.options.get_generation_parser()
     with contextlib.redirect_stdout(io.StringIO()) as printed:

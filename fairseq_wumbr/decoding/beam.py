@@ -42,7 +42,12 @@ def beam_search(model: Transformer, search: Search) -> list[list[SearchResult]]:
     for step in range(search.max_length + 1):
         _, open_count, beams = totals.shape
         count = min(2 * size, beams * vocabulary.size - 1)
-        scores, indices = model.extend(search.rules(step), totals, count)
+        rules = model.rules()
+        scores, indices = model.extend(rules, totals, count)
+        if rules.limits is not None and step > 0:
+            # Where a prefix holds the end, fairseq fills the sentence's list with copies.
+            ending = rules.limits[:, ::beams, :1] == vocabulary.eos
+            scores, indices = (torch.where(ending, t[..., :1], t) for t in (scores, indices))
         tokens = indices % vocabulary.size
         rows = indices // vocabulary.size + beams * torch.arange(open_count, device=device)[:, None]
         ends = (tokens == vocabulary.eos) & (scores > -math.inf)

@@ -71,9 +71,10 @@ class CpuOps:
     ) -> tuple[Tensor, Tensor]:
         tokens, scores = torch.empty_like(rows), torch.empty_like(uniform)
         arrays = rows.numpy(), uniform.numpy(), tokens.numpy(), scores.numpy()
-        step = _native(rules, len(x))
+        step, limits = _native(rules, len(x)), _limits(rules)
         for block, logits in self._logits(x, output, rules, together=1):
-            self._kernels.draw(logits, step, block.start, *arrays, self._threads)
+            own = None if limits is None else limits[block]
+            self._kernels.draw(logits, step, own, block.start, *arrays, self._threads)
         return tokens, scores
 
     def extend(
@@ -85,10 +86,11 @@ class CpuOps:
             torch.empty(1, batch, count, dtype=torch.long),
         )
         arrays = totals.numpy(), scores.numpy(), indices.numpy()
-        step = _native(rules, len(x))
+        step, limits = _native(rules, len(x)), _limits(rules)
         for block, logits in self._logits(x, output, rules, together=beams):
             parts = (array[0, block] for array in arrays)
-            self._kernels.extend(logits, step, *parts, self._threads)
+            own = None if limits is None else limits[block.start * beams : block.stop * beams]
+            self._kernels.extend(logits, step, own, *parts, self._threads)
         return scores, indices
 
     def score(
@@ -128,6 +130,10 @@ class CpuOps:
 def _packed(layer: Affine) -> tuple[np.ndarray, np.ndarray]:
     weight = layer.weight.numpy()
     return weight.reshape(*weight.shape[:2], -1), layer.bias.numpy()
+
+
+def _limits(rules: StepRules) -> np.ndarray | None:
+    return None if rules.limits is None else rules.limits[0].contiguous().numpy()
 
 
 def _native(rules: StepRules, members: int) -> native.Rules:

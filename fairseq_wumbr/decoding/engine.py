@@ -1,8 +1,8 @@
 """What the scheduler needs from a decoder, be it ours or fairseq's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -12,9 +12,13 @@ from fairseq_wumbr.decoding.search_result import SearchResult
 
 @dataclass(frozen=True)
 class Batch:
-    """`source` [B, S] is padded. `prefix` and `constraints` are fairseq's, by sentence.
+    """`source` is padded tokens [B, S], or speech [B, S, ...].
 
-    `targets` [B, N, T] holds padded hypotheses to score, each with its end token.
+    `keys`, or else the `ids`, fix each sentence's random numbers.
+
+    The decoder reads `start` first, or else the end token. Its hypotheses then begin with the
+    padded `prefix` [B, P]. `constraints` is fairseq's, and `sample` is all that the task collated.
+    `targets` [B, N, T] holds padded hypotheses to score, each with its prefix and its end token.
     """
 
     ids: Tensor
@@ -22,10 +26,38 @@ class Batch:
     prefix: Tensor | None = None
     constraints: Tensor | None = None
     targets: Tensor | None = None
+    start: int | None = None
+    sample: Mapping[str, Any] | None = None
+    keys: Tensor | None = None
 
     def __getitem__(self, sentences: list[int]) -> "Batch":
-        parts = {name: part[sentences] for name, part in vars(self).items() if part is not None}
-        return Batch(**parts)
+        return Batch(**_select(vars(self), sentences, len(self.ids)))
+
+    @property
+    def random_keys(self) -> Tensor:
+        return self.ids if self.keys is None else self.keys
+
+    @property
+    def is_text(self) -> bool:
+        return not self.source.is_floating_point()
+
+    def lengths(self, pad: int) -> list[int]:
+        """Of the sources, in tokens or frames."""
+        if self.is_text:
+            return (self.source != pad).sum(1).tolist()
+        lengths = self.sample and self.sample["net_input"].get("src_lengths")
+        return lengths.tolist() if isinstance(lengths, Tensor) else [len(x) for x in self.source]
+
+
+def _select(part: Any, sentences: list[int], size: int) -> Any:
+    """Whatever in `part` has one entry for each of `size` sentences, cut down to `sentences`."""
+    if isinstance(part, Mapping):
+        return {name: _select(value, sentences, size) for name, value in part.items()}
+    if isinstance(part, Tensor) and part.shape[:1] == (size,):
+        return part[sentences]
+    if isinstance(part, list) and len(part) == size:
+        return [part[sentence] for sentence in sentences]
+    return part
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,13 @@
 import math
 from dataclasses import dataclass
 
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """`eos` ends a hypothesis. Under some tasks it is a language tag."""
+
     size: int
     pad: int
     unk: int
@@ -26,7 +30,11 @@ class Truncation:
 
 @dataclass(frozen=True)
 class StepRules:
-    """Applied to the log-probabilities without renormalising them, as fairseq does."""
+    """Applied to the log-probabilities without renormalising them, as fairseq does.
+
+    `limits` [G, R, 1 + n] holds the token that each row must take. Where that is padding, the row
+    may take any but the n tokens after it.
+    """
 
     vocabulary: Vocabulary
     temperature: float
@@ -35,6 +43,7 @@ class StepRules:
     must_end: bool
     truncation: Truncation
     member_weights: tuple[float, ...] | None
+    limits: Tensor | None = None
 
     def log_shares(self, members: int) -> list[float]:
         """The log of each member's share in its group's mean probability."""
@@ -48,6 +57,7 @@ class Search:
 
     `member_weights` weighs the members within a group, whose probabilities are averaged.
     `stream` tells apart the random numbers of searches that share a seed and a group.
+    No n-gram of `no_repeat` tokens occurs twice in a hypothesis; 0 switches that off.
     """
 
     vocabulary: Vocabulary
@@ -62,6 +72,7 @@ class Search:
     member_weights: tuple[float, ...] | None = None
     seed: int = 1
     stream: int = 0
+    no_repeat: int = 0
 
     def rules(self, step: int) -> StepRules:
         return StepRules(

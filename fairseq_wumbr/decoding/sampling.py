@@ -25,7 +25,7 @@ def sample(model: Transformer, search: Search, keys: Tensor) -> list[list[Search
 
     for step in range(search.max_length + 1):
         uniform = streams.uniform(keys.gather(1, samples), step)
-        tokens, scores = model.draw(search.rules(step), rows, uniform)
+        tokens, scores = model.draw(model.rules(), rows, uniform)
         token_columns.append(torch.full_like(keys, vocabulary.pad).scatter_(1, samples, tokens))
         score_columns.append(scores.new_zeros(keys.shape).scatter_(1, samples, scores))
 

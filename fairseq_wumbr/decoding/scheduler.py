@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.memory import is_out_of_memory
 from fairseq_wumbr.decoding.engine import Batch, Engine
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.search_result import SearchResult
@@ -89,7 +90,7 @@ class Scheduler:
     def _run_in_chunks(
         self, work: Work[T], groups: int, batch: Batch, search: Search, result: list[list[T]]
     ) -> None:
-        lengths = (batch.source != search.vocabulary.pad).sum(1).tolist()
+        lengths = batch.lengths(search.vocabulary.pad)
         waiting = sorted(range(len(lengths)), key=lambda sentence: -lengths[sentence])
         rows = search.size * groups * self._engine.group_size
         failed_alone = False
@@ -123,9 +124,7 @@ def _unless_out_of_memory(
     """Returning drops the traceback, which holds the tensors of the failed search."""
     try:
         return work(batch, search)
-    except (MemoryError, torch.OutOfMemoryError):
-        return None
-    except RuntimeError as error:
-        if "DefaultCPUAllocator" not in str(error):
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
             raise
         return None

@@ -130,6 +130,11 @@ class TorchOps:
             scores[..., vocabulary.eos + 1 :].fill_(-math.inf)
         if not rules.may_end:
             scores[..., vocabulary.eos].fill_(-math.inf)
+        if rules.limits is not None:
+            forced = rules.limits[..., :1]
+            kept = scores.gather(2, forced)
+            scores.scatter_(2, rules.limits[..., 1:], -math.inf)
+            scores.masked_fill_(forced != vocabulary.pad, -math.inf).scatter_(2, forced, kept)
         return scores
 
 

@@ -9,15 +9,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_wumbr.decoding.limits import Limits
 from fairseq_wumbr.decoding.ops import Attention, Ops
 from fairseq_wumbr.decoding.rules import Search, StepRules
 from fairseq_wumbr.decoding.stack import BlockShape, Stack
 
 
 class Transformer:
-    """The state of one search over `source` [B, S]. It starts with one row for each sentence."""
+    """The state of one search over `source` [B, S]. It starts with one row for each sentence.
 
-    def __init__(self, stack: Stack, ops: Ops, source: Tensor, search: Search) -> None:
+    `start` and `prefix` are those of `Batch`.
+    """
+
+    def __init__(
+        self,
+        stack: Stack,
+        ops: Ops,
+        source: Tensor,
+        search: Search,
+        *,
+        start: int | None = None,
+        prefix: Tensor | None = None,
+    ) -> None:
         self.groups, self.batch, self.device = stack.groups, len(source), source.device
         self._stack, self._ops, self._search = stack, ops, search
         self._real = source != search.vocabulary.pad
@@ -27,7 +40,13 @@ class Transformer:
 
         self._slots = torch.empty(self.groups, self.batch, 0, dtype=torch.int32, device=self.device)
         self._slots_used = 0
-        self._features = self._decode(torch.full_like(self._sentences, search.vocabulary.eos))
+        first = torch.full_like(self._sentences, search.vocabulary.eos if start is None else start)
+        self._limits = Limits(search, first, prefix)
+        self._features = self._decode(first)
+
+    def rules(self) -> StepRules:
+        """For the rows' next token."""
+        return self._limits.rules(self._sentences)
 
     def advance(self, tokens: Tensor, parents: Tensor) -> None:
         """Replace the rows by `parents` [G, R], each followed by its token of `tokens` [G, R].
@@ -37,6 +56,7 @@ class Transformer:
         unused, parents = parents < 0, parents.clamp(min=0)
         self._sentences = self._sentences.gather(1, parents).masked_fill_(unused, self.batch)
         self._slots = self._slots.gather(1, parents[..., None].expand(-1, -1, self._slots.shape[2]))
+        self._limits.advance(tokens, parents)
         self._features = self._decode(tokens)
 
     def draw(self, rules: StepRules, rows: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.beam import beam_search
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
@@ -20,6 +21,8 @@ from fairseq_wumbr.decoding.streams import sample_keys
 from fairseq_wumbr.decoding.torch_ops import TorchOps
 from fairseq_wumbr.decoding.transformer import Transformer
 from fairseq_wumbr.decoding.workspace import Workspace
+
+INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class TunedEngine:
         model = self._model(stack, batch, search)
         if not search.sampling:
             return beam_search(model, search)
-        keys = sample_keys(search.seed, search.stream, groups, batch.ids, search.size)
+        keys = sample_keys(search.seed, search.stream, groups, batch.random_keys, search.size)
         return sample(model, search, keys)
 
     def _score(self, stack: Stack, batch: Batch, search: Search) -> list[list[torch.Tensor]]:
@@ -73,6 +76,11 @@ class TunedEngine:
         return [list(by_sentence) for by_sentence in scores.cpu()]
 
     def _model(self, stack: Stack, batch: Batch, search: Search) -> Transformer:
+        if batch.sample and (unread := batch.sample["net_input"].keys() - INPUTS):
+            raise WumbrError(
+                f"the task gives the model {min(unread)}, which the tuned decoder does not read;"
+                " add --mbr-decoder stock"
+            )
         # Positions count real tokens only, so columns that are all padding change nothing.
         source = batch.source[:, (batch.source != search.vocabulary.pad).any(0)]
-        return Transformer(stack, self._ops, source, search)
+        return Transformer(stack, self._ops, source, search, start=batch.start, prefix=batch.prefix)

@@ -16,8 +16,20 @@ inline bool log_softmax(float* x, Size columns, float offset, const Rules& rules
   return std::isfinite(log_mass);
 }
 
+// Leaves only the token limits[0], unless that is padding, and otherwise bans the other limits.
+inline void restrict_row(float* x, Size columns, const Size* limits, Size count, Size pad) {
+  if (limits[0] == pad) {
+    for (Size i = 1; i < count; ++i) x[limits[i]] = -infinity;
+    return;
+  }
+  const float forced = x[limits[0]];
+  std::fill(x, x + columns, -infinity);
+  x[limits[0]] = forced;
+}
+
 // The log of the members' mean probability, under the rules, in the first member's row.
-inline float* log_probabilities(const View<float>& logits, Size row, const Rules& rules) {
+inline float* log_probabilities(const View<float>& logits, Size row, const Rules& rules,
+                                const Limits& limits) {
   float* const x = logits.row(0, row);
   bool finite = true;
   for (Size m = 0; m < logits.members; ++m)
@@ -37,6 +49,7 @@ inline float* log_probabilities(const View<float>& logits, Size row, const Rules
   x[rules.pad] = -infinity;
   x[rules.unk] -= rules.unk_penalty;
   x[rules.eos] = end;
+  if (limits) restrict_row(x, logits.columns, limits->row(0, row), limits->columns, rules.pad);
   return x;
 }
 
@@ -76,15 +89,15 @@ inline Size locate(const float* masses, Size n, double& target) {
 
 // Sample a draws its token from row rows[a] - first_row, by inverse CDF at uniform[a]. `rows` is
 // sorted, and samples whose row is not in `logits` are left alone.
-void draw(View<float> logits, Rules rules, Size first_row, View<Size> rows, View<float> uniform,
-          View<Size> tokens, View<float> scores, int threads) {
+void draw(View<float> logits, Rules rules, Limits limits, Size first_row, View<Size> rows,
+          View<float> uniform, View<Size> tokens, View<float> scores, int threads) {
   const Size *begin = rows.data, *end = begin + rows.columns, spans = logits.columns / span;
 #pragma omp parallel num_threads(threads)
   {
     std::vector<float> masses(logits.columns), span_masses(spans), heap;
 #pragma omp for schedule(static)
     for (Size r = 0; r < logits.rows; ++r) {
-      const float* x = log_probabilities(logits, r, rules);
+      const float* x = log_probabilities(logits, r, rules, limits);
       const float top = max_of(x, logits.columns), lowest = truncation(x, top, rules, heap);
       double total = 0;
       for (Size s = 0; s < spans; ++s) {
@@ -120,14 +133,14 @@ struct Candidate {
 
 // The best continuations of each sentence's beams, whose scores so far are totals [S, K].
 // scores and indices are [S, C], best first; an index is beam * vocabulary + token.
-void extend(View<float> logits, Rules rules, View<float> totals, View<float> scores,
+void extend(View<float> logits, Rules rules, Limits limits, View<float> totals, View<float> scores,
             View<Size> indices, int threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (Size s = 0; s < totals.rows; ++s) {
     std::vector<Candidate> best(scores.columns, {-infinity, 0});
     for (Size beam = 0; beam < totals.columns; ++beam) {
       const float total = totals.row(0, s)[beam];
-      const float* x = log_probabilities(logits, s * totals.columns + beam, rules);
+      const float* x = log_probabilities(logits, s * totals.columns + beam, rules, limits);
       for (Size start = 0; start < logits.columns; start += span) {
         if (!(max_of(x + start, span) + total > best.front().score)) continue;
         for (Size i = start; i < start + span; ++i) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 using Size = std::int64_t;
@@ -16,7 +17,10 @@ struct View {
   T* row(Size member, Size index) const { return data + member * member_stride + index * columns; }
 };
 
-// `StepRules` of decoding/rules.py.
+// `StepRules.limits` for the rows of a block of logits.
+using Limits = std::optional<View<Size>>;
+
+// The rest of `StepRules` of decoding/rules.py.
 struct Rules {
   Size vocabulary, pad, unk, eos;
   float temperature, unk_penalty;

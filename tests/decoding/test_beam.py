@@ -1,11 +1,15 @@
 """Beam search against stock fairseq's generator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from decoding_rig import copier, decode, search_of, sentences, token_lists
+from fairseq.ngram_repeat_block import NGramRepeatBlock
 from fairseq.sequence_generator import SequenceGenerator
 
+from fairseq_wumbr.plugin.generation.architecture import describe
 from fairseq_wumbr_native import decoder as native
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
@@ -40,7 +44,14 @@ ARCHITECTURES = {
 }
 
 
-def assert_stock(found, models, symbols, source, search):
+class WorkingBlocker(NGramRepeatBlock):
+    """fairseq's own, shown only the tokens so far. On its padded buffer it blocks nothing."""
+
+    def forward(self, tokens, lprobs, batch, beam, step):
+        return super().forward(tokens[:, : step + 1], lprobs, batch, beam, step)
+
+
+def assert_stock(found, models, symbols, source, search, **forced):
     generator = SequenceGenerator(
         models,
         symbols,
@@ -50,11 +61,13 @@ def assert_stock(found, models, symbols, source, search):
         len_penalty=search.length_penalty,
         unk_penalty=search.unk_penalty,
         temperature=search.temperature,
+        eos=search.vocabulary.eos,
     )
+    if search.no_repeat:
+        generator.repeat_ngram_blocker = WorkingBlocker(search.no_repeat, use_extension=False)
     net_input = {"src_tokens": source, "src_lengths": (source != symbols.pad()).sum(1)}
-    for ours, stock in zip(
-        found, generator.generate(models, {"net_input": net_input}), strict=True
-    ):
+    lists = generator.generate(models, {"net_input": net_input}, **forced)
+    for ours, stock in zip(found, lists, strict=True):
         assert token_lists(ours) == [tuple(each["tokens"].tolist()) for each in stock]
         close = {"atol": 1e-4 / min(search.temperature, 1), "rtol": 1e-5}
         np.testing.assert_allclose(ours.scores, [float(each["score"]) for each in stock], **close)
@@ -112,6 +125,68 @@ def test_a_member_of_weight_two_counts_twice(backend):
     source, search = sentences(symbols, 4), search_of(symbols, 4, member_weights=(2, 0, 1))
     found = decode([[first, third, second]], source, search, backend)
     assert_stock([one for (one,) in found], [first, first, second], symbols, source, search)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_start_token_end_token_and_prefixes(backend):
+    (first, symbols), second = copier(), copier(seed=1)[0]
+    # More sentences than the kernels take at once.
+    source, search = sentences(symbols, 30, seed=105), search_of(symbols, 4, min_length=3)
+    search = replace(search, max_length=6, vocabulary=replace(search.vocabulary, eos=9))
+    prefix = torch.arange(10, 70).view(30, 2)
+    prefix[0, 1], prefix[1, 1], prefix[2] = 9, symbols.pad(), symbols.pad()
+    found = decode([[first], [second]], source, search, backend, start=7, prefix=prefix)
+    assert token_lists(found[0][0]) == [(10, 9)] * 4
+    for index, model in enumerate((first, second)):
+        own = [each[index] for each in found]
+        assert_stock(own, [model], symbols, source, search, bos_token=7, prefix_tokens=prefix)
+
+
+def repeats(tokens, size):
+    ngrams = [tokens[i : i + size] for i in range(len(tokens) - size + 1)]
+    return len(set(ngrams)) < len(ngrams)
+
+
+@pytest.mark.parametrize("backend", [-1, "cpu", CUDA])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_no_ngram_repeats(size, backend):
+    (first, symbols), second = copier(), copier(seed=1)[0]
+    source = sentences(symbols, 16, seed=106)
+
+    def repeating(search):
+        found = decode([[first], [second]], source, search, backend)
+        lists = [token_lists(one) for each in found for one in each]
+        assert all(len(each) == 4 for each in lists)
+        return any(repeats(tokens, size) for each in lists for tokens in each), found
+
+    for sampling in (True, False):
+        search = search_of(symbols, 4, sampling=sampling, temperature=0.3, min_length=8)
+        search = replace(search, max_length=10)
+        assert repeating(search)[0]
+        search = replace(search, no_repeat=size)
+        repeated, found = repeating(search)
+        assert not repeated
+    if size > 1:  # with 1, fairseq bans its own end token
+        assert_stock([each[1] for each in found], [second], symbols, source, search)
+
+
+@pytest.mark.parametrize("backend", [-1, "cpu", CUDA])
+def test_samples_follow_a_prefix_even_if_it_repeats(backend):
+    model, symbols = copier()
+    source, prefix = sentences(symbols, 2), torch.tensor([[5, 5, 5], [6, 7, symbols.pad()]])
+    search = search_of(symbols, 9, sampling=True, no_repeat=2)
+    (first,), (second,) = decode([[model]], source, search, backend, prefix=prefix)
+    assert [tokens[:3] for tokens in token_lists(first)] == [(5, 5, 5)] * 9
+    assert {tokens[:2] for tokens in token_lists(second)} == {(6, 7)}
+    assert len({tokens[2] for tokens in token_lists(second)}) > 1
+
+
+def test_linear_activations_are_one_architecture():
+    (first, symbols), (second, _) = (copier(70, seed, 5, activation_fn="linear") for seed in (0, 1))
+    assert describe(first) == describe(second) != describe(copier()[0])
+    source, search = sentences(symbols, 2), search_of(symbols, 2, max_length=4)
+    found = decode([[first, second]], source, search)
+    assert_stock([one for (one,) in found], [first, second], symbols, source, search)
 
 
 def test_logprob_leaves_out_the_penalty_for_unknown_words():

@@ -65,7 +65,7 @@ def test_a_step_waits_for_the_gpu_once(sampling):
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                loaded(batch, search)
+                loaded.search(batch, search)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
