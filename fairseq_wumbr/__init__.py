@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fairseq_wumbr.core.decision import Confidence, Decision, Word
     from fairseq_wumbr.core.errors import WumbrError
     from fairseq_wumbr.core.pool import Hypothesis, Pool
+    from fairseq_wumbr.generation.translation import Translation
     from fairseq_wumbr.mbr.api import rerank
     from fairseq_wumbr.mbr.reranker import Reranker
     from fairseq_wumbr.mbr.settings import Settings
@@ -28,6 +29,7 @@ __all__ = [
     "Posterior",
     "Reranker",
     "Settings",
+    "Translation",
     "Translator",
     "Word",
     "WumbrError",
@@ -44,6 +46,7 @@ _MODULES = {
     "Posterior": "posterior.gaussian",
     "Reranker": "mbr.reranker",
     "Settings": "mbr.settings",
+    "Translation": "generation.translation",
     "Translator": "plugin.generation.translator",
     "Word": "core.decision",
     "WumbrError": "core.errors",
@@ -56,7 +59,10 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    from fairseq_wumbr.core.host_logging import leaving_logging_alone
+
+    with leaving_logging_alone():
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 # `--user-dir` imports this file, and must register our optimizer and task. `wumbr rerank` imports

@@ -1,10 +1,10 @@
 """The posterior-sampling sequence generator: search with every group, pool, choose."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,12 +19,26 @@ from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search_result import SearchResult
 from fairseq_wumbr.generation.model_features import ModelFeatures
 from fairseq_wumbr.generation.search_plan import SearchPlan
+from fairseq_wumbr.generation.translation import Translation
 from fairseq_wumbr.mbr.reranker import Reranker
 
 logger = logging.getLogger(__name__)
 
-# (dictionary, sentences of tokens) -> the text that utilities see
-Detokenize = Callable[[Any, list[list[int]]], list[str]]
+# One sentence's best candidates, in the form that fairseq's commands print.
+Printed = list[dict[str, Any]]
+
+
+class Text(Protocol):
+    """Tokens to the text that utilities see, which has no language tags."""
+
+    @property
+    def unprinted(self) -> set[int]:
+        """The target tokens that are left out."""
+
+    def sources(self, source: torch.Tensor) -> list[str] | None:
+        """None for speech."""
+
+    def targets(self, sentences: list[list[int]]) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -40,12 +54,16 @@ class Results:
 
 
 @dataclass(frozen=True)
-class Translation:
-    """`printed` holds the best candidates in the form that fairseq's commands print."""
+class Outcome:
+    """Of one sentence."""
 
     decision: Decision
     abstained: bool
-    printed: list[dict[str, Any]]
+    printed: Printed
+
+    def translation(self) -> Translation:
+        parts = {field.name: getattr(self.decision, field.name) for field in fields(Decision)}
+        return Translation(**parts, abstained=self.abstained)
 
 
 class PosteriorSequenceGenerator:
@@ -56,36 +74,40 @@ class PosteriorSequenceGenerator:
         scheduler: Scheduler,
         plan: SearchPlan,
         reranker: Reranker,
+        *,
         threshold: Threshold | None,
-        detokenize: Detokenize,
-        dictionaries: tuple[Any, Any],
+        text: Text,
         overlap: bool,
         model_features: ModelFeatures | None = None,
     ) -> None:
-        self.eos = plan.candidates.vocabulary.eos  # fairseq's commands read this
-        self.overlap = overlap
-        self._scheduler, self._plan, self._reranker = scheduler, plan, reranker
+        # fairseq's commands read these two.
+        self.eos, self.symbols_to_strip_from_output = plan.candidates.vocabulary.eos, text.unprinted
+        self.plan, self.overlap = plan, overlap
+        self._scheduler, self._reranker = scheduler, reranker
         self._model_features = model_features
-        self._threshold, self._detokenize = threshold, detokenize
-        self._source_dictionary, self._target_dictionary = dictionaries
+        self._threshold, self._text = threshold, text
         self._worker = ThreadPoolExecutor(1)
         self._ahead: tuple[Batch, Future[Results]] | None = None
         self._warned_of_markers = False
 
-    def generate(
-        self, models: object, sample: dict[str, Any], **forced: Any
-    ) -> list[list[dict[str, Any]]]:
+    def generate(self, models: object, sample: dict[str, Any], **forced: Any) -> list[Printed]:
         """fairseq's interface. As its own generator does, this ignores `models`."""
         return [each.printed for each in self.translate(batch_of(sample, **forced))]
 
-    def translate(self, batch: Batch, upcoming: Batch | None = None) -> list[Translation]:
-        results = self._collect(batch)
+    def translate(
+        self, batch: Batch, upcoming: Batch | None = None, *, seed: int | None = None
+    ) -> list[Outcome]:
+        """`seed` replaces the plan's for the samples."""
+        results = self._collect(batch) if seed is None else self._search(batch, seed)
         if upcoming is not None:
             self._ahead = upcoming, self._worker.submit(self._search, upcoming)
 
-        sources = self._detokenize(self._source_dictionary, batch.source.tolist())
+        sources = self._text.sources(batch.source)
         pools = []
         for i, sentence in enumerate(batch.ids.tolist()):
+            source = None if sources is None else sources[i]
+            if source is not None and not source.strip():
+                self._blank(results, i)  # a model would invent a sentence
             hypotheses = self._hypotheses(sentence, results.candidates[i])
             if results.features is not None:
                 pairs = zip(hypotheses, results.features[i], strict=True)
@@ -93,25 +115,40 @@ class PosteriorSequenceGenerator:
             references = None
             if results.references is not None:
                 references = self._hypotheses(sentence, results.references[i])
-            pools.append(Pool(sentence, hypotheses, sources[i], references))
+            pools.append(Pool(sentence, hypotheses, source, references))
         decisions = self._reranker.decide(pools)
         self._warn_of_markers(decisions)
-        return list(map(self._translation, decisions, results.candidates))
+        return list(map(self._outcome, decisions, results.candidates))
+
+    def nothing(self) -> Printed:
+        """An empty line, for a source that is not translated."""
+        return [_printed(_empty(self.eos, 1), 0)]
 
     def _collect(self, batch: Batch) -> Results:
         if self._ahead is not None:
             (expected, future), self._ahead = self._ahead, None
             results = future.result()
-            if torch.equal(expected.ids, batch.ids):
+            if _same_search(expected, batch):
                 return results
         return self._search(batch)
 
-    def _search(self, batch: Batch) -> Results:
-        candidates, *references = self._scheduler.run(
-            batch, self._plan.searches(batch.source.shape[1])
-        )
+    def _search(self, batch: Batch, seed: int | None = None) -> Results:
+        searches = self.plan.searches(batch.source.shape[1])
+        if seed is not None:
+            searches = [replace(search, seed=seed) for search in searches]
+        candidates, *references = self._scheduler.run(batch, searches)
         features = self._model_features.of(batch, candidates) if self._model_features else None
         return Results(candidates, references[0] if references else None, features)
+
+    def _blank(self, results: Results, place: int) -> None:
+        """Make every hypothesis of one sentence the empty one, which is certain."""
+        groups, size = len(results.candidates[place]), self.plan.candidates.size
+        results.candidates[place] = [_empty(self.eos, size)] * groups
+        if results.references is not None and self.plan.references is not None:
+            results.references[place] = [_empty(self.eos, self.plan.references.size)] * groups
+        if results.features is not None:
+            names = {name for own in results.features[place] for name in own}
+            results.features[place] = [dict.fromkeys(sorted(names), 0.0)] * (groups * size)
 
     def _hypotheses(self, sentence: int, searches: Sequence[SearchResult]) -> list[Hypothesis]:
         hypotheses: list[Hypothesis] = []
@@ -123,17 +160,17 @@ class PosteriorSequenceGenerator:
                 )
             lengths = found.lengths.tolist()
             tokens = [row[:n] for row, n in zip(found.tokens.tolist(), lengths, strict=True)]
-            texts = self._detokenize(self._target_dictionary, tokens)
-            logprobs = found.logprobs.tolist() if self._plan.has_logprobs else [None] * len(texts)
+            texts = self._text.targets(tokens)
+            logprobs = found.logprobs.tolist() if self.plan.has_logprobs else [None] * len(texts)
             hypotheses += map(
                 Hypothesis, texts, [member] * len(texts), logprobs, found.scores.tolist()
             )
         return hypotheses
 
-    def _translation(self, decision: Decision, searches: Sequence[SearchResult]) -> Translation:
+    def _outcome(self, decision: Decision, searches: Sequence[SearchResult]) -> Outcome:
         starts = np.cumsum([0] + [len(found.lengths) for found in searches])
         printed = []
-        for index in decision.ranking[: self._plan.nbest]:
+        for index in decision.ranking[: self.plan.nbest]:
             member = decision.pool.hypotheses[index].member
             printed.append(_printed(searches[member], index - starts[member]))
         abstained = self._threshold is not None and self._threshold.rejects(decision.confidence)
@@ -145,7 +182,7 @@ class PosteriorSequenceGenerator:
                 "alignment": [],
             }
             printed = [printed[0] | empty]
-        return Translation(decision, abstained, printed)
+        return Outcome(decision, abstained, printed)
 
     def _warn_of_markers(self, decisions: list[Decision]) -> None:
         if self._warned_of_markers or not self._reranker.settings.terms:
@@ -163,9 +200,36 @@ def batch_of(
     sample: dict[str, Any],
     prefix_tokens: torch.Tensor | None = None,
     constraints: torch.Tensor | None = None,
+    bos_token: int | None = None,
+    **unknown: object,
 ) -> Batch:
-    source = sample["net_input"]["src_tokens"]
-    return Batch(sample["id"].to(source.device), source, prefix_tokens, constraints)
+    """From the arguments of fairseq's `generate`."""
+    if unknown:
+        raise WumbrError(
+            f"--mbr-aggregation cannot serve a task that gives its generator {min(unknown)}; drop"
+            " the flag"
+        )
+    inputs = sample["net_input"]
+    source = next(inputs[name] for name in ("src_tokens", "source", "features") if name in inputs)
+    if prefix_tokens is not None:
+        prefix_tokens = prefix_tokens.to(source.device, torch.long)
+    start = None if bos_token is None else int(bos_token)
+    ids = sample["id"].to(source.device)
+    return Batch(ids, source, prefix_tokens, constraints, start=start, sample=sample)
+
+
+def _same_search(first: Batch, second: Batch) -> bool:
+    def same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+        return one is other if one is None or other is None else torch.equal(one, other)
+
+    parts = (first.ids, second.ids), (first.source, second.source), (first.prefix, second.prefix)
+    return first.start == second.start and all(same(*pair) for pair in parts)
+
+
+def _empty(eos: int, size: int) -> SearchResult:
+    tokens, zeros = np.full((size, 1), eos), np.zeros(size)
+    token_scores, lengths = np.zeros((size, 1), np.float32), np.ones(size, np.int64)
+    return SearchResult(tokens, token_scores, lengths, zeros, zeros, [[]] * size)
 
 
 def _printed(found: SearchResult, index: int) -> dict[str, Any]:

@@ -20,6 +20,7 @@ class SearchPlan:
     length_offset: int
     nbest: int
     stock_only: dict[str, Any]
+    prefix_size: int = 0
 
     @property
     def has_logprobs(self) -> bool:
@@ -50,8 +51,11 @@ class SearchPlan:
             "minlen": (search.min_length, 1),
             "maxlen": (f"{self.length_ratio:g}x+{self.length_offset}", "0x+200"),
         }
+        stock_only = {k: v for k, v in self.stock_only.items() if k != "print_alignment"}
         return {
             "search": "sampling" if search.sampling else "beam",
             **{name: value for name, (value, default) in values.items() if value != default},
-            **{k: v for k, v in self.stock_only.items() if k != "print_alignment"},
+            **{name: True if callable(value) else value for name, value in stock_only.items()},
+            "prefix_size": self.prefix_size or None,
+            "no_repeat_ngram_size": search.no_repeat or None,
         }

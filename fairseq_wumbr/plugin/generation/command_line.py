@@ -12,13 +12,15 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
-from fairseq import options
+from fairseq import options, tasks
 from fairseq.dataclass.utils import gen_parser_from_dataclass
+from fairseq.tasks.language_modeling import LanguageModelingTask
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
+from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, TASK, MbrFlags
 
 UNSUPPORTED = {
     "score_reference": "it scores the references and runs no search",
@@ -67,6 +69,7 @@ def _parse(
         if words is None:  # a command, not a program that calls fairseq
             _own_the_exit()
         _select_task(args, given)
+        parser.set_defaults(mbr_task=args.mbr_task)  # for `MbrTask.add_args`
         _check_early(args)
     return args, rest
 
@@ -76,9 +79,25 @@ def _select_task(args: argparse.Namespace, given: list[str]) -> None:
         raise WumbrError(
             f"{given[0]} has no effect without --mbr-aggregation; add seq, tok or hier"
         )
-    if args.task not in ("translation", TASK):
+    if issubclass(tasks.get_task(args.task), LanguageModelingTask):
         raise WumbrError(f"--mbr-aggregation cannot serve --task {args.task}; drop one of them")
-    args.task = TASK
+    args.mbr_task, args.task = DEFAULT_TASK if args.task == TASK else args.task, TASK
+
+
+def check_options(args: argparse.Namespace) -> None:
+    """What no route can honour, of our flags and fairseq's generation flags."""
+    for flag in dataclasses.fields(MbrFlags):
+        if getattr(args, flag.name, None) == "":
+            raise WumbrError(
+                f"{spelled(flag.name)} is empty; give it a value, or check the variable that has it"
+            )
+    for name, reason in UNSUPPORTED.items():
+        if getattr(args, name) not in (None, False):
+            raise WumbrError(f"{spelled(name)} does not work with MBR, since {reason}; drop it")
+    if args.mbr_resume and args.mbr_output is None:
+        raise WumbrError("--mbr-resume keeps its batches beside the pool file; add --mbr-output")
+    if args.mbr_resume and args.retain_dropout:
+        raise WumbrError("--mbr-resume cannot repeat the masks of --retain-dropout; drop one")
 
 
 def _check_early(args: argparse.Namespace) -> None:
@@ -90,9 +109,7 @@ def _check_early(args: argparse.Namespace) -> None:
             f"fairseq's --sampling needs --nbest to equal --beam; add --nbest {args.beam}"
             " (--mbr-nbest sets how many candidates are printed)"
         )
-    for name, reason in UNSUPPORTED.items():
-        if getattr(args, name) not in (None, False):
-            raise WumbrError(f"{spelled(name)} does not work with MBR, since {reason}; drop it")
+    check_options(args)
 
     if not hasattr(args, "buffer_size"):  # fairseq-generate
         if args.constraints:
@@ -128,21 +145,34 @@ def _check_writable(folder: str) -> None:
 
 @functools.cache
 def _own_the_exit() -> None:
-    stock = sys.excepthook
+    stock, command = sys.excepthook, os.getpid()
 
     def report(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         if isinstance(error, WumbrError | Terminated):
             print(f"error: {error}", file=sys.stderr)
+        elif is_out_of_memory(error):
+            print(
+                "error: out of memory; lower --max-tokens, --beam or --posterior-samples, or set"
+                " --mbr-memory",
+                file=sys.stderr,
+            )
         elif isinstance(error, BrokenPipeError):
             # Python flushes standard output again at exit, and would complain there.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         else:
             stock(kind, error, trace)
 
-    def terminate(*_signal: object) -> NoReturn:
-        raise Terminated("stopped by SIGTERM")  # unwinds, so the partial pool file is removed
+    def terminate(number: int, _frame: object) -> None:
+        if os.getpid() != command:  # a data worker, which the command will end
+            return
+        # A closing terminal sends several, and the next would interrupt the cleaning up.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        # Unwinds, so the partial pool file is removed.
+        raise Terminated(f"stopped by {signal.Signals(number).name}")
 
     sys.excepthook = report
     signal.signal(signal.SIGTERM, terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, terminate)

@@ -1,32 +1,43 @@
 """Picks the engine that runs the members: our tuned decoder, or fairseq's generator."""
 
+import inspect
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.decoding.stack import Weights
 from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
 from fairseq_wumbr.generation.ensemble import Ensemble
 from fairseq_wumbr.generation.search_plan import SearchPlan
-from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
-from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
+from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights
 from fairseq_wumbr.plugin.generation.stock import StockEngine
+from fairseq_wumbr.plugin.generation.task_generator import Build
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 from fairseq_wumbr.posterior.members import Member
-from fairseq_wumbr.posterior.shadow_weights import drop_shadows
+
+# A checkpoint's place in the paths -> a new model like its own, and the configuration of both
+BlankModel = Callable[[int], tuple[Any, Any]]
 
 
 def why_stock(
-    ensemble: Ensemble, models: Sequence[Any], plan: SearchPlan, cfg: MbrTranslationConfig
+    ensemble: Ensemble,
+    models: Sequence[Any],
+    plan: SearchPlan,
+    args: Namespace,
+    peculiarity: str | None,
 ) -> str | None:
-    """Why fairseq's generator has to run, if it has to. Refuses what that one cannot honour."""
-    reason = _obstacle(ensemble, models, plan, cfg)
+    """Why fairseq's generator has to run, if it has to. Refuses what that one cannot honour.
+
+    `peculiarity` is the task's own reason, if it has one.
+    """
+    reason = _obstacle(ensemble, models, plan, args) or peculiarity
     if reason is None:
         return None
     largest = max(s.size for s in (plan.candidates, plan.references) if s)
     unsupported = {
-        "--mbr-memory": cfg.mbr_memory is not None,
+        "--mbr-memory": args.mbr_memory is not None,
         "--mbr-member-weights under tok": ensemble.within is not None,
         "more hypotheses than the dictionary has symbols": (
             largest >= plan.candidates.vocabulary.size
@@ -42,9 +53,9 @@ def why_stock(
 
 
 def _obstacle(
-    ensemble: Ensemble, models: Sequence[Any], plan: SearchPlan, cfg: MbrTranslationConfig
+    ensemble: Ensemble, models: Sequence[Any], plan: SearchPlan, args: Namespace
 ) -> str | None:
-    if cfg.mbr_decoder == "stock":
+    if args.mbr_decoder == "stock":
         return "--mbr-decoder is stock"
     if plan.stock_only:
         return f"{spelled(next(iter(plan.stock_only)))} is set"
@@ -62,19 +73,22 @@ def _obstacle(
 
 
 def _names_match(path: str, model: Any) -> bool:
-    return (
-        drop_shadows(read_checkpoint(path)["model"]).keys()
-        == drop_shadows(model.state_dict()).keys()
+    stored, loaded = (
+        {name: tensor.shape for name, tensor in own_weights(model, weights).items()}
+        for weights in (read_checkpoint(path)["model"], model.state_dict())
     )
+    return stored == loaded
 
 
 def tuned_engine(ensemble: Ensemble, models: Sequence[Any]) -> TunedEngine:
     architectures, parameter = [describe(model) for model in models], next(models[0].parameters())
+
+    def weights(member: Member) -> Weights:
+        model = models[member.checkpoint]
+        return own_weights(model, model.state_dict() if member.draw is None else member.weights())
+
     groups = [
-        Group(
-            architectures[group[0].checkpoint],
-            [models[m.checkpoint].state_dict if m.draw is None else m.weights for m in group],
-        )
+        Group(architectures[group[0].checkpoint], [partial(weights, member) for member in group])
         for group in ensemble.groups
     ]
     return TunedEngine(groups, best_ops(parameter.device, parameter.dtype))
@@ -83,23 +97,28 @@ def tuned_engine(ensemble: Ensemble, models: Sequence[Any]) -> TunedEngine:
 def stock_engine(
     ensemble: Ensemble,
     models: Sequence[Any],
-    generation: Any,
-    blank_model: Callable[[Any], tuple[Any, Any]],
-    build_generator: Callable[[list[Any], Namespace], Any],
+    generation: dict[str, Any],
+    blank_model: BlankModel,
+    build_generator: Build,
 ) -> StockEngine:
-    """`blank_model(model)` gives a new model like it, and the configuration of both."""
-
     def model_of(member: Member) -> Any:
         loaded = models[member.checkpoint]
         if member.draw is None:
             return loaded
         # Not a copy: preparing for inference removed weight norm, and with it the draw's names.
-        model, config = blank_model(loaded)
+        model, config = blank_model(member.checkpoint)
         model.load_state_dict(member.weights(), model_cfg=config)
         model.to(next(loaded.parameters()))
-        model.prepare_for_inference_(Namespace(generation=generation))
+        model.prepare_for_inference_(Namespace(generation=Namespace(**generation)))
         return model
 
     groups = [[partial(model_of, member) for member in group] for group in ensemble.groups]
     size = max(sum(parameter.nbytes for parameter in model.parameters()) for model in models)
     return StockEngine(groups, size if ensemble.draws else 1, build_generator, generation)
+
+
+def build_model(task: Any, config: Any, from_checkpoint: bool) -> Any:
+    """As fairseq's loader does, this allows for older tasks that lack the last argument."""
+    if "from_checkpoint" in inspect.getfullargspec(task.build_model).args:
+        return task.build_model(config, from_checkpoint=from_checkpoint)
+    return task.build_model(config)

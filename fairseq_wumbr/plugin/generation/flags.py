@@ -2,16 +2,16 @@
 
 # ruff: noqa: UP045, RUF009
 
+from argparse import Namespace
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any, Optional
 
 from fairseq.dataclass import ChoiceEnum, FairseqDataclass
-from fairseq.tasks.translation import TranslationConfig
-from omegaconf import II
 
 from fairseq_wumbr.mbr.settings import OPTIONS, Settings, parse_weights
 
 TASK = "translation_mbr"
+DEFAULT_TASK = "translation"
 
 Aggregation: Any = ChoiceEnum(["seq", "tok", "hier"])
 Decoder: Any = ChoiceEnum(["auto", "stock"])
@@ -60,6 +60,9 @@ class MbrFlags(SettingsFlags):
     )
     mbr_nbest: Optional[int] = flag(None, "print so many distinct candidates (default: 1)")
     mbr_output: Optional[str] = flag(None, "write the pool file here; .gz is compressed")
+    mbr_resume: bool = flag(
+        False, "keep finished batches beside --mbr-output, and carry on from them if there are any"
+    )
     mbr_abstain: Optional[str] = flag(None, "apply this threshold from `wumbr abstain fit`")
     mbr_print_confidence: bool = flag(
         False, "print a Q- line with each output's confidence, and a QW- line with its words'"
@@ -70,30 +73,14 @@ class MbrFlags(SettingsFlags):
     )
 
 
-@dataclass
-class MbrTranslationConfig(TranslationConfig, MbrFlags):
-    # Copies of stock flags. Without a help text, fairseq adds no flag for them.
-    mbr_path: Optional[str] = II("common_eval.path")
-    mbr_post_process: Optional[str] = II("common_eval.post_process")
-    mbr_checkpoint_suffix: str = II("checkpoint.checkpoint_suffix")
-    mbr_seed: int = II("common.seed")
-    mbr_max_tokens: Optional[int] = II("dataset.max_tokens")
-    mbr_num_shards: int = II("dataset.num_shards")
-    mbr_shard_id: int = II("dataset.shard_id")
-
-
-def parse_member_weights(cfg: MbrTranslationConfig) -> tuple[float, ...] | None:
+def parse_member_weights(args: Namespace) -> tuple[float, ...] | None:
     """One weight for each checkpoint."""
-    if cfg.mbr_member_weights is None:
+    if args.mbr_member_weights is None:
         return None
-    return parse_weights(cfg.mbr_member_weights, "--mbr-member-weights")
+    return parse_weights(args.mbr_member_weights, "--mbr-member-weights")
 
 
-def read_settings(cfg: MbrTranslationConfig, member_weights: tuple[float, ...] | None) -> Settings:
+def read_settings(args: Namespace, member_weights: tuple[float, ...] | None) -> Settings:
     """`member_weights` has one for each search, where the flag has one for each checkpoint."""
-    values = {}
-    for name, option in OPTIONS.items():
-        value = getattr(cfg, f"mbr_{name}")
-        # fairseq hands a choice over as a member of an enumeration.
-        values[name] = str(value) if option.choices and value is not None else value
+    values = {name: getattr(args, f"mbr_{name}") for name in OPTIONS}
     return Settings.from_flags(values | {"member_weights": member_weights}, "--mbr-")

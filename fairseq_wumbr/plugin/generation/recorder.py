@@ -5,48 +5,80 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
 
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.formats.pool_file import pool_writer
-from fairseq_wumbr.generation.generator import Translation
+from fairseq_wumbr.decoding.engine import Batch
+from fairseq_wumbr.formats.pool_file import PoolWriter, pool_writer
+from fairseq_wumbr.generation.generator import Outcome, Printed
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What a batch puts on standard output: hypotheses that fairseq prints, and our own lines."""
+
+    printed: list[Printed]
+    lines: list[str]
 
 
 class Recorder:
     """fairseq has no hook at the end of a run.
 
     A data set is complete when its last batch is done, and the task then calls `finish`. Input
-    of unknown length, `open_ended`, is complete if Python exits without an exception.
+    of unknown length is complete if Python exits without an exception. `skipped` holds, by then,
+    the ids that were not translated.
     """
 
-    def __init__(self, path: str, checkpoints: Sequence[CheckpointId]) -> None:
-        self._checkpoints = checkpoints
-        self._open = ExitStack()
-        self._writer = self._open.enter_context(pool_writer(path))
-        self.open_ended = False
+    def __init__(
+        self, path: str, checkpoints: Sequence[CheckpointId], skipped: Sequence[int]
+    ) -> None:
+        self._path, self._skipped = path, skipped
+        self._common: dict[str, Any] = {"checkpoints": checkpoints}  # to every record
+        self._open_ended = False
+        self._files = ExitStack()
+        self._open()
         atexit.register(self._at_exit)
 
-    def write(self, translations: list[Translation], signature: str, total: int | None) -> None:
-        for each in translations:
-            self._writer.write(
-                each.decision,
-                signature=signature,
-                total=total,
-                abstained=each.abstained,
-                checkpoints=self._checkpoints,
-            )
+    def start(self, signature: str, total: int | None) -> None:
+        """`total` is None for input of unknown length."""
+        self._common |= {"signature": signature, "total": total}
+        self._open_ended = total is None
+
+    def recall(self, batch: Batch) -> Finished | None:
+        """What an earlier run made of the next batch, if it got so far."""
+        return None
+
+    def write(self, batch: Batch, outcomes: list[Outcome], finished: Finished) -> None:
+        self._write_records(self._writer, outcomes)
 
     def finish(self) -> None:
         atexit.unregister(self._at_exit)
-        self._open.close()
+        with self._files:
+            self._write_the_rest()
+
+    def _open(self) -> None:
+        self._writer = self._files.enter_context(pool_writer(self._path))
+
+    def _discard(self) -> None:
+        with suppress(InterruptedError), self._files:
+            raise InterruptedError
+
+    def _write_records(self, writer: PoolWriter, outcomes: list[Outcome]) -> None:
+        for each in outcomes:
+            writer.write(each.decision, abstained=each.abstained, **self._common)
+
+    def _write_the_rest(self) -> None:
+        for sentence in self._skipped:
+            self._writer.write_skipped(sentence, **self._common)
 
     def _at_exit(self) -> None:
-        if not self.open_ended or hasattr(sys, "last_value"):
-            with suppress(InterruptedError), self._open:
-                raise InterruptedError
+        if not self._open_ended or hasattr(sys, "last_value"):
+            self._discard()
             return
         try:
-            self._open.close()
+            self.finish()
         except (WumbrError, OSError) as error:
             # An exception in an exit handler would leave the status at 0.
             sys.stdout.flush()

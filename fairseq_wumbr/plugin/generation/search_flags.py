@@ -2,15 +2,14 @@
 
 import logging
 import math
+from argparse import Namespace
 from dataclasses import replace
 from typing import Any
-
-from fairseq.ngram_repeat_block import is_cuda_extension_usable
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.rules import Search, Truncation, Vocabulary
 from fairseq_wumbr.generation.search_plan import RESCORING, SearchPlan
-from fairseq_wumbr.plugin.generation.flags import MbrTranslationConfig
+from fairseq_wumbr.plugin.generation.task_generator import NO_STRATEGY
 
 logger = logging.getLogger(__name__)
 
@@ -23,53 +22,61 @@ STOCK_ONLY = {
     "diverse_beam_groups": -1,
     "diversity_rate": -1,
     "match_source_len": False,
-    "prefix_size": 0,
-    "no_repeat_ngram_size": 0,
+    "prefix_allowed_tokens_fn": None,
 }
 # Of those, the ones that replace the search.
-STRATEGIES = ("constraints", "diverse_beam_groups", "diversity_rate", "match_source_len")
+STRATEGIES = [name for name in STOCK_ONLY if name in NO_STRATEGY]
+
+
+def check_search_flags(generation: dict[str, Any], args: Namespace) -> None:
+    """`generation` has fairseq's flags, and `args` ours."""
+    _check_ranges(generation, args)
+    _check_combinations(Namespace(**generation), args, _stock_only(generation))
 
 
 def read_search_plan(
-    generation: Any,
-    cfg: MbrTranslationConfig,
+    generation: dict[str, Any],
+    args: Namespace,
     vocabulary: Vocabulary,
     max_positions: int,
     member_weights: tuple[float, ...] | None,
 ) -> SearchPlan:
-    _check_ranges(generation, cfg)
-    stock_only = {k: generation[k] for k, off in STOCK_ONLY.items() if generation[k] != off}
-    _check_combinations(generation, cfg, stock_only)
-    epsilon, top_p = cfg.sampling_epsilon or 0.0, max(generation.sampling_topp, 0)
-    truncation = Truncation(0 if top_p else max(generation.sampling_topk, 0), top_p, epsilon)
+    flags, stock_only = Namespace(**generation), _stock_only(generation)
+    epsilon, top_p = args.sampling_epsilon or 0.0, max(flags.sampling_topp, 0)
+    truncation = Truncation(0 if top_p else max(flags.sampling_topk, 0), top_p, epsilon)
     candidates = Search(
         vocabulary,
-        generation.beam,
-        generation.sampling,
-        truncation if generation.sampling else Truncation(),
-        generation.temperature,
-        generation.unkpen,
-        0.0 if generation.unnormalized else generation.lenpen,
-        generation.min_len,
+        flags.beam,
+        flags.sampling,
+        truncation if flags.sampling else Truncation(),
+        flags.temperature,
+        flags.unkpen,
+        0.0 if flags.unnormalized else flags.lenpen,
+        flags.min_len,
         max_positions - 1,
         member_weights,
-        cfg.mbr_seed,
+        args.seed,
+        no_repeat=flags.no_repeat_ngram_size,
     )
     references = None
-    if size := cfg.mbr_reference_samples:
+    if size := args.mbr_reference_samples:
         truncation = Truncation(epsilon=epsilon)
         references = replace(candidates, size=size, sampling=True, truncation=truncation, stream=1)
-    nbest = cfg.mbr_nbest or (1 if generation.sampling else generation.nbest)
-    lengths = generation.max_len_a, generation.max_len_b
-    plan = SearchPlan(candidates, references, *lengths, nbest, stock_only)
+    nbest = args.mbr_nbest or (1 if flags.sampling else flags.nbest)
+    lengths = flags.max_len_a, flags.max_len_b
+    plan = SearchPlan(candidates, references, *lengths, nbest, stock_only, flags.prefix_size)
     plan.searches(width=max_positions)  # refuses a --min-len that no batch can meet
-    if cfg.mbr_weighting == "model" and not plan.has_logprobs:
+    if args.mbr_weighting == "model" and not plan.has_logprobs:
         flag = spelled(next(name for name in RESCORING if name in stock_only))
         raise WumbrError(f"{flag} leaves no log-probabilities for --mbr-weighting model; drop one")
     return plan
 
 
-def _check_ranges(generation: Any, cfg: MbrTranslationConfig) -> None:
+def _stock_only(generation: dict[str, Any]) -> dict[str, Any]:
+    return {name: generation[name] for name, off in STOCK_ONLY.items() if generation[name] != off}
+
+
+def _check_ranges(generation: dict[str, Any], args: Namespace) -> None:
     count = ("1 or more", lambda value: value >= 1)
     positive = ("a finite number above 0", lambda value: 0 < value < math.inf)
     size = ("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
@@ -77,6 +84,7 @@ def _check_ranges(generation: Any, cfg: MbrTranslationConfig) -> None:
         **dict.fromkeys(("beam", "nbest", "mbr_nbest", "mbr_reference_samples"), count),
         **dict.fromkeys(("temperature", "mbr_memory"), positive),
         **dict.fromkeys(("max_len_a", "max_len_b", "min_len", "prefix_size"), size),
+        "no_repeat_ngram_size": size,
         "lenpen": ("finite", math.isfinite),
         "unkpen": ("a number", lambda value: value > -math.inf),
         "sampling_topk": ("1 or more", lambda value: value >= 1 or value == -1),
@@ -84,36 +92,29 @@ def _check_ranges(generation: Any, cfg: MbrTranslationConfig) -> None:
         "sampling_epsilon": ("at least 0 and below 1", lambda value: 0 <= value < 1),
     }
     for name, (wanted, holds) in ranges.items():
-        value = generation[name] if name in generation else getattr(cfg, name)
+        value = generation[name] if name in generation else getattr(args, name)
         if value is not None and not holds(value):
             raise WumbrError(f"{spelled(name)} must be {wanted}, not {value}")
 
 
-def _check_combinations(
-    generation: Any, cfg: MbrTranslationConfig, stock_only: dict[str, Any]
-) -> None:
-    if "no_repeat_ngram_size" in stock_only and not is_cuda_extension_usable():
-        raise WumbrError(
-            "fairseq ignores --no-repeat-ngram-size without its CUDA extension, which is not usable"
-            " here; drop the flag"
-        )
+def _check_combinations(flags: Namespace, args: Namespace, stock_only: dict[str, Any]) -> None:
     strategies = [spelled(name) for name in STRATEGIES if name in stock_only]
-    if generation.sampling:
+    if flags.sampling:
         strategies.append("--sampling")
     if len(strategies) > 1:
         raise WumbrError(f"{' and '.join(strategies)} exclude each other; keep one")
-    if generation.beam % stock_only.get("diverse_beam_groups", 1):
+    if flags.beam % stock_only.get("diverse_beam_groups", 1):
         raise WumbrError("--diverse-beam-groups must divide --beam; change one of them")
 
-    truncations = [name for name in ("sampling_topk", "sampling_topp") if generation[name] != -1]
+    truncations = [name for name in ("sampling_topk", "sampling_topp") if vars(flags)[name] != -1]
     if len(truncations) == 2:
         logger.warning("--sampling-topp overrides --sampling-topk, as in stock fairseq")
-    if cfg.sampling_epsilon is not None and not cfg.mbr_reference_samples:
+    if args.sampling_epsilon is not None and not args.mbr_reference_samples:
         truncations.append("sampling_epsilon")
-    if truncations and not generation.sampling:
+    if truncations and not flags.sampling:
         raise WumbrError(f"{spelled(truncations[0])} needs --sampling; add that, or drop the flag")
-    if not generation.sampling and cfg.mbr_nbest and generation.nbest not in (1, cfg.mbr_nbest):
+    if not flags.sampling and args.mbr_nbest and flags.nbest not in (1, args.mbr_nbest):
         raise WumbrError("without --sampling, --nbest and --mbr-nbest mean the same; give one")
-    reads_references = cfg.mbr_utility != "none" or cfg.mbr_word_confidence or cfg.mbr_features
-    if cfg.mbr_reference_samples and not reads_references:
+    reads_references = args.mbr_utility != "none" or args.mbr_word_confidence or args.mbr_features
+    if args.mbr_reference_samples and not reads_references:
         raise WumbrError("--mbr-reference-samples has no effect with --mbr-utility none; drop one")

@@ -1,30 +1,56 @@
 """Tokens to the text that fairseq prints after `D-`, which is what utilities see."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from fairseq.data.data_utils import post_process
+from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
 
 
 class Detokenizer:
-    """`bpe` and `tokenizer` are set later, because fairseq builds them after the generator."""
+    """`dictionaries` has the "target" one and, if the task reads text, the "source" one.
 
-    def __init__(self, remove_bpe: str | None) -> None:
+    `bpe` and `tokenizer` are set later, because fairseq builds them after the generator.
+    """
+
+    def __init__(self, dictionaries: Mapping[str, Any], remove_bpe: str | None) -> None:
         try:
             post_process("", remove_bpe)
         except NotImplementedError:
             raise WumbrError(
                 f"--remove-bpe {remove_bpe} is unknown; give sentencepiece or subword_nmt"
             ) from None
-        self._remove_bpe = remove_bpe
+        self._dictionaries, self._remove_bpe = dictionaries, remove_bpe
         self.bpe: Any = None
         self.tokenizer: Any = None
+        self.leave_out(())
 
-    def __call__(self, dictionary: Any, sentences: list[list[int]]) -> list[str]:
+    def leave_out(self, tags: Collection[str]) -> None:
+        """From now on, on both sides."""
+        self._dropped = {
+            side: {each.bos(), each.eos(), each.pad()}.union(
+                each.indices[tag] for tag in tags if tag in each.indices
+            )
+            for side, each in self._dictionaries.items()
+        }
+
+    @property
+    def unprinted(self) -> set[int]:
+        return self._dropped["target"] - {self._dictionaries["target"].pad()}
+
+    def sources(self, source: Tensor) -> list[str] | None:
+        if "source" not in self._dictionaries or source.is_floating_point():
+            return None
+        return self._texts("source", source.tolist())
+
+    def targets(self, sentences: list[list[int]]) -> list[str]:
+        return self._texts("target", sentences)
+
+    def _texts(self, side: str, sentences: list[list[int]]) -> list[str]:
         """As `Dictionary.string`, which is too slow for every hypothesis, and then decoded."""
-        symbols = dictionary.symbols
-        dropped = {dictionary.bos(), dictionary.eos(), dictionary.pad()}
+        symbols, dropped = self._dictionaries[side].symbols, self._dropped[side]
         joined = [
             " ".join([symbols[t] for t in tokens if t not in dropped]) for tokens in sentences
         ]

@@ -2,21 +2,27 @@
 
 import argparse
 import ast
+import numbers
 import os
-from collections.abc import Sequence
-from typing import Literal, NoReturn
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NoReturn, overload
 
 import torch
 from fairseq import checkpoint_utils, options, tasks, utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_wumbr.core.atomic import StrPath
-from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.plugin.generation.task import DEFAULT_MAX_TOKENS
+from fairseq_wumbr.core.host_logging import leaving_logging_alone
+from fairseq_wumbr.generation.translation import Translation
+from fairseq_wumbr.plugin.generation.build import DEFAULT_MAX_TOKENS
+from fairseq_wumbr.plugin.generation.translator_call import BatchLimits, Call
 
 # These act on what a command prints or reads, and here the caller has that in hand.
-COMMAND_ONLY = ("mbr_output", "mbr_abstain", "mbr_nbest", "mbr_print_confidence", "constraints")
+COMMAND_ONLY = ("mbr_output", "mbr_nbest", "mbr_print_confidence", "constraints")
+
+_building = threading.Lock()  # hydra, which composes fairseq's configuration, is global
 
 
 class Translator:
@@ -24,6 +30,7 @@ class Translator:
 
     `sentencepiece_model` splits the sources and joins the translations. `flags` takes other
     options of `fairseq-interactive`, such as `["--mbr-utility", "chrf", "--cpu"]`.
+    Threads may share a translator. Their calls run one after another.
     """
 
     def __init__(
@@ -52,8 +59,13 @@ class Translator:
                 "--sentencepiece-model",
                 os.fspath(sentencepiece_model),
             ]
-        self._cfg = cfg = convert_namespace_to_omegaconf(_parse([*words, *flags]))
+        self._lock = threading.Lock()  # the search's buffers and the utility's caches are shared
+        self._next_id = 0
+        with _building, leaving_logging_alone():
+            self._cfg = convert_namespace_to_omegaconf(_parse([*words, *map(str, flags)]))
+            self._load(self._cfg)
 
+    def _load(self, cfg: Any) -> None:
         self._task = task = tasks.setup_task(cfg.task)
         models, _ = checkpoint_utils.load_model_ensemble(
             utils.split_paths(cfg.common_eval.path),
@@ -61,40 +73,63 @@ class Translator:
             task,
             suffix=cfg.checkpoint.checkpoint_suffix,
         )
-        self._device = "cuda" if torch.cuda.is_available() and not cfg.common.cpu else "cpu"
+        device = "cuda" if torch.cuda.is_available() and not cfg.common.cpu else "cpu"
         for model in models:
-            model.to(self._device, torch.float16 if cfg.common.fp16 else torch.float32)
+            model.to(device, torch.float16 if cfg.common.fp16 else torch.float32)
             model.prepare_for_inference_(cfg)
-        self._positions = utils.resolve_max_positions(
+        positions = utils.resolve_max_positions(
             task.max_positions(), *(model.max_positions() for model in models)
         )
-        self._generator = task.build_generator(models, cfg.generation)
+        tokens = cfg.dataset.max_tokens or DEFAULT_MAX_TOKENS
+        self._limits = BatchLimits(positions, tokens, cfg.dataset.batch_size)
+        task.build_generator(models, cfg.generation)
         self._encoders = [task.build_tokenizer(cfg.tokenizer), task.build_bpe(cfg.bpe)]
 
     @property
     def signature(self) -> str:
         """The settings, as in a pool file."""
-        return str(self._task.signature)
+        return str(self._task.decoder.signature)
 
-    def translate(self, sources: Sequence[str]) -> list[Decision]:
-        """One decision for each source, in order. Sources are numbered on from call to call."""
-        if isinstance(sources, str):
+    @overload
+    def translate(
+        self, sources: Sequence[str], *, seed: int | None = ..., return_errors: Literal[False] = ...
+    ) -> list[Translation]: ...
+
+    @overload
+    def translate(
+        self, sources: Sequence[str], *, seed: int | None = ..., return_errors: bool
+    ) -> list[Translation | WumbrError]: ...
+
+    def translate(
+        self, sources: Sequence[str], *, seed: int | None = None, return_errors: bool = False
+    ) -> list[Any]:
+        """One decision for each source, in order.
+
+        With a `seed`, a source's samples depend only on that and its text. Without one they depend
+        on its number, and sources are numbered on from call to call.
+        A bad source raises a `WumbrError` that names its place. With `return_errors` that error
+        takes the place in the result, and the other sources are translated.
+        """
+        if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
             raise WumbrError("translate takes a list of strings; write translate([source])")
-        if not sources:
-            return []
-        task = self._task
-        tokens, lengths = task.get_interactive_tokens_and_lengths(sources, self._encode)
-        batches = task.get_batch_iterator(
-            task.build_dataset_for_inference(tokens, lengths),
-            max_tokens=self._cfg.dataset.max_tokens or DEFAULT_MAX_TOKENS,
-            max_sentences=self._cfg.dataset.batch_size,
-            max_positions=self._positions,
-        )
-        decisions = []
-        for sample in batches.next_epoch_itr(shuffle=False):
-            sample = utils.apply_to_sample(lambda tensor: tensor.to(self._device), sample)
-            decisions += [each.decision for each in task.translate(self._generator, sample)]
-        return sorted(decisions, key=lambda decision: decision.pool.id)
+        sources, seed = list(sources), self._checked_seed(seed)
+        with self._lock:
+            call = Call(self._task, self._limits, sources, self._encode)
+            if call.errors and not return_errors:
+                raise call.errors[min(call.errors)]
+            if seed is None:
+                first_id, self._next_id = self._next_id, self._next_id + len(sources)
+                return call.translate(first_id, None, return_errors)
+            return call.translate(0, seed, return_errors)
+
+    def _checked_seed(self, seed: int | None) -> int | None:
+        if seed is None:
+            return None
+        if not isinstance(seed, numbers.Integral):
+            raise WumbrError(f"seed must be a whole number, not {seed!r}")
+        if self._cfg.generation.retain_dropout:
+            raise WumbrError("a seed does not fix the masks of --retain-dropout; drop one of them")
+        return int(seed)
 
     def _encode(self, text: str) -> str:
         for encoder in filter(None, self._encoders):

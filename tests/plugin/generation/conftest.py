@@ -1,7 +1,9 @@
+import functools
 import itertools
 
 import pytest
 from decoding_rig import generate as generate_in_process
+from task_rig import train_recipe, write_data
 from training_rig import (  # noqa: F401
     IVON,
     MODEL,
@@ -19,6 +21,17 @@ def second_checkpoint(corpus, tmp_path_factory):  # noqa: F811
     model = MODEL.replace("--decoder-layers 1", "--decoder-layers 2")
     flags = f"{IVON} --beta2 0.98 --max-update 20 --seed 2"
     return train(corpus, tmp_path_factory.mktemp("second"), flags, model)
+
+
+@pytest.fixture(scope="session")
+def task_data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="session")
+def trained(task_data, tmp_path_factory):
+    """From the name of a recipe in `task_rig` to its IVON checkpoint."""
+    return functools.cache(lambda name: train_recipe(name, task_data, tmp_path_factory.mktemp("t")))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """What only a process of its own can show, and the Python API beside it."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -32,41 +33,62 @@ def test_interactive_numbers_sentences_across_buffers(corpus, ivon_checkpoint, g
     lines = (corpus / "test.src-tgt.src").read_text().splitlines()
     pool = tmp_path / "interactive.jsonl"
     flags = f"{FLAGS} --buffer-size 3 --batch-size 2 --mbr-output {pool}"
-    typed = "\ufeff" + "\r\n".join([*lines, "", "w1"])
-    printed = command("fairseq-interactive", corpus, ivon_checkpoint, flags, input=typed).stdout
-    interactive, expected = Run(printed, pool), generate(FLAGS)
-    assert [record["source"] for record in interactive.records] == [*lines, "", "w1"]
+    flags += " --max-source-positions 9"
+    typed = "\ufeff" + "\r\n".join([*lines, "", "w2 " * 9, "w1"])
+    done = command("fairseq-interactive", corpus, ivon_checkpoint, flags, input=typed)
+    interactive, expected = Run(done.stdout, pool), generate(FLAGS)
+    assert [record.get("source") for record in interactive.records] == [*lines, "", None, "w1"]
+    assert [bool(text) for text in interactive.outputs[7:]] == [True, False, False, True]
+    assert interactive.records[9]["skipped"] and "line 10 is longer than" in done.stderr
     assert interactive.hypotheses()[:8] == expected.hypotheses()
     assert interactive.outputs == [record["output"] for record in interactive.records]
 
 
-def test_a_mistake_is_one_message_and_leaves_no_file(corpus, ivon_checkpoint, tmp_path):
-    flags = f"{FLAGS} --mbr-output {tmp_path / 'pool.jsonl'} --max-source-positions 4"
-    done = command(
-        "fairseq-interactive",
-        corpus,
-        ivon_checkpoint,
-        flags,
-        input="w1\nw1 w2 w3 w4\n",
-        check=False,
-    )
+@pytest.mark.parametrize(
+    ("raised", "message"),
+    [
+        ("bytearray(2**60)", "error: out of memory; lower --max-tokens"),
+        pytest.param("[]", "error: ", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_is_one_message_and_leaves_no_file(
+    corpus, ivon_checkpoint, tmp_path, raised, message
+):
+    (tmp_path / "own.py").write_text(f"def utility(*_):\n    return {raised}\n")
+    (out := tmp_path / "out").mkdir()
+    flags = f"{FLAGS} --mbr-output {out / 'pool.jsonl'} --mbr-utility own:utility"
+    options = {"input": "w1\n", "check": False, "cwd": tmp_path}
+    done = command("fairseq-interactive", corpus, ivon_checkpoint, flags, **options)
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].startswith("error: line 2 is longer than")
-    assert not list(tmp_path.iterdir())
+    assert done.stderr.splitlines()[-1].startswith(message)
+    assert not list(out.iterdir())
 
 
-def test_a_terminated_run_leaves_no_file(corpus, ivon_checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    ("before", "number", "left"),
+    [
+        ([], signal.SIGHUP, []),
+        pytest.param([], signal.SIGTERM, [], marks=pytest.mark.slow),
+        pytest.param(["nohup"], signal.SIGHUP, ["pool.jsonl"], marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_leaves_no_partial_file(corpus, ivon_checkpoint, tmp_path, before, number, left):
     flags = f"--user-dir fairseq_wumbr {FLAGS} --mbr-output {tmp_path / 'pool.jsonl'}"
-    words = [BIN / "fairseq-interactive", *generate_words(corpus, ivon_checkpoint, flags)]
+    words = [*before, BIN / "fairseq-interactive", *generate_words(corpus, ivon_checkpoint, flags)]
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    with subprocess.Popen(words, **pipes, stderr=subprocess.STDOUT, text=True) as process:
+    # The tests may themselves run under nohup.
+    default = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(
+        words, **pipes, stderr=subprocess.STDOUT, text=True, preexec_fn=default
+    ) as process:
         assert any("Type the input sentence" in line for line in process.stdout)
         assert list(tmp_path.iterdir())
         # Python misses a signal that lands just before a blocking read, so end that read.
-        process.send_signal(signal.SIGTERM)
-        process.communicate("w1\n", timeout=120)
-    assert process.returncode == 1
-    assert not list(tmp_path.iterdir())
+        process.send_signal(number)
+        printed, _ = process.communicate("w1\n", timeout=120)
+    assert [path.name for path in tmp_path.iterdir()] == left
+    assert process.returncode == (0 if left else 1)
+    assert left or printed.endswith(f"error: stopped by {number.name}\n")
 
 
 def test_translator_agrees_with_the_command(corpus, ivon_checkpoint, generate):

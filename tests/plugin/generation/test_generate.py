@@ -1,6 +1,7 @@
 """`fairseq-generate --mbr-aggregation`, against stock fairseq and sacreBLEU."""
 
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ def save_draw(checkpoint, index, folder, component=0, temperature=1.0):
 
 def assert_search_is(run, member, stock):
     """`stock` is a run of plain fairseq with --nbest equal to --beam."""
+    assert stock.outputs
     assert [text for row in run.hypotheses(member=member) for text in row] == stock.outputs
     scores = [float(score) * math.log(2) for score, _ in stock.lines("H")]
     np.testing.assert_allclose(np.ravel(run.hypotheses("score", member)), scores, atol=1e-4)
@@ -35,11 +37,12 @@ def assert_search_is(run, member, stock):
 
 @pytest.mark.parametrize("decoder", ["auto", "stock"])
 def test_a_member_is_stock_fairseq_on_the_same_weights(
-    generate, ivon_checkpoint, tmp_path, decoder
+    generate, ivon_checkpoint, tmp_path, decoder, logs
 ):
     search = "--beam 3 --max-len-a 1 --max-len-b 1 --lenpen 0.5 --min-len 2 --max-tokens 40"
     run = generate(f"{SEQ} {search} --posterior-temperature 30 --mbr-decoder {decoder}")
-    assert all(row == [0] * 3 + [1] * 3 + [2] * 3 + [3] * 3 for row in run.hypotheses("member"))
+    assert ("with the tuned decoder" in logs.text) == (decoder == "auto")
+    assert run.hypotheses("member") == [[0] * 3 + [1] * 3 + [2] * 3 + [3] * 3] * 8
     draw = save_draw(ivon_checkpoint, 2, tmp_path, temperature=30)
     assert_search_is(run, 2, generate(f"{search} --nbest 3", draw))
     assert run.hypotheses("score", 2) != run.hypotheses("score", 1)
@@ -87,15 +90,17 @@ def test_an_option_that_only_fairseq_has(generate, logs):
     run = generate(f"{SEQ} --posterior-samples 0 --mbr-utility none {flags}")
     assert "because --print-alignment is set" in logs.text
     stock = generate(flags)
+    assert len(stock.lines("A")) == 8
     assert (run.outputs, run.lines("A")) == (stock.outputs, stock.lines("A"))
 
 
 @pytest.mark.parametrize("decoder", ["auto", "stock"])
-def test_the_dictionary_may_grow_between_batches(generate, decoder, monkeypatch):
+def test_the_dictionary_may_grow_between_batches(generate, decoder, monkeypatch, logs):
     # This joins the whole line into a new word, which fairseq adds to the dictionary.
     flags = "--beam 2 --batch-size 2 --remove-bpe sentencepiece"
     monkeypatch.setattr(scheduler, "DEFAULT_WEIGHT_BYTES", 0)  # members are rebuilt for each batch
     run = generate(f"{SEQ} {flags} --posterior-temperature 0 --mbr-decoder {decoder}")
+    assert "computed again for each batch" in logs.text
     assert_search_is(run, 3, generate(f"{flags} --nbest 2"))
 
 
@@ -128,7 +133,7 @@ def test_the_winner_is_sacrebleus_and_the_pool_explains_it(generate):
     assert [[record["source"]] for record in run.records] == run.lines("S")
 
 
-def test_samples_survive_rebatching_sharding_and_overlap(generate, monkeypatch):
+def test_samples_survive_rebatching_and_sharding(generate):
     flags = f"{SEQ} {SAMPLING} --posterior-samples 2"
     whole = generate(flags)
     shard = generate(f"{flags} --num-shards 3 --shard-id 1 --batch-size 1")
@@ -136,10 +141,35 @@ def test_samples_survive_rebatching_sharding_and_overlap(generate, monkeypatch):
     assert shard.hypotheses() == whole.hypotheses()[1::3]
     assert generate(f"{flags} --seed 2").hypotheses() != whole.hypotheses()
 
-    # What a GPU run does: search the next batch while this one is reranked.
+
+def test_the_look_ahead_searches_each_later_batch_once(generate, monkeypatch):
+    """What a GPU run does: search the next batch while this one is reranked."""
+    flags = f"{SEQ} {SAMPLING} --posterior-samples 2 --batch-size 3 --prefix-size 2"
+    plain = generate(flags)
     always = property(lambda self: True, lambda self, value: None)
     monkeypatch.setattr(PosteriorSequenceGenerator, "overlap", always, raising=False)
-    assert generate(f"{flags} --batch-size 3").hypotheses() == whole.hypotheses()
+    stock, ahead = scheduler.Scheduler.run, []
+
+    def run(*arguments):
+        ahead.append(threading.current_thread() is not threading.main_thread())
+        return stock(*arguments)
+
+    monkeypatch.setattr(scheduler.Scheduler, "run", run)
+    assert generate(flags).hypotheses() == plain.hypotheses()
+    assert ahead == [False, True, True]
+    for texts, (reference,) in zip(plain.hypotheses(), plain.lines("T"), strict=True):
+        assert {tuple(text.split()[:2]) for text in texts} == {tuple(reference.split()[:2])}
+
+
+def test_skipped_sentences_keep_their_place_in_the_pool_file(generate, corpus):
+    flags = "--max-source-positions 6 --skip-invalid-size-inputs-valid-test --num-shards 2"
+    run = generate(f"{SEQ} --beam 2 {flags}")
+    lines = (corpus / "test.src-tgt.src").read_text().splitlines()[::2]
+    too_long = [len(line.split()) >= 6 for line in lines]
+    assert set(too_long) == {True, False}
+    assert [record["id"] for record in run.records] == [0, 2, 4, 6]
+    assert [record.get("skipped", False) for record in run.records] == too_long
+    assert len(run.outputs) == too_long.count(False)
 
 
 def test_the_stock_generator_samples_by_sentence_too(generate):
@@ -206,3 +236,4 @@ def test_half_precision(generate, aggregation, cuda):
     half = generate(f"{flags} --fp16 {'' if cuda else '--cpu'}")
     best = [np.max(run.hypotheses("score"), axis=1) for run in (half, generate(flags))]
     np.testing.assert_allclose(*best, atol=0.02)
+    assert np.abs(best[0] - best[1]).max() > 1e-5  # or --fp16 was ignored

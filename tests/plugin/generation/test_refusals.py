@@ -34,6 +34,10 @@ def no_decoding(monkeypatch, tmp_path):
         (f"{SEQ} --mbr-member-weights 1,2", "2 weights for 1 checkpoints"),
         (f"{SEQ} --mbr-output /no/such/folder/pool.jsonl", "cannot write /no/such/folder"),
         (f"{SEQ} --mbr-abstain missing.json", "missing.json"),
+        (f"{SEQ} --mbr-abstain=", "--mbr-abstain is empty"),
+        (f"{SEQ} --mbr-output=", "--mbr-output is empty"),
+        (f"{SEQ} --mbr-rule=", "--mbr-rule is empty"),
+        (f"{SEQ} --mbr-resume --retain-dropout", "--mbr-resume cannot repeat"),
         (f"{SEQ} --remove-bpe spm", "--remove-bpe spm is unknown"),
         (f"{SEQ} --gen-subset tset", "--gen-subset"),
         (f"{SEQ} --num-shards 2 --shard-id 2", "--shard-id must be between 0 and 1"),
@@ -59,6 +63,7 @@ def test_impossible_flags(generate, flags, message):
         ("", "give --source-lang"),
         ("--batch-size 32", "add --buffer-size 32"),
         ("--input missing.txt", "cannot read --input missing.txt"),
+        ("--mbr-resume", "add --mbr-output"),
         ("--prefix-size 2", "only fairseq-generate honours --prefix-size"),
     ],
 )

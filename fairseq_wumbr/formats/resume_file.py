@@ -1,0 +1,142 @@
+"""The file in which `--mbr-resume` keeps finished batches. See docs/decode.md.
+
+Its first line names the format, its version and the run. Each later line is one batch: a CRC-32
+and the JSON that it covers. Lines are only appended, so a kill can tear only the last one.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from fairseq_wumbr.core.errors import WumbrError
+
+VERSION = 1
+_OPENING = b'{"format": "wumbr-resume"'
+
+
+class ResumeFile:
+    """Opens or creates `path` for the run that `run` describes. `stored` batches are in it."""
+
+    def __init__(self, path: str, run: Mapping[str, str]) -> None:
+        self.path = path
+        with self._explaining():
+            self._file = open(path, "a+b")  # noqa: SIM115 (it holds the lock)
+        try:
+            with self._explaining():
+                self._lock()
+                self._prepare(run)
+        except BaseException:
+            self._file.close()
+            raise
+        self._taken = 0
+
+    def read_next(self) -> dict[str, Any] | None:
+        """The next stored batch, if one is left."""
+        if self._taken >= self.stored:
+            return None
+        self._taken += 1
+        return self._read_entry()
+
+    def append(self, entry: Mapping[str, Any]) -> None:
+        body = json.dumps(entry, ensure_ascii=False).encode()
+        self._write(b"%08x %s\n" % (zlib.crc32(body), body))
+        self._taken += 1
+
+    def entries_so_far(self) -> Iterator[dict[str, Any]]:
+        """The batches that this run has read or appended."""
+        self._file.seek(self._first_entry)
+        for _ in range(self._taken):
+            yield self._read_entry()
+
+    def remove(self) -> None:
+        with self._explaining():
+            os.unlink(self.path)
+            self._file.close()
+
+    def _lock(self) -> None:
+        # Not flock, which fairseq's data workers would inherit and hold after a SIGKILL.
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Any other error is from a file system without locks, as some clusters have.
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise WumbrError(
+                    f"another run is writing {self.path}; wait for it, or change --mbr-output"
+                ) from None
+
+    def _prepare(self, run: Mapping[str, str]) -> None:
+        self._file.seek(0)
+        opening = self._file.read(len(_OPENING))
+        if not _OPENING.startswith(opening):
+            raise WumbrError(f"{self.path} is no resume file; move it, or change --mbr-output")
+        header = opening + self._file.readline()
+        earlier = self._parse_header(header) if header.endswith(b"\n") else {}
+        self.stored, end = 0, self._file.tell()
+        while _is_whole(self._file.readline()):
+            self.stored, end = self.stored + 1, self._file.tell()
+        if self.stored:
+            self._refuse_other_run(earlier, run)
+            self._file.truncate(end)
+        else:
+            fields = {"format": "wumbr-resume", "version": VERSION, "run": run}
+            header = f"{json.dumps(fields)}\n".encode()
+            self._file.truncate(0)
+            self._write(header)
+        self._first_entry = self._file.seek(len(header))
+
+    def _parse_header(self, line: bytes) -> dict[str, Any]:
+        try:
+            fields = json.loads(line)
+            version, run = fields["version"], dict(fields["run"])
+        except (KeyError, TypeError, ValueError):
+            raise self._damaged() from None
+        if version != VERSION:
+            raise WumbrError(
+                f"{self.path} has version {version}, and this release reads {VERSION}; finish with"
+                " the release that began it, or delete the file to start again"
+            )
+        return run
+
+    def _refuse_other_run(self, earlier: Mapping[str, Any], run: Mapping[str, str]) -> None:
+        # A program that calls fairseq has fewer flags than the command, and those change nothing.
+        for name in filter(earlier.__contains__, run):
+            if earlier[name] != run[name]:
+                raise WumbrError(
+                    f"{self.path} is from another run: {name} was {earlier[name]} and is now"
+                    f" {run[name]}; repeat that run, or delete the file to start again"
+                )
+
+    def _read_entry(self) -> dict[str, Any]:
+        with self._explaining():
+            line = self._file.readline()
+        if not _is_whole(line):
+            raise self._damaged()
+        return dict(json.loads(line[9:]))
+
+    def _write(self, line: bytes) -> None:
+        # Past Python's buffer, which after a failure would try again when the file is closed.
+        with self._explaining():
+            while line:
+                line = line[os.write(self._file.fileno(), line) :]
+            os.fsync(self._file.fileno())
+
+    def _damaged(self) -> WumbrError:
+        return WumbrError(f"{self.path} is damaged; delete it to start again")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise WumbrError(
+                f"cannot use {self.path}: {error.strerror}; check its folder, and run again"
+            ) from None
+
+
+def _is_whole(line: bytes) -> bool:
+    return line.endswith(b"\n") and line[:9] == b"%08x " % zlib.crc32(line[9:-1])

@@ -1,0 +1,187 @@
+"""Our options in fairseq's hub interface, as keywords of `from_pretrained` or of `translate`."""
+
+import argparse
+import copy
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
+
+from fairseq import checkpoint_utils, hub_utils
+from fairseq.dataclass.utils import gen_parser_from_dataclass
+
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.decoding.engine import Batch
+from fairseq_wumbr.generation.generator import Outcome, Printed
+from fairseq_wumbr.plugin.generation import datasets
+from fairseq_wumbr.plugin.generation.build import Setup
+from fairseq_wumbr.plugin.generation.command_line import check_options
+from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
+from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
+from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
+
+OURS = ("mbr_", "posterior_", "sampling_epsilon")
+COMMAND_ONLY = ("mbr_output", "mbr_resume", "mbr_print_confidence")
+
+_tasks: "WeakKeyDictionary[Any, HubTask]" = WeakKeyDictionary()  # by hub interface
+
+
+def install() -> None:
+    # Not `from_pretrained`, which is already running when its `user_dir` imports us.
+    load = checkpoint_utils.load_model_ensemble_and_task
+    checkpoint_utils.load_model_ensemble_and_task = _noting_origins(load)
+    interface = hub_utils.GeneratorHubInterface
+    interface.generate = _with_mbr(interface.generate)
+
+
+def _noting_origins(load: Callable[..., Any]) -> Callable[..., Any]:
+    """A hub interface keeps neither its checkpoints' paths nor keywords that fairseq lacks."""
+
+    @wraps(load)
+    def noted(
+        filenames: Sequence[str], arg_overrides: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        given = dict(arg_overrides or {})
+        options = {name: given.pop(name) for name in list(given) if name.startswith(OURS)}
+        if given.get("task") == TASK:
+            del given["task"]
+            options.setdefault("mbr_aggregation", "seq")
+        models, cfg, task = load(filenames, given if options else arg_overrides, *args, **kwargs)
+        for model, path in zip(models, filenames, strict=False):
+            model.wumbr_origin = {"path": str(path), "overrides": given, "options": options}
+        return models, cfg, task
+
+    return noted
+
+
+def _with_mbr(generate: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(generate)
+    def generate_with_mbr(hub: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(hub.task, HubTask):  # fairseq calls itself for a single sentence
+            return generate(hub, *args, **kwargs)
+        origin = getattr(hub.models[0], "wumbr_origin", {})
+        options = {name: kwargs.pop(name) for name in list(kwargs) if name.startswith(OURS)}
+        if isinstance(hub.task, TaskWrapper) and options:
+            raise WumbrError(f"this task has its flags already, so drop {min(options)}")
+        if options.get("mbr_aggregation", "") is not None and not kwargs.get("score_reference"):
+            options = origin.get("options", {}) | options
+        options = {name: value for name, value in options.items() if value is not None}
+        if not options:
+            return generate(hub, *args, **kwargs)
+
+        options["seed"] = kwargs.pop("seed", origin.get("overrides", {}).get("seed", 1))
+        task = _tasks.get(hub) or _tasks.setdefault(hub, HubTask(hub))
+        view = copy.copy(hub)
+        view.task = task
+        with task.lock:
+            task.use(options, bpe=hub.bpe, tokenizer=hub.tokenizer)
+            return generate(view, *args, **kwargs)
+
+    return generate_with_mbr
+
+
+class HubTask:
+    """A hub interface's task with our generator in it. It keeps the last call's members."""
+
+    def __init__(self, hub: Any) -> None:
+        self.lock = threading.Lock()
+        self._task, self._cfg = hub.task, hub.cfg
+        self._built: tuple[object, TaskDecoder] | None = None
+
+    def use(self, options: Mapping[str, Any], *, bpe: Any, tokenizer: Any) -> None:
+        """For the call that follows."""
+        self._options, self._bpe, self._tokenizer = options, bpe, tokenizer
+
+    def build_dataset_for_inference(self, *args: Any, **kwargs: Any) -> Any:
+        return datasets.inference_dataset(self._task, *args, **kwargs)
+
+    def get_batch_iterator(self, dataset: Any, **options: Any) -> Any:
+        if not options["ignore_invalid_inputs"]:
+            indices = datasets.ordered_indices(dataset)
+            for index, why in datasets.too_long(dataset, indices, options["max_positions"]).items():
+                raise WumbrError(f"sentences[{index}] {why}")
+        options["max_positions"] = datasets.own_limit(options["max_positions"])
+        return self._task.get_batch_iterator(dataset, **options)
+
+    def build_generator(
+        self, models: Sequence[Any], args: Any, prefix_allowed_tokens_fn: Any = None
+    ) -> TaskDecoder:
+        generation = {**args, "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn}
+        weight = next(models[0].parameters())
+        key = self._options, generation, weight.device, weight.dtype, self._bpe, self._tokenizer
+        if self._built is None or self._built[0] != key:
+            self._built = None  # frees the old members first
+            self._built = key, self._build(models, generation)
+        return self._built[1]
+
+    def inference_step(
+        self, decoder: TaskDecoder, models: object, sample: Any, **forced: Any
+    ) -> Any:
+        def answer(batch: Batch) -> list[Printed]:
+            return [_hypotheses(each, decoder) for each in decoder.generator.translate(batch)]
+
+        return decoder.step(sample, sample["id"], answer, **forced)
+
+    def _build(self, models: Sequence[Any], generation: dict[str, Any]) -> TaskDecoder:
+        origins = [getattr(model, "wumbr_origin", {}) for model in models]
+        if not all(origins):
+            raise WumbrError("import fairseq_wumbr before from_pretrained loads the checkpoints")
+        args = _parse(self._options)
+        check_options(argparse.Namespace(**{**generation, **vars(args)}))
+        if generation["prefix_size"]:
+            raise WumbrError("give prefix_tokens in inference_step_args, and drop prefix_size")
+        args.mbr_task, args.data = self._cfg.task._name, getattr(self._cfg.task, "data", "the task")
+        args.max_tokens, args.post_process = self._cfg.dataset.max_tokens, None
+        setup = Setup(self._task, args, [origin["path"] for origin in origins])
+        setup.text.bpe, setup.text.tokenizer = self._bpe, self._tokenizer
+        task = self._task
+
+        def blank_model(checkpoint: int) -> tuple[Any, Any]:
+            path, overrides = origins[checkpoint]["path"], origins[checkpoint]["overrides"]
+            (model,), cfg = checkpoint_utils.load_model_ensemble([path], overrides, task)
+            return model, cfg.model
+
+        return setup.decoder(models, generation, blank_model)
+
+
+def _parse(options: Mapping[str, Any]) -> argparse.Namespace:
+    """Through the commands' parser, so that a value is checked as its flag is."""
+
+    def refuse(message: str) -> NoReturn:
+        raise WumbrError(message)
+
+    parser: Any = argparse.ArgumentParser(allow_abbrev=False)
+    parser.error = refuse
+    parser.add_argument("--seed", type=int)
+    gen_parser_from_dataclass(parser, MbrFlags())
+    known = {"seed", *(field.name for field in dataclasses.fields(MbrFlags))} - set(COMMAND_ONLY)
+    words = []
+    for name, value in options.items():
+        if name not in known:
+            raise WumbrError(f"{name} is no option of the hub interface; drop it")
+        if isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
+        if value is not False:
+            words.append(spelled(name) if value is True else f"{spelled(name)}={value}")
+    args: argparse.Namespace = parser.parse_args(words)
+    if args.mbr_aggregation is None:
+        name = min(options.keys() - {"seed"})
+        raise WumbrError(f"{name} has no effect without mbr_aggregation; add seq, tok or hier")
+    if callable(options.get("mbr_utility")):
+        args.mbr_utility = options["mbr_utility"]
+    return args
+
+
+def _hypotheses(outcome: Outcome, decoder: TaskDecoder) -> Printed:
+    """Without tags, which the hub interface would decode as words, and with the decision."""
+    dictionary = decoder.stock.tgt_dict
+    tags = decoder.generator.symbols_to_strip_from_output - {dictionary.bos(), dictionary.eos()}
+    hypotheses = []
+    for each in outcome.printed:
+        tokens = each["tokens"].tolist()
+        kept = [place for place, token in enumerate(tokens) if token not in tags]
+        parts = {key: each[key][kept] for key in ("tokens", "positional_scores")}
+        hypotheses.append(each | parts | {"decision": outcome.translation()})
+    return hypotheses
