@@ -78,6 +78,7 @@ setup(
             "ctranslate2",
             "hypothesis",
             "ivon-opt",
+            "jiwer",
             "markdown",
             "mypy",
             "pytest",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -60,6 +61,12 @@ def _comet(options: BuildOptions) -> Utility:
     return Comet(options.comet_model, options.device)
 
 
+def _edit_rate(name: str, options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.edit_rates import EDIT_RATES
+
+    return EDIT_RATES[name](options.threads)
+
+
 def _exact(_options: BuildOptions) -> Utility:
     from fairseq_wumbr.utilities.lexical import ExactMatch
 
@@ -72,4 +79,7 @@ UTILITIES = {
     "chrf++": Entry(_chrf_plus_plus),
     "comet": Entry(_comet, options=("comet_model",), needs_source=True, costly=True),
     "exact": Entry(_exact),
+    "ter": Entry(partial(_edit_rate, "ter")),
+    "wer": Entry(partial(_edit_rate, "wer")),
+    "cer": Entry(partial(_edit_rate, "cer")),
 }

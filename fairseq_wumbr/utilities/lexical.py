@@ -19,7 +19,7 @@ class Bleu:
         # The kernel has 13a built in, since Python takes longer over it than over all the pairs.
         self._tokenizer = None if tokenize == "13a" else _sacrebleu_tokenizer(tokenize, flag)
         self._metric = ngrams.Metric.BLEU_13A if tokenize == "13a" else ngrams.Metric.BLEU_TOKENIZED
-        self._threads = _usable(threads)
+        self._threads = usable_threads(threads)
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
         return ngrams.matrices(self._sides(batch), self._metric, self._threads)
@@ -42,7 +42,7 @@ class Chrf:
 
     def __init__(self, words: bool = False, threads: int | None = None):
         self._metric = ngrams.Metric.CHRF_PLUS_PLUS if words else ngrams.Metric.CHRF
-        self._threads = _usable(threads)
+        self._threads = usable_threads(threads)
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
         return ngrams.matrices(_sides(batch), self._metric, self._threads)
@@ -66,7 +66,7 @@ class ExactMatch:
         return 100.0 * np.equal.outer(rows, columns)
 
 
-def _usable(threads: int | None) -> int:
+def usable_threads(threads: int | None) -> int:
     """For the kernel, where 0 is OpenMP's default.
 
     More threads than cores gain nothing, and OpenMP ends the process if it cannot start them all.

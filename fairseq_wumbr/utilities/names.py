@@ -10,9 +10,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.catalogue import UTILITIES
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
-_TERM = re.compile(
-    rf"(?P<name>{'|'.join(map(re.escape, UTILITIES))}|{_DOTTED}:{_DOTTED})(?::(?P<weight>[^:]+))?"
-)
+_FUNCTION = re.compile(f"{_DOTTED}:{_DOTTED}")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Term:
 
 def is_function_name(name: str) -> bool:
     """Whether `name` has the form `module:callable`."""
-    return re.fullmatch(f"{_DOTTED}:{_DOTTED}", name) is not None
+    return _FUNCTION.fullmatch(name) is not None
 
 
 def parse_utility(utility: str | Callable[..., Any], flag: str) -> tuple[Term, ...]:
@@ -45,16 +43,23 @@ def parse_utility(utility: str | Callable[..., Any], flag: str) -> tuple[Term, .
 
 
 def _parse_term(text: str, flag: str) -> Term:
-    match = _TERM.fullmatch(text)
-    if match is None:
+    name, colon, weight = text.rpartition(":")
+    # A user's module may be called as one of our utilities is, as in `embedding:cosine`.
+    if not colon or (is_function_name(text) and (name not in UTILITIES or _number(weight) is None)):
+        name, weight = text, "1"
+    if not (name in UTILITIES or is_function_name(name)):
         raise WumbrError(
             f"{flag}: unknown utility {text!r}; use {', '.join(UTILITIES)}, a mix such as "
             "bleu:0.5,chrf:0.5, module:callable, or none"
         )
-    try:
-        weight = float(match["weight"] or 1)
-    except ValueError:
-        weight = math.nan
-    if not math.isfinite(weight):
+    value = _number(weight)
+    if value is None or not math.isfinite(value):
         raise WumbrError(f"{flag}: the weight in {text!r} must be a finite number")
-    return Term(match["name"], weight)
+    return Term(name, value)
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None

@@ -1,8 +1,8 @@
-"""What MBR needs from a utility."""
+"""What MBR needs from a utility, and from a scorer, which reads no references."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,32 @@ class Comparison:
     references: Sequence[str]
     source: str | None = None
 
+    @property
+    def texts(self) -> list[str]:
+        """Both sides."""
+        return [*self.candidates, *self.references]
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """The translations of one source. The list is not empty and repeats no string."""
+
+    candidates: Sequence[str]
+    source: str | None = None
+
 
 class Utility(Protocol):
     """u(candidate, reference), for many pools at once. Built-in utilities are scaled to 100."""
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
         """One new [candidates, references] array for each comparison."""
+        ...
+
+
+@runtime_checkable
+class Scorer(Protocol):
+    """s(candidate, source), for many pools at once. Built-in scorers are scaled to 100."""
+
+    def scores(self, batch: Sequence[Query]) -> list[Matrix]:
+        """One new [candidates] array for each query."""
         ...

@@ -6,14 +6,10 @@
 #include <pybind11/stl.h>
 
 #include <cmath>
-#include <exception>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "ngrams_matches.h"
 #include "ngrams_tokens.h"
+#include "parallel.h"
 
 namespace py = pybind11;
 
@@ -152,22 +148,6 @@ class Scorer {
     std::vector<double> first_, second_, third_;  // running values, one for each reference
 };
 
-// Runs work(0) to work(count - 1). An exception may not leave an OpenMP region, so it is carried.
-template <class Work>
-void in_parallel(size_t count, int threads, Work work) {
-    std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1)
-    for (size_t i = 0; i < count; ++i) {
-        try {
-            work(i);
-        } catch (...) {
-#pragma omp critical
-            failure = std::current_exception();
-        }
-    }
-    if (failure) std::rethrow_exception(failure);
-}
-
 void compare(const Comparison& comparison, Metric metric, int threads) {
     if (comparison.candidates == 0 || comparison.references == 0) return;
     const std::vector<Order> orders = index(comparison, metric);
@@ -231,11 +211,7 @@ using Arrays = std::vector<py::array_t<double>>;
 // Lets `fill` write an array for each comparison: `width` columns, or one for each reference if 0.
 template <class Fill>
 Arrays for_each_comparison(const Batch& batch, Metric metric, int threads, size_t width, Fill fill) {
-#ifdef _OPENMP
-    if (threads <= 0) threads = omp_get_max_threads();
-#else
-    threads = 1;
-#endif
+    threads = thread_count(threads);
     Arrays results;
     std::vector<Comparison> small, large;
     for (const auto& [candidates, references] : batch) {
