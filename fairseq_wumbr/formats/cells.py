@@ -71,7 +71,7 @@ def is_sure_name(cell: str) -> bool:
 def edge_kind(words: Sequence[str], others: Sequence[str], distinct_lines: int) -> str | None:
     """`score` or `id`, if the first or the last `words` of the lines are that and not their text.
 
-    `others` are words from the rest of the lines; where they look alike, the text is made of such.
+    `others` are the words beside them; where they look alike, the text is made of such.
     Hypotheses of one source often share a number at the edge, so the values must also vary.
     """
     for test in (is_score, is_whole, is_name):

@@ -45,7 +45,7 @@ def guess_table(lines: list[str], separator: str, called: str, wanted: Wanted) -
     ragged = any(len(row) != width for row in rows)
     columns = list(zip(*(row for row in rows if len(row) == width), strict=True))
     kinds = [_kind(column) for column in columns]
-    cause = f"the lines have {called} ({', '.join(header or kinds)})"
+    cause = f"the lines have {called} ({', '.join(header or kinds)[:200]})"
     names = header or [""] * width
     texts = _text_columns(columns, kinds, names, wanted, first_wins=separator == "|||")
     if not texts:
@@ -190,7 +190,7 @@ def _edge_kind(rows: Rows, edge: int, distinct: int, is_inner: bool) -> str | No
         return "filler"
     if edge == 0 and not is_inner and _begin_with_label(rows):
         return "filler"
-    others = [word for row in rows[:_SAMPLE] for word in (row[1:] if edge == 0 else row[:-1])]
+    others = [word for row in rows[:_SAMPLE] for word in (row[1:7] if edge == 0 else row[-7:-1])]
     kind = cells.edge_kind(words, others, distinct)
     # Sentences may well end in a number, as in `see page 2`.
     if kind == "id" and edge == -1 and not nearly_all(rows, _ends_apart):

@@ -15,7 +15,8 @@ Leaves = dict[Path, list[Any]]
 
 _OPENING = re.compile(r"\s*[\[{]")
 _OPENERS = {"]": "[", "}": "{"}
-_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{}]')
+# A string that never ends is one token too, or each quote in it would start another search.
+_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
 # A server makes these up for each response, so they match nothing in another file.
 _RESPONSE_ID = re.compile(r"(chatcmpl|cmpl|gen|vllm)-|(batch_req|resp|msg)_")
 _MAX_DEPTH = 12

@@ -24,7 +24,8 @@ _MARKS = {
         "the file holds subtitles with time codes; extract the text of each onto one line"
     ),
 }
-_TAGGED = re.compile(r"\s*<[A-Za-z/!][^<>]*>(.*>)?\s*$")
+# A weak model's line may begin and end with <unk>, which is a word.
+_TAGGED = re.compile(r"\s*<(?!unk|UNK)[A-Za-z/!][^<>]*>(.*>)?\s*$")
 
 
 def find_structure(lines: list[str], wanted: Wanted) -> Guess | None:

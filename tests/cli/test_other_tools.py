@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from command_rig import read_records, write, wumbr
+from harness import ROOT
 
 from fairseq_wumbr.formats.reader import Input
 
@@ -217,6 +218,8 @@ def test_scores_that_may_be_costs_are_not_guessed():
         ["1,000 people came.", "2,000 people came.", "3,000 came.", "4,000 people left."],
         ["COVID-19 spreads.", "Covid-19 spreads.", "COVID-19 spread.", "COVID19 spreads."],
         ["1. Boil it.", "1. Boil them.", "1. Cook it.", "1. Heat it."],
+        ["<unk>", "<unk> <unk>", "<unk> a <unk>", "<unk> b <unk>"],
+        [f"w{i} w7 w3 w2 w9 and then a long tail of usual words" for i in range(4)],
         ["1 dog runs.", "2 dogs run.", "1 dog ran.", "1 dog is running."],
         ["[1] See the note.", "[1] See a note.", "[Music] Hello.", "[Music] Hi."],
         ["[1]", "A note.", "The note.", "One note."],
@@ -318,6 +321,7 @@ def test_a_structured_file_beside_the_hypotheses_is_converted():
         ([{"a": ["x", "y"], "s": -1}], "--text-field a --score-field s", "each of the 2 text"),
         (['{"a": "\\ud800"}'], "--text-field a", "half of a character"),
         (["```", {"a": "x"}, {"a": "y"}, "```"], "--text-field a", "line 1: not valid JSON"),
+        (["{", '\\"' * 100_000], "", "line 2: a text of 200,000 characters"),
         (["a"], "--id-field 1", "--id-field needs --text-field"),
         (["a"], "--text-field 1 --format text", "no effect with --format text"),
         (["a"], "--better-scores lower", "--better-scores is for"),
@@ -434,3 +438,14 @@ def test_real_text_is_never_refused(data_dir):
     folders = ("multi30k", "iwslt14", "wmt14", "wmt22", "tatoeba")
     paths = [path for name in folders for path in (data_dir / name).rglob("*.*")]
     assert {Input.open(path).format for path in [*paths, data_dir / "samples1024.txt"]} == {"text"}
+
+
+def test_the_manuals_example():
+    page = (ROOT / "docs" / "other-tools.md").read_text(encoding="utf-8")
+    shown, *steps = page.split("```console\n$ ")[1].split("```")[0].split("\n$ ")
+    write("out.txt", shown.splitlines()[1:])
+    assert len(steps) == 2
+    for step in steps:
+        command, printed = step.split("\n", 1)
+        result = wumbr(*command.split()[1:])
+        assert (result.error or result.stdout).strip() == printed.strip()

@@ -72,7 +72,7 @@ def test_files_are_members_and_the_pool_file_holds_everything(rerank):
         }
     ]
     assert f"signature: {signature}" in rerank.messages
-    assert "9 comparisons" in rerank.messages
+    assert "\n1 sentences, 9 comparisons, " in rerank.messages
 
 
 def test_a_pool_file_names_its_own_members(rerank):
@@ -98,7 +98,7 @@ def test_pseudo_references_are_counted_stored_and_reused(rerank):
     write("beam", "a", "b", "c", "d")
     write("samples", "b", "b", "a", "x", "x", "c")
     assert rerank("beam", "-n", 2, "--pseudo-references", "samples", "--output", "p") == ["b", "c"]
-    assert "refs:3" in rerank.messages
+    assert "|refs:3|" in rerank.messages
     assert rerank("p") == ["b", "c"]
 
 
