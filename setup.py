@@ -72,7 +72,7 @@ setup(
         "comet": ["unbabel-comet>=2.2,<3", "setuptools<81"],
         "labse": ["sentence-transformers>=3"],
         "plot": ["matplotlib>=3.7"],
-        "examples": ["sacremoses", "sentencepiece>=0.1.99", "subword-nmt"],
+        "examples": ["flask>=3", "sacremoses", "sentencepiece>=0.1.99", "subword-nmt"],
         "benchmarks": ["ctranslate2", "fastchrf", "ivon-opt", "mbrs"],
         "test": [
             "ctranslate2",
