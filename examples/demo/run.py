@@ -1,4 +1,4 @@
-"""Prepare data, train with IVON, decode with MBR and show the results. `make demo` runs this."""
+"""Prepare data, train with IVON, tune a rule, decode and compare. `make demo` runs this."""
 
 import argparse
 import json
@@ -16,7 +16,9 @@ import sacrebleu
 import toy_corpus
 from tqdm import tqdm
 
+from fairseq_wumbr import Word
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
+from fairseq_wumbr.explanation.terminal import marked
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.formats.pool_file import read_pool_file
 
@@ -34,15 +36,9 @@ TRAIN = """
 """
 DECODE = "--user-dir fairseq_wumbr --remove-bpe sentencepiece --num-workers 0 --quiet"
 MEAN = "--mbr-aggregation seq --posterior-samples 0"
-SAMPLES = "--sampling --beam 20 --nbest 20"
-METHODS = {
-    "one sample": f"{MEAN} --sampling --beam 1 --mbr-utility none",
-    "beam search, 5 wide": f"{MEAN} --beam 5 --mbr-utility none",
-    "plain MBR, 20 samples": f"{MEAN} {SAMPLES}",
-    "seq, 4 draws x 20 samples": f"--mbr-aggregation seq {SAMPLES}",
-    "tok, 4 draws, 20 samples": f"--mbr-aggregation tok {SAMPLES}",
-}
-SHOWN = "seq, 4 draws x 20 samples"
+BEAM = f"{MEAN} --beam 5 --mbr-utility none"
+PAPER = "--mbr-aggregation seq --sampling --beam 20 --nbest 20"
+SEARCH = f"{MEAN} --beam 20 --mbr-reference-samples 40 --sampling-epsilon 0.02"
 
 
 def say(text: str) -> None:
@@ -78,7 +74,9 @@ def find_corpus(args: argparse.Namespace) -> tuple[str, Path]:
             return "Multi30k", folder
     say("Multi30k is not available, so this run uses a small GENERATED corpus.")
     print("Its scores say nothing about real translation. For real data: make demo MULTI30K=DIR")
-    toy_corpus.write(args.out / "generated", {"train": 6000, "val": 100, TEST: args.sentences})
+    toy_corpus.write(
+        args.out / "generated", {"train": 6000, "val": args.sentences, TEST: args.sentences}
+    )
     return "generated", args.out / "generated"
 
 
@@ -95,13 +93,49 @@ def train(data: Path, folder: Path, updates: int) -> Path:
     return folder / "checkpoint_last.pt"
 
 
+def decode(checkpoint: Path, flags: str, pool: Path, *more: object) -> str:
+    """Returns the seconds that it took, as fairseq reports them."""
+    more = "--path", checkpoint, "--mbr-output", pool, *more
+    log = "".join(fairseq("generate", pool.parent / "bin", f"{DECODE} {flags}", *more))
+    return re.findall(r"Translated .* in ([\d.]+)s", log)[-1]
+
+
+def wumbr(*words: object) -> None:
+    """Show a command and run it."""
+    print(f"$ wumbr {shlex.join(map(str, words))}", flush=True)
+    if status := subprocess.run(
+        [Path(sys.executable).parent / "wumbr", *map(str, words)]
+    ).returncode:
+        sys.exit(status)
+
+
 def show_examples(pool: Path, references: list[str]) -> None:
-    records = sorted(read_pool_file(pool), key=lambda record: -record.confidence.mean)
-    for place in sorted({0, len(records) // 4, len(records) // 2, len(records) - 1}):
+    records = sorted(
+        map(json.loads, pool.read_bytes().splitlines()),
+        key=lambda each: -each["confidence"]["predicted"],
+    )
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    legend = (
+        "Red words are doubtful, and yellow"
+        if colour
+        else "[[Such]] words are doubtful, and [such]"
+    )
+    print(f"{legend} ones unsure.")
+    for place in sorted({0, len(records) // 4, len(records) // 2, len(records) * 3 // 4}):
         record = records[place]
-        print(f"\nconfidence {record.confidence.mean:.0f}, rank {place + 1} of {len(records)}")
-        print(f"  source     {record.pool.source}\n  output     {record.output}")
-        print(f"  reference  {references[record.pool.id]}")
+        words = tuple(Word(**word) for word in record["words"])
+        predicted = record["confidence"]["predicted"]
+        print(f"\npredicted chrF {predicted:.0f}, rank {place + 1} of {len(records)}")
+        print(f"  source     {record['source']}")
+        print(f"  output     {marked(record['output'], words, colour)}")
+        print(f"  reference  {references[record['id']]}")
+
+
+def score_row(name: str, pool: Path, seconds: str, references: list[str]) -> str:
+    outputs = [record.output for record in read_pool_file(pool)]
+    metrics = sacrebleu.BLEU(force=True), sacrebleu.CHRF()
+    bleu, chrf = (metric.corpus_score(outputs, [references]).score for metric in metrics)
+    return f"{name:<40}{bleu:>6.1f}{chrf:>6.1f}{seconds:>9}"
 
 
 @exit_on_error()
@@ -111,7 +145,9 @@ def main() -> None:
     parser.add_argument("--offline", action="store_true", help="do not try to download")
     parser.add_argument("--out", type=Path, default=Path("runs/demo"))
     parser.add_argument("--updates", type=int, help="train for more or fewer updates")
-    parser.add_argument("--sentences", type=int, default=300, help="size of a generated test set")
+    parser.add_argument(
+        "--sentences", type=int, default=300, help="in a generated dev and test set"
+    )
     args = parser.parse_args()
     start = time.perf_counter()
 
@@ -122,23 +158,29 @@ def main() -> None:
     say("Training with IVON")
     checkpoint = train(args.out / "bin", args.out / "model", args.updates or UPDATES[corpus])
 
-    references, rows = list(read_lines(raw / f"{TEST}.en")), []
-    pools = {name: args.out / f"{name.split()[0].strip(',')}.jsonl" for name in METHODS}
-    for name, flags in METHODS.items():
-        say(f"Decoding: {name}")
-        more = "--path", checkpoint, "--mbr-output", pools[name]
-        log = "".join(fairseq("generate", args.out / "bin", f"{DECODE} {flags}", *more))
-        seconds = re.findall(r"Translated .* in ([\d.]+)s", log)[-1]
-        outputs = [record.output for record in read_pool_file(pools[name])]
-        metrics = sacrebleu.BLEU(force=True), sacrebleu.CHRF()
-        bleu, chrf = (metric.corpus_score(outputs, [references]).score for metric in metrics)
-        rows.append(f"{name:<28}{bleu:>6.1f}{chrf:>6.1f}{seconds:>9}")
+    say("Tuning a rule on the validation set")
+    dev, rule = args.out / "dev.jsonl", args.out / "rule.json"
+    decode(checkpoint, f"{SEARCH} --gen-subset valid", dev)
+    wumbr("tune", dev, "--reference", raw / "val.en", "--output", rule)
 
-    say(f"From the most to the least confident ({SHOWN})")
-    show_examples(pools[SHOWN], references)
+    references, rows = list(read_lines(raw / f"{TEST}.en")), []
+    methods = {
+        "beam search, 5 wide": ("beam", BEAM),
+        "the paper's MBR, 4 draws x 20 samples": ("paper", PAPER),
+        "the tuned rule": ("test", f"{SEARCH} --mbr-word-confidence", "--mbr-rule", rule),
+    }
+    for name, (file, flags, *more) in methods.items():
+        say(f"Decoding the test set: {name}")
+        pool = args.out / f"{file}.jsonl"
+        rows.append(score_row(name, pool, decode(checkpoint, flags, pool, *more), references))
+
+    say("The rule's outputs, from the most confident down")
+    show_examples(pool, references)
     say(f"{len(references)} test sentences ({corpus})")
-    print(f"{'':<28}{'BLEU':>6}{'chrF':>6}{'seconds':>9}", *rows, sep="\n")
+    print(f"{'':<40}{'BLEU':>6}{'chrF':>6}{'seconds':>9}", *rows, sep="\n")
     print(f"\nDone in {time.perf_counter() - start:.0f} s. The model and pools are in {args.out}.")
+    explain = "wumbr", "explain", pool, "--rule", rule, "--html", args.out / "check.html"
+    print(f"To see why each line won: {shlex.join(map(str, explain))}")
 
 
 if __name__ == "__main__":

@@ -21,9 +21,10 @@ def demo(tmp_path_factory):
 
 def test_offline_the_demo_says_so_and_prints_its_table(demo):
     _, printed = demo
-    assert "GENERATED corpus" in printed and "confidence" in printed
-    rows = re.findall(r"^(\w+).*?(?: +\d+\.\d){3}$", printed, re.MULTILINE)
-    assert rows == ["one", "beam", "plain", "seq", "tok"]
+    assert "GENERATED corpus" in printed and "predicted chrF" in printed
+    rows = re.findall(r"^(\w+ \w+).*?(?: +\d+\.\d){3}$", printed, re.MULTILINE)
+    assert rows == ["beam search", "the paper", "the tuned"]
+    assert re.search(r"^  output .*\[\[.+\]\]", printed, re.MULTILINE)
 
 
 def test_the_python_examples_in_the_docs_run(demo, monkeypatch, capsys):
