@@ -51,8 +51,9 @@ def describe(name: str, recipe: dict[str, Any]) -> dict[str, Any]:
         "prorated": recipe["share"] < 1,
         "paper": recipe["paper"],
     }
-    for key in ("seconds", "cpu_seconds"):
-        system[key] = round(own[key] + recipe["share"] * sum(each[key] for each in decoding), 2)
+    if not any(each.get("resumed") for each in decoding):
+        for key in ("seconds", "cpu_seconds"):
+            system[key] = round(own[key] + recipe["share"] * sum(each[key] for each in decoding), 2)
     if recipe["tokenised"]:
         lines = tokens_of(list(read_lines(reranked / STDOUT)), [each / STDOUT for each in shards])
         system["tokenised"] = str(path := FILES / f"{name}.tokenised.txt")
@@ -68,15 +69,19 @@ def main(path: str) -> None:
         (INPUTS / task / "chosen.txt").read_text("utf-8").strip() for task in recipe["chosen"]
     ]
     data, tokenised = INPUTS / "prepare", "reference.tokenised.txt"
+    systems = {name: describe(name, each) for name, each in recipe["systems"].items()}
+    notes = recipe["notes"] + chosen
+    if any("seconds" not in system for system in systems.values()):
+        notes.append("Rows whose decoding was stopped and resumed have no times.")
     manifest = {
         "version": VERSION,
         "title": recipe["title"],
-        "notes": recipe["notes"] + chosen,
+        "notes": notes,
         "lowercase": recipe["lowercase"],
         "source": keep(data / "source.txt", "source.txt"),
         "reference": keep(data / "reference.txt", "reference.txt"),
         "tokenised_reference": keep(data / tokenised, tokenised),
-        "systems": {name: describe(name, each) for name, each in recipe["systems"].items()},
+        "systems": systems,
         "greedy": {
             name: keep(INPUTS / task / POOL, f"greedy-{name}.jsonl.gz")
             for name, task in recipe["greedy"].items()

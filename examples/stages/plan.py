@@ -117,14 +117,17 @@ def _decoding(settings: ExperimentConfig, pool: Decoding, printed: bool) -> Iter
     command += ["--mbr-nbest", str(pool.searches * pool.samples)] if printed else ["--quiet"]
     command += ["--mbr-utility", "none", "--mbr-output", POOL, "--seed", "1"]
     command += [*corpus.detokenize.split(), *settings.decode_flags]
+    if "--retain-dropout" not in command:  # whose masks a second run could not repeat
+        command.append("--mbr-resume")
 
     outputs, shards = [POOL, *[STDOUT] * printed], _shards(settings, pool)
+    keeps = [f"{POOL}.resume"]
     if len(shards) == 1:
-        yield Task(shards[0], command, outputs, inputs)
+        yield Task(shards[0], command, outputs, inputs, keeps=keeps)
         return
     for index, name in enumerate(shards):
         flags = ["--num-shards", str(len(shards)), "--shard-id", str(index)]
-        yield Task(name, command + flags, outputs, inputs)
+        yield Task(name, command + flags, outputs, inputs, keeps=keeps)
     links = {str(index): name for index, name in enumerate(shards)}
     merge = ["wumbr", "merge", *(f"in/{link}/{POOL}" for link in links), "--output", POOL]
     yield Task(_whole(settings, pool), merge, [POOL], links)

@@ -38,6 +38,7 @@ class Task:
     files: Mapping[str, str] = field(default_factory=dict)  # written before the command starts
     resumes: bool = False  # the command can use what a killed attempt left behind
     editable: bool = False  # users write its outputs again by hand, and theirs count as done
+    keeps: Sequence[str] = ()  # without `resumes`, the files that outlast a killed attempt
 
     @property
     def stage(self) -> str:
@@ -53,6 +54,7 @@ class Attempt:
     process: subprocess.Popen[bytes]
     lock: IO[bytes]
     started: float
+    resumed: bool  # from files that it `keeps`; its times then leave out the earlier attempts
 
 
 class Workspace:
@@ -104,6 +106,7 @@ class Workspace:
             lock.close()
             return None
         self._furnish(task, folder)
+        resumed = any((folder / name).exists() for name in task.keeps)
         words = list(task.command)
         if words[0].endswith(".py"):
             words[:1] = sys.executable, str(HERE / words[0])
@@ -121,7 +124,7 @@ class Workspace:
                 # The command holds the lock too, in case it outlives this process.
                 pass_fds=[lock.fileno()],
             )
-        return Attempt(task, folder, process, lock, time.monotonic())
+        return Attempt(task, folder, process, lock, time.monotonic(), resumed)
 
     def finish(self, attempt: Attempt, cpu_seconds: float) -> float:
         """Record an attempt whose command has ended. Returns its wall time."""
@@ -139,6 +142,7 @@ class Workspace:
                 "sizes": {name: path.stat().st_size for name, path in paths.items()},
                 "seconds": seconds,
                 "cpu_seconds": cpu_seconds,
+                "resumed": attempt.resumed,
             }
             with atomic_path(folder / DONE) as temporary:
                 temporary.write_text(json.dumps(record, indent=1))
@@ -150,7 +154,7 @@ class Workspace:
         elif (folder / DONE).exists():
             _set_aside(folder)
         else:
-            _empty(folder)
+            _empty(folder, task.keeps)
         for link, name in task.inputs.items():
             _link(folder / "in" / link, self._finished[name][0])
         for name, text in task.files.items():
@@ -168,11 +172,11 @@ def _set_aside(folder: Path) -> None:
             entry.rename(aside / entry.name)
 
 
-def _empty(folder: Path) -> None:
+def _empty(folder: Path, keep: Sequence[str]) -> None:
     for entry in list(folder.iterdir()):
         if entry.is_dir() and not entry.is_symlink():
             shutil.rmtree(entry)
-        elif entry.name != ".lock":
+        elif entry.name not in (".lock", *keep):
             entry.unlink()
 
 

@@ -10,6 +10,7 @@ import pytest
 import sacrebleu
 from harness import run
 from pipeline_rig import (
+    BARE,
     TEST_SIZE,
     TINY,
     command,
@@ -141,3 +142,31 @@ def test_beam_rows_without_mbr_are_stock_fairseq(tmp_path):
         found = dict(re.findall(r"^D-(\d+)\t.*\t(.*)$", stock.stdout, re.M))
         expected = [found[str(index)] for index in range(TEST_SIZE)]
         assert lines_of(work / f"rerank/beam-{name}-N4-top/stdout.txt") == expected
+
+
+@pytest.mark.slow
+def test_a_killed_decode_carries_on(tmp_path):
+    data, work = write_toy_corpus(tmp_path / "raw"), tmp_path / "work"
+    flags = f"{TINY['decode_flags']} --batch-size 1"
+    job = ("multi30k", work, data, {**TINY, **BARE, "decode_flags": flags})
+    name = "sampling-seq-mixture-M2-N4"
+    folder = work / "decode" / name
+    pool, kept = folder / "pool.jsonl.gz", folder / "pool.jsonl.gz.resume"
+
+    killed = subprocess.Popen(command(*job, "--jobs", 1), start_new_session=True)
+    try:
+        wait_until(lambda: killed.poll() or (kept.exists() and kept.read_bytes().count(b"\n") > 1))
+    finally:
+        os.killpg(killed.pid, signal.SIGKILL)
+        killed.wait()
+    pipeline(*job, "--jobs", 1)
+    assert "resuming after the" in (folder / "log.txt").read_text()
+    assert not kept.exists()
+    systems = json.loads((work / "experiment/experiment.json").read_text())["systems"]
+    assert "seconds" not in systems[name] and "seconds" in systems["sampling-mean-M1-N4"]
+    assert "resumed have no times" in (work / "report/report.md").read_text(encoding="utf-8")
+
+    resumed = pool.read_bytes()
+    pool.unlink()
+    pipeline(*job, "--until", "decode")
+    assert pool.read_bytes() == resumed

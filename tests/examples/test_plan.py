@@ -103,6 +103,15 @@ def test_tasks_follow_their_inputs_and_no_pool_is_decoded_twice():
     assert len(set(decodings)) == len(decodings) == 3 * sum(t.stage == "merge" for t in tasks)
 
 
+@pytest.mark.parametrize(("flags", "resumes"), [("", True), ("--retain-dropout", False)])
+def test_decoding_resumes_where_it_can(flags, resumes):
+    settings = shipped("multi30k", "shards=2", f"decode_flags={flags}")
+    tasks = plan_tasks(settings, None, EXAMPLES / "none.csv")
+    decodings = [task for task in tasks if task.stage == "decode"]
+    assert {"--mbr-resume" in task.command for task in decodings} == {resumes}
+    assert {tuple(task.keeps) for task in decodings} == {("pool.jsonl.gz.resume",)}
+
+
 @pytest.mark.parametrize(
     ("scores", "maximize", "patience", "expected"),
     [

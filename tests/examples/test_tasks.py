@@ -1,5 +1,6 @@
 """What runs, what is skipped and what is redone, shown with small shell commands."""
 
+import json
 import os
 import signal
 import subprocess
@@ -88,6 +89,17 @@ def test_a_killed_command_runs_again(go, tmp_path, resumes, expected):
     (tmp_path / "work/spare").touch()
     assert go([task]) == ["a"]
     assert (tmp_path / "work/a/out").read_text() == expected
+
+
+def test_only_the_files_that_a_task_keeps_outlast_a_kill(go, tmp_path):
+    script = "echo more | tee -a kept >> out; test -e ../spare || kill -9 $$"
+    task, folder = shell("a", script, keeps=["kept"]), tmp_path / "work/a"
+    with pytest.raises(WumbrError, match="a failed with status -9"):
+        go([task])
+    (tmp_path / "work/spare").touch()
+    go([task])
+    assert [(folder / name).read_text() for name in ("kept", "out")] == ["more\nmore\n", "more\n"]
+    assert json.loads((folder / "done.json").read_text())["resumed"]
 
 
 def test_a_failure_shows_its_last_words_and_leaves_no_stale_link(go, tmp_path):
