@@ -169,7 +169,7 @@ def _read_pool(path: str) -> SystemOutput:
 
 def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOptions) -> Scores:
     """Of the sentences that were translated."""
-    from fairseq_wumbr.cli.scoring_inputs import read_references, warn_of_script
+    from fairseq_wumbr.cli.scoring_inputs import read_references, warn_of_tokens
     from fairseq_wumbr.evaluation.metrics import make_scorer
     from fairseq_wumbr.evaluation.systems import read_sources
 
@@ -180,6 +180,6 @@ def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOption
     references = list(map(translated, read_references(args, system)))
     sources = read_sources(args.source, [system])
     if metric == "bleu":
-        warn_of_script(system, references, options)
+        warn_of_tokens([system], references, options)
     scorer = make_scorer(metric, references, sources and translated(sources), options)
     return scorer([translated(system.outputs)])[0]

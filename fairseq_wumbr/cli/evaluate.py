@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from fairseq_wumbr.cli.command_line import refuse_empty_values
-from fairseq_wumbr.cli.layout_flags import add_layout_arguments, read_options
+from fairseq_wumbr.cli.layout_flags import add_layout_arguments
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS
@@ -54,7 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fairseq_wumbr.cli.scoring_inputs import read_references, read_systems, warn_of_script
+    from fairseq_wumbr.cli.scoring_inputs import (
+        read_references,
+        read_systems,
+        scored_layout,
+        warn_of_tokens,
+    )
     from fairseq_wumbr.evaluation.comparison import evaluate
     from fairseq_wumbr.evaluation.systems import read_sources
 
@@ -68,9 +73,9 @@ def run(args: argparse.Namespace) -> None:
 
     systems = read_systems(args)
     references = read_references(args, systems[0])
-    sources = read_sources(args.source, systems, read_options(args))
+    sources = read_sources(args.source, systems, scored_layout(args))
     if {"bleu", "diversity"} & set(metrics):
-        warn_of_script(systems[0], references, options)
+        warn_of_tokens(systems, references, options)
     for system in systems:
         _note_abstentions(system)
 

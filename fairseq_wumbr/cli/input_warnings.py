@@ -6,12 +6,21 @@ from collections.abc import Iterator
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.formats.frames import find_frame
 from fairseq_wumbr.formats.inputs import InputOptions
-from fairseq_wumbr.formats.leftovers import SCRIPT_SAMPLE, find_leftover, find_unseen_words
+from fairseq_wumbr.formats.leftovers import (
+    SAMPLE,
+    find_leftover,
+    find_unseen_words,
+    find_unspaced_script,
+)
 from fairseq_wumbr.formats.record import warn_of_skipped
 from fairseq_wumbr.mbr.settings import Settings
 
 logger = logging.getLogger(__name__)
+
+# These utilities take whatever lies between spaces for a word.
+_SPLIT_AT_SPACES = ("ter", "wer")
 
 
 def with_warnings(
@@ -30,7 +39,7 @@ def with_warnings(
             texts.read(sentence)
             has_choice = has_choice or len({each.text for each in sentence.pool.hypotheses}) > 1
         yield sentence
-    texts.check_script()
+    texts.check_sample()
     warn_of_skipped(skipped, "each gets an empty line, and takes no part in the rest")
     if first is not None and not has_choice:
         _warn_of_no_choice(first, options)
@@ -42,8 +51,11 @@ class _TextWarnings:
         self._tokenizer = settings.tokenize if settings.depends_on("tokenize") else None
         self._marker: str | None = None
         self._leftover: str | None = None
-        self._sample: list[str] = []
-        self._file = ""
+        self._splitters = [term.name for term in settings.terms if term.name in _SPLIT_AT_SPACES]
+        self._files = "", ""
+        self._firsts: list[str] = []
+        self._lasts: list[str] = []
+        self._sampling = True
 
     def read(self, sentence: Sentence) -> None:
         pool = sentence.pool
@@ -65,16 +77,33 @@ class _TextWarnings:
             self._leftover = find_leftover([each.text for each in every])
             if self._leftover:
                 logger.warning("%s: %s", sentence.where, self._leftover)
-        if self._tokenizer is not None:
-            self._file = sentence.records[0].file
-            self._sample += texts[:2]
-            if len(self._sample) >= SCRIPT_SAMPLE:
-                self.check_script()
+        if self._sampling:
+            self._files = sentence.records[0].file, sentence.records[-1].file
+            self._firsts.append(texts[0])
+            self._lasts.append(texts[1])
+            if len(self._firsts) == SAMPLE:
+                self.check_sample()
 
-    def check_script(self) -> None:
-        if self._tokenizer and (message := find_unseen_words(self._sample, self._tokenizer)):
-            logger.warning("%s: %s", self._file, message)
-        self._tokenizer = None
+    def check_sample(self) -> None:
+        """What it takes several sources to see. Their first and last texts may be of two files."""
+        if not self._sampling:
+            return
+        self._sampling = False
+        (first_file, last_file), firsts, lasts = self._files, self._firsts, self._lasts
+        for file, texts in ((first_file, firsts), (last_file, lasts)):
+            if self._leftover is None and (frame := find_frame(texts)):
+                logger.warning("%s: %s", file, frame)
+                break
+        if self._tokenizer and (message := find_unseen_words(firsts + lasts, self._tokenizer)):
+            logger.warning("%s: %s", first_file, message)
+        if self._splitters and (script := find_unspaced_script(firsts + lasts)):
+            logger.warning(
+                "%s: the text is %s with no spaces between words, so %s sees a sentence as one "
+                "word; give --utility cer or chrf",
+                first_file,
+                script,
+                self._splitters[0],
+            )
 
 
 def _warn_of_no_choice(first: Sentence, options: InputOptions) -> None:

@@ -29,6 +29,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
+    if sys.stderr is None:
+        # After 2>&-, `print` would put our messages among the translations.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     parser = argparse.ArgumentParser(prog="wumbr", description="Uncertainty-aware MBR decoding.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

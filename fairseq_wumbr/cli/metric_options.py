@@ -16,6 +16,7 @@ _USED_BY = {
     "device": {"comet", "labse"},
 }
 _NEEDS = {
+    "reference_format": "reference",
     "reference_field": "reference",
     "reference_id_field": "reference_field",
     "reference_separator": "reference_field",
@@ -32,6 +33,11 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="REF",
         help="reference translations, one on each line; repeat the flag for several",
+    )
+    add(
+        "--reference-format",
+        choices=("pool", "fairseq", "text", "columns", "json"),
+        help="their format (default: told from the content); text takes every line as it stands",
     )
     add(
         "--reference-field",

@@ -16,7 +16,7 @@ def diversity(members: Sequence[Lines], options: MetricOptions) -> tuple[float, 
     """
     scores, lacks_orders = [], False
     for index, reference in enumerate(members):
-        metric = bleu(options, references=[reference], force=True, effective_order=True)
+        metric = bleu(options, references=[reference], effective_order=True)
         for outputs in [*members[:index], *members[index + 1 :]]:
             result = metric.corpus_score(outputs, None)
             lacks_orders = lacks_orders or 0 in result.totals

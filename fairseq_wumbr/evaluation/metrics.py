@@ -80,7 +80,8 @@ def bleu(options: MetricOptions, **settings: Any) -> BLEU:
     if options.tokenize not in BLEU.TOKENIZERS:
         raise WumbrError(f"--tokenize must be one of {', '.join(BLEU.TOKENIZERS)}")
     try:
-        return BLEU(tokenize=options.tokenize, lowercase=options.lowercase, **settings)
+        # Unforced, sacreBLEU warns of tokenised text and names an option that only it has.
+        return BLEU(tokenize=options.tokenize, lowercase=options.lowercase, force=True, **settings)
     except (ImportError, OSError, RuntimeError) as error:
         # sacreBLEU's message says which package the tokenizer lacks.
         raise WumbrError(f"--tokenize {options.tokenize}: {' '.join(str(error).split())}") from None

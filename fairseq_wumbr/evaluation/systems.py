@@ -14,8 +14,9 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import by_member, check_length
 from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.formats.advice import advising
+from fairseq_wumbr.formats.frames import find_frame
 from fairseq_wumbr.formats.inputs import open_beside, source_text
-from fairseq_wumbr.formats.leftovers import find_leftover
+from fairseq_wumbr.formats.leftovers import SAMPLE, find_leftover
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.reader import Input
 from fairseq_wumbr.formats.record import Record
@@ -86,12 +87,7 @@ def system_of(file: Input) -> SystemOutput:
         sources.append("" if record.skipped else record.pool.source)
         if file.format == "pool":
             summaries.append(_summarise(record, texts[0]))
-    if marker := find_subword_marker(outputs):
-        logger.warning(
-            "%s has the subword marker %s, and is scored as it stands", file.name, marker
-        )
-    if leftover := find_leftover(outputs):
-        logger.warning("%s: %s", file.name, leftover)
+    _warn_of_leftovers(file.name, outputs)
     return SystemOutput(
         file.name, outputs, summaries or None, _complete(ids), skipped, _complete(sources)
     )
@@ -123,9 +119,10 @@ def references_of(file: Input, system: SystemOutput) -> list[list[str]]:
             len(empty),
             empty[0],
         )
-    if leftover := find_leftover(text for row in rows for text in row):
-        logger.warning("%s: %s", file.name, leftover)
-    return [list(column) for column in zip(*rows, strict=True)]
+    references = [list(column) for column in zip(*rows, strict=True)]
+    for texts in references:
+        _warn_of_leftovers(file.name, texts)
+    return references
 
 
 def read_texts_aligned(
@@ -175,6 +172,13 @@ def member_outputs(records: Sequence[RecordSummary]) -> list[list[str]]:
                 "needs every member in every pool"
             )
     return [[each.firsts[member] for each in records] for member in members]
+
+
+def _warn_of_leftovers(name: str, texts: Sequence[str]) -> None:
+    if marker := find_subword_marker(texts):
+        logger.warning("%s has the subword marker %s, and is scored as it stands", name, marker)
+    if leftover := find_leftover(texts) or find_frame(texts[:SAMPLE]):
+        logger.warning("%s: %s", name, leftover)
 
 
 def _records(file: Input) -> Iterator[Record]:

@@ -21,16 +21,19 @@ def advising(command: Sequence[str], flags: Mapping[str, str] | None = None) -> 
         options = error.guess.options
         if not command or (flags and "records_field" in options.keys() - flags.keys()):
             raise WumbrError(_conversion(error)) from None
+        format_flag = (flags or {}).get("format", "--format")
         if flags is None:
             words = _words({spelled(name): value for name, value in options.items()})
         else:
             words = _words({flags[name]: options[name] for name in options if name in flags})
-        raise WumbrError(_refusal(error, [*command, *words], words)) from None
+        raise WumbrError(_refusal(error, [*command, *words], words, format_flag)) from None
 
 
-def _refusal(error: LayoutError, command: Sequence[str], added: Sequence[str]) -> str:
+def _refusal(
+    error: LayoutError, command: Sequence[str], added: Sequence[str], format_flag: str
+) -> str:
     guess = error.guess
-    otherwise = f"To take each text as it stands, give --format {guess.as_it_stands}."
+    otherwise = f"To take each text as it stands, give {format_flag} {guess.as_it_stands}."
     if not added:
         return f"{error}. {otherwise}"
     if "--better-scores" in added and "lower" in added:

@@ -17,8 +17,12 @@ _MANY = 10
 
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?|inf)")
 _MANY_DECIMALS = re.compile(r"-[0-9]+\.[0-9]{4}")
+# Such as `score=-1.5` and `tensor(-1.5)`.
+_NAMED_SCORE = re.compile(r"[A-Za-z_]{3,20}[=:(](-?[0-9]+\.[0-9e-]+)")
+# A percentage, a time, or a number with a decimal comma, which is told from 1,000 by its start.
+_FIGURE = re.compile(r"[0-9.]+%|(-[0-9]+|0),[0-9]+|([0-9]+:)+[0-9]{2}[.,][0-9]+|[0-9]+\.[0-9]+s")
 _WHOLE = re.compile(r"[0-9]{1,18}")
-_NAME = re.compile(r"(?=.*[0-9_])[A-Za-z0-9_./#][A-Za-z0-9_./#:+=-]{0,200}")
+_NAME = re.compile(r"(?=.*[0-9_])[A-Za-z0-9_./#][A-Za-z0-9_./#:+=\\-]{0,200}")
 # No word has a padded number or an underscore beside a number, so one such name is enough.
 _SURE_NAME = re.compile(r"(?=.*[A-Za-z]).*((?<![0-9.:])0[0-9]{2}|_[0-9])")
 _LABEL = re.compile(r"[0-9]{1,4}:")
@@ -44,8 +48,9 @@ def is_log_message(line: str) -> bool:
 
 
 def bare(cell: str) -> str:
-    """An id or a number without the brackets around it, or the colon after it."""
-    return cell.strip().removesuffix(":").lstrip("([").rstrip(")]")
+    """An id or a number without its name, the brackets around it, or the colon after it."""
+    cell = cell.strip().removesuffix(":").lstrip("([{").rstrip(")]}")
+    return named[1] if (named := _NAMED_SCORE.fullmatch(cell)) else cell
 
 
 def is_number(cell: str) -> bool:
@@ -54,6 +59,10 @@ def is_number(cell: str) -> bool:
 
 def is_score(cell: str) -> bool:
     return is_number(cell) and not is_whole(cell)
+
+
+def is_figure(cell: str) -> bool:
+    return bool(_FIGURE.fullmatch(bare(cell)))
 
 
 def is_whole(cell: str) -> bool:
@@ -69,20 +78,22 @@ def is_sure_name(cell: str) -> bool:
 
 
 def edge_kind(words: Sequence[str], others: Sequence[str], distinct_lines: int) -> str | None:
-    """`score` or `id`, if the first or the last `words` of the lines are that and not their text.
+    """`score`, `number` or `id`, if the lines' first or last `words` are that and not their text.
 
     `others` are the words beside them; where they look alike, the text is made of such.
     Hypotheses of one source often share a number at the edge, so the values must also vary.
     """
-    for test in (is_score, is_whole, is_name):
+    for test in (is_score, is_figure, is_whole, is_name):
         if not nearly_all(words, test) or 2 * sum(map(test, others)) >= len(others):
             continue
         values = [word for word in words if test(word)]
-        if test is is_score:
-            changes = len(list(groupby(values)))
-            varies = changes > max(1, distinct_lines / 2) or len(set(values)) > _MANY
-            return "score" if varies or all(map(_MANY_DECIMALS.search, values)) else None
-        return "id" if _are_ids(values) else None
+        if test in (is_whole, is_name):
+            return "id" if _are_ids(values) else None
+        changes = len(list(groupby(values)))
+        varies = changes > max(1, distinct_lines / 2) or len(set(values)) > _MANY
+        if not (varies or all(map(_MANY_DECIMALS.search, values))):
+            return None
+        return "score" if test is is_score else "number"
     return None
 
 

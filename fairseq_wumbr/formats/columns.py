@@ -57,7 +57,12 @@ def split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tupl
         elif separator == "\t" and line.strip(" "):
             yield number, [_unquoted(cell) for cell in line.split("\t")]
         elif line.strip():
-            yield number, [cell.strip(" ") for cell in line.split(separator)]
+            yield number, line.split(separator)
+
+
+def trimmed(cells: list[str], separator: str) -> list[str]:
+    """Without the spaces around a separator such as |||. In CSV and TSV they belong to the cell."""
+    return cells if separator in (",", ";", "\t") else [cell.strip(" ") for cell in cells]
 
 
 def _unquoted(cell: str) -> str:
@@ -70,8 +75,8 @@ def _separator(head: list[str], file: str, options: ReadOptions) -> str:
     counts = {each: sum(each in line for line in head) for each in ("\t", "|||")}
     if head and not any(counts.values()):
         raise WumbrError(
-            f"{file} is not JSON, and has neither tabs nor ||| between columns; give --separator, "
-            "such as --separator space or --separator ,"
+            f"{file} is not JSON, and has neither tabs nor ||| between columns; give "
+            f"{options.flag('separator')} with what is between them, such as space or a comma"
         )
     return max(counts, key=counts.__getitem__)
 
@@ -83,7 +88,8 @@ class _Layout:
         self, options: ReadOptions, separator: str, head: list[tuple[int, list[str]]], where: str
     ):
         self._options, self._where = options, where
-        self._joiner = " ||| " if separator == "|||" else separator
+        self._separator = separator
+        head = [(number, trimmed(cells, separator)) for number, cells in head]
         self._first = head[0][1]
         self.has_header = False
         self._places = {
@@ -102,8 +108,8 @@ class _Layout:
             self._texts = [self._place(field, "text_field") for field in fields]
         if separator != " " and not self.has_header and has_header([row for _, row in head]):
             raise WumbrError(
-                f"{where}: this looks like a header; give --text-field one of its names "
-                f"({', '.join(self._first)}), or remove the line"
+                f"{where}: this looks like a header; give {options.flag('text_field')} one of its "
+                f"names ({', '.join(self._first)}), or remove the line"
             )
 
     def _place(self, field: str, option: str) -> int:
@@ -111,18 +117,19 @@ class _Layout:
             return int(field) - 1 if int(field) > 0 else int(field)
         if self._first.count(field) != 1:
             raise WumbrError(
-                f"{self._where}: {spelled(option)} {field} is not the name of one column in "
-                f"{', '.join(self._first)[:200]!r}; give such a name, or a number from 1"
+                f"{self._where}: {self._options.flag(option)} {field} is not the name of one "
+                f"column in {', '.join(self._first)[:200]!r}; give such a name, or a number from 1"
             )
         self.has_header = True
         return self._first.index(field)
 
-    def row(self, cells: list[str], where: str, line: int) -> Row:
+    def row(self, untrimmed: list[str], where: str, line: int) -> Row:
+        cells = trimmed(untrimmed, self._separator)
         if self._span is None and len(cells) != len(self._first):
             raise WumbrError(
                 f"{where}: this line has {len(cells)} column(s), and the first has "
                 f"{len(self._first)}; mend it, or, if the text holds the separator, give a range "
-                "such as --text-field 2:"
+                f"such as {self._options.flag('text_field')} 2:"
             )
         if self.has_header and cells == self._first:
             raise WumbrError(f"{where}: the header appears a second time; remove it")
@@ -134,7 +141,7 @@ class _Layout:
                 f"{where}: this line has only {len(cells)} column(s); mend it, or name others"
             ) from None
         if self._span is not None:
-            texts = [self._joined(cells, self._span, where)]
+            texts = trimmed([self._joined(untrimmed, self._span, where)], self._separator)
         score = oriented(_number(named, "score_field", where), self._options, where)
         logprob = _number(named, "logprob_field", where)
         name = named.get("id_field")
@@ -147,9 +154,9 @@ class _Layout:
 
     def _joined(self, cells: list[str], span: slice, where: str) -> str:
         # With spaces between the columns, an empty text leaves no trace.
-        if self._joiner != " " and not cells[span]:
+        if self._separator != " " and not cells[span]:
             raise WumbrError(f"{where}: this line has only {len(cells)} column(s); mend it")
-        return self._joiner.join(cells[span])
+        return self._separator.join(cells[span])
 
 
 def _number(named: dict[str, str], option: str, where: str) -> float | None:

@@ -70,6 +70,8 @@ def _detect(head: list[str], options: ReadOptions, wanted: Wanted) -> str | Gues
             return "nbest"
         guess = guess_table(data, "|||", "an extra field between text and features", wanted)
         return replace(guess, as_it_stands="nbest")
+    if nearly_all(lines, is_log_message):
+        return Guess("the lines are messages of a log; give the file that has the tool's output")
     guess_or_none = find_structure(data, wanted)
     if guess_or_none is not None and guess_or_none.options:
         return guess_or_none

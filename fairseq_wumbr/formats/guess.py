@@ -11,13 +11,13 @@ from fairseq_wumbr.formats.names import RANKED_ID
 # What other tools call each part, the likeliest first.
 _NAMES = {
     "hypothesis": "translations hypotheses hyps candidates predictions generations samples "
-    "completions outputs responses nbest output hypothesis hyp predict prediction pred translation "
-    "mt candidate generated_text translation_text output_text rec_text completion response content "
-    "transcript transcription answer system sys text sentence",
+    "completions outputs responses resps nbest output hypothesis hyp predict prediction pred "
+    "translation mt candidate generated_text translation_text output_text rec_text pred_text "
+    "completion response content transcript transcription answer system sys text sentence",
     "reference": "references refs reference ref labels label targets target tgt trg gold",
     "source": "source src prompt input inputs instruction messages request",
-    "id": "custom_id sentence_id sent_id segment_id seg_id utterance_id utt_id uttid utt key id "
-    "idx index audio_filepath file path",
+    "id": "custom_id source_id src_id sentence_id sent_id segment_id seg_id utterance_id utt_id "
+    "uttid utt key id idx index audio_filepath file path",
     "score": "scores score costs cost sequences_scores confidence",
     "logprob": "cumulative_logprob logprob log_prob logp",
 }
@@ -83,15 +83,12 @@ def score_options(field: str, name: str, scores: Sequence[float]) -> dict[str, s
 
 
 def id_options(field: str, ids: Sequence[str], wanted: Wanted) -> dict[str, str | bool]:
-    """None at all where the ids number the lines of lists, and not their sources."""
+    """None at all where the numbers are ranks within each list, and no ids of sources."""
     is_scattered = len(list(groupby(ids))) > len(set(ids))
     if is_scattered and wanted.counted and all(each.rstrip(".").isdecimal() for each in ids):
         return {}
-    if wanted.lists and len(set(ids)) == len(ids):
-        if _are_ranked(ids):
-            return {"id_field": field, "ranked_ids": True}
-        if wanted.counted:
-            return {}
+    if wanted.lists and len(set(ids)) == len(ids) and _are_ranked(ids):
+        return {"id_field": field, "ranked_ids": True}
     return {"id_field": field}
 
 

@@ -8,17 +8,22 @@ from itertools import groupby
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats import cells
 from fairseq_wumbr.formats.cells import nearly_all
-from fairseq_wumbr.formats.columns import split_rows
+from fairseq_wumbr.formats.columns import split_rows, trimmed
 from fairseq_wumbr.formats.guess import Guess, Wanted, id_options, name_rank, score_options
 
 Rows = Sequence[Sequence[str]]
 
+_PUNCTUATION = (", ", ",", ";", "|", ":")
 _ALIGNMENTS = re.compile(r"\d+-\d+( \d+-\d+)*")
 # Such as `lm: -3.2` or `tm_0=-4.2`, or a score for each token.
 _FEATURES = re.compile(r"\w+[=:] ?-?\d.*|(-?\d[\d.e-]*[ ,])+-?\d[\d.e-]*")
 _QUOTED = re.compile(r'"[^"]*"[,;]"')
+_REST_OF_NUMBER = re.compile(r"\d+([ .]|$)")
+# As grep puts the name of a file, or the number of a line, before each line.
+_FILE_LABEL = re.compile(r"[\w./-]+\.(txt|out|log|hyp):\S")
+_GLUED_LABEL = re.compile(r"[\w./-]{2,}:[^\s\\/]|\d:\S")
 _ID_CHARACTER = re.compile(r"[0-9_]")
-_FILLER = re.compile(r"[-|:=>]+|[(\[]\w+[:=]")
+_FILLER = re.compile(r"[-|:=>#]+|[(\[]\w+[:=]")
 _LABEL = re.compile(r"[A-Za-z]+( [0-9]+:|: -?[0-9]+\.[0-9]+)")
 # How many lines show what the words of the text look like.
 _SAMPLE = 50
@@ -30,7 +35,7 @@ def guess_columns(lines: list[str], wanted: Wanted) -> Guess | None:
         return guess_table(lines, "\t", "columns with tabs between them", wanted)
     if nearly_all(lines, lambda line: "|||" in line):
         return guess_table(lines, "|||", "columns with ||| between them", wanted)
-    for separator in (",", ";", "|"):
+    for separator in _PUNCTUATION:
         if _is_table(lines, separator):
             return guess_table(lines, separator, f"columns with {separator!r} between them", wanted)
     return _guess_edges(lines, wanted)
@@ -47,7 +52,8 @@ def guess_table(lines: list[str], separator: str, called: str, wanted: Wanted) -
     kinds = [_kind(column) for column in columns]
     cause = f"the lines have {called} ({', '.join(header or kinds)[:200]})"
     names = header or [""] * width
-    texts = _text_columns(columns, kinds, names, wanted, first_wins=separator == "|||")
+    is_nbest = separator == "|||" and kinds[:1] == ["id"]
+    texts = _text_columns(columns, kinds, names, wanted, first_wins=is_nbest)
     if not texts:
         return Guess(f"{cause}, and none of them is text")
 
@@ -81,32 +87,35 @@ def _rows(lines: list[str], separator: str) -> list[list[str]]:
     rows = []
     try:
         for _, row in split_rows(lines, separator, ""):
-            rows.append(row)
+            rows.append(trimmed(row, separator))
     except WumbrError:
         pass  # the head may end inside a quoted cell
     return rows
 
 
 def _usual_width(rows: Rows, separator: str) -> int:
-    # Sentences often hold commas, so there the narrowest row is the one without any.
+    # Sentences often hold punctuation, so there the narrowest row is the one without any.
     widths = Counter(map(len, rows))
-    return min(widths) if separator in ",;" else widths.most_common(1)[0][0]
+    return min(widths) if separator in _PUNCTUATION else widths.most_common(1)[0][0]
 
 
 def _is_table(lines: list[str], separator: str) -> bool:
     """Sentences have these separators too, so it takes a header, quotes, ids or scores as well."""
     if not nearly_all(lines[:2], lambda line: separator in line):
         return False
+    # With a space after it, a colon ends a label, which is left to `_guess_edges`.
+    if separator == ":" and not nearly_all(lines, _GLUED_LABEL.match):
+        return False
     rows = _rows(lines, separator)
     if not nearly_all(rows, lambda row: len(row) > 1):
         return False
-    if cells.has_header(rows) and f"{separator} " not in lines[0]:
+    if cells.has_header(rows) and f"{separator.strip()} " not in lines[0]:
         return nearly_all(rows, lambda row: len(row) == len(rows[0]))
-    if nearly_all(lines, _QUOTED.match):
+    if nearly_all(lines, (_FILE_LABEL if separator == ":" else _QUOTED).match):
         return True
     rows = [row for row in rows if len(row) > 1]
-    # In 1,000 and 3,5 the comma is part of a number.
-    if separator == "," and nearly_all(rows, lambda row: re.match(r"\d+ ", row[1])):
+    # In 1,000, 3,5 and 12:30 the separator is part of a number.
+    if separator in (",", ":") and nearly_all(rows, lambda row: _REST_OF_NUMBER.match(row[1])):
         return False
     first = [row[0] for row in rows], [cell for row in rows[:_SAMPLE] for cell in row[1:]]
     last = [row[-1] for row in rows], [cell for row in rows[:_SAMPLE] for cell in row[:-1]]

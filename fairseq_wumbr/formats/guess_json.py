@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from fairseq_wumbr.formats.cells import nearly_all
 from fairseq_wumbr.formats.fitted_file import is_number
 from fairseq_wumbr.formats.guess import Guess, Wanted, id_options, name_rank, score_options
 from fairseq_wumbr.formats.json_records import EACH, list_keys
@@ -17,6 +18,7 @@ _OPENING = re.compile(r"\s*[\[{]")
 _OPENERS = {"]": "[", "}": "{"}
 # A string that never ends is one token too, or each quote in it would start another search.
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
+_STRING = re.compile(r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"')
 # A server makes these up for each response, so they match nothing in another file.
 _RESPONSE_ID = re.compile(r"(chatcmpl|cmpl|gen|vllm)-|(batch_req|resp|msg)_")
 _MAX_DEPTH = 12
@@ -55,7 +57,7 @@ def head_values(lines: list[str]) -> list[Any]:
 def guess_json(lines: list[str], wanted: Wanted) -> Guess | None:
     values = head_values(lines)
     if not values:
-        return None
+        return _guess_strings(lines)
     options: dict[str, str | bool] = {}
     records = values
     if len(values) == 1 and isinstance(values[0], list):
@@ -90,6 +92,14 @@ def guess_json(lines: list[str], wanted: Wanted) -> Guess | None:
         if (name,) != text and isinstance(leaves.get((name,), [None])[0], str):
             options["source_field"] = name
     return Guess(cause, options, leaves[text][0])
+
+
+def _guess_strings(lines: list[str]) -> Guess | None:
+    """As `jq` prints them without -r. Only an escape tells them from quoted speech."""
+    if not nearly_all(lines, _STRING.fullmatch) or not any("\\" in line for line in lines):
+        return None
+    first = json.loads(next(filter(_STRING.fullmatch, lines)))
+    return Guess("the lines are JSON strings", {"format": "json", "text_field": "."}, first)
 
 
 def _container(text: str) -> Any:
@@ -128,6 +138,8 @@ def _walk(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, dict):
         for key, each in value.items():
             yield from _walk(each, (*path, key))
+    elif _is_conversation(value):
+        yield from _walk(value[-1], (*path, "-1"))
     elif isinstance(value, list):
         # A pair such as [text, score] has its parts by place, and so has a list inside a list.
         kinds = {float if type(each) is int else type(each) for each in value} - {type(None)}
@@ -136,6 +148,13 @@ def _walk(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
             yield from _walk(each, (*path, str(place) if by_place else EACH))
     elif value is not None:
         yield path, value
+
+
+def _is_conversation(value: Any) -> bool:
+    """Its turns are no alternatives: only the last is the answer."""
+    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        return False
+    return any(each.get("role") != value[0].get("role") for each in value)
 
 
 def _text_path(leaves: Leaves, wanted: Wanted) -> Path | None:
@@ -179,7 +198,9 @@ def _is_id(value: Any) -> bool:
 
 
 def _name(path: Path) -> str:
-    return next((step for step in reversed(path) if step != EACH and not step.isdigit()), "")
+    return next(
+        (step for step in reversed(path) if step != EACH and not step.lstrip("-").isdigit()), ""
+    )
 
 
 def _spelled(path: Path) -> str:

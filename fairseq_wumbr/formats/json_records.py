@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
 from fairseq_wumbr.formats.cells import is_log_message
 from fairseq_wumbr.formats.fitted_file import is_number
@@ -23,7 +23,9 @@ _SPACE = re.compile(r"\s*")
 
 def parse_json(lines: Iterable[str], file: str, options: ReadOptions) -> Iterator[Row]:
     if options.separator is not None:
-        raise WumbrError(f"{file} is JSON, which has no use for --separator; drop it")
+        raise WumbrError(
+            f"{file} is JSON, which has no use for {options.flag('separator')}; drop it"
+        )
     for line, label, key, value in _records(json_values(lines, file), file, options):
         yield _Fields(value, options, f"{file}, line {line}{label}").row(line, key)
 
@@ -149,10 +151,10 @@ class _Fields:
             return select(self._value, _STEP.findall(path))
         except (LookupError, RecursionError):
             advice = "mend it, or name another field"
-            if option == "text_field":
+            if option == "text_field" and not self._options.for_references:
                 advice += "; --keep-skipped leaves an empty line for a request that failed"
             raise WumbrError(
-                f"{self._where}: the record has no {spelled(option)} {path} "
+                f"{self._where}: the record has no {self._options.flag(option)} {path} "
                 f"({list_keys(self._value)}); {advice}"
             ) from None
 
@@ -202,6 +204,6 @@ class _Fields:
 
     def _misfit(self, option: str, expected: str) -> WumbrError:
         return WumbrError(
-            f"{self._where}: {spelled(option)} {getattr(self._options, option)} must lead to "
-            f"{expected}; mend the record, or name another field"
+            f"{self._where}: {self._options.flag(option)} {getattr(self._options, option)} must "
+            f"lead to {expected}; mend the record, or name another field"
         )

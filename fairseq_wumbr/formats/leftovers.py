@@ -4,14 +4,17 @@ import re
 from collections.abc import Iterable
 
 _ANGLED = re.compile(
-    r"<(/?(s|pad|eos|bos|sos|sos/eos|blank|mask|think|thinking|reasoning|answer)"
-    r"|(start|end)_of_turn|extra_id_\d+|[|｜][^<>\s]{1,40}[|｜])>"
+    r"[<◁](/?(s|pad|eos|bos|sos|sos/eos|eot|eot_id|sep|cls|blank|mask|answer"
+    r"|(\w+:)?(think|thinking|thought|reasoning))"
+    r"|(start|end)_of_turn|(extra_id_|unused)\d+|0x[0-9A-F]{2}|[|｜][^<>\s]{1,40}[|｜])[>▷]",
+    re.IGNORECASE,
 )
 _BRACKETED = re.compile(r"\[(PAD|CLS|SEP|MASK|EOS|BOS|/?INST|/?THINK)\]")
-# As M2M-100, OPUS-MT, NLLB and mBART write them.
+# As M2M-100, OPUS-MT, NLLB, mBART and MADLAD write them.
 _LANGUAGE = re.compile(
-    r"__[a-z]{2,3}__|>>[a-z]{2,3}<<|[a-z]{3}_[A-Z][a-z]{3}\b|[a-z]{2}_[A-Z]{2}\b"
+    r"__[a-z]{2,3}__|>>[a-z]{2,3}<<|[a-z]{3}_[A-Z][a-z]{3}\b|[a-z]{2}_[A-Z]{2}\b|<2[a-z]{2,3}>"
 )
+_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 
 # For each script without spaces: its letters, and the tokenizers that split them, the usual first.
 _UNSPACED = {
@@ -22,18 +25,23 @@ _UNSPACED = {
 _SPLIT_ANY_SCRIPT = ("spm", "flores101", "flores200", "spBLEU-1K")
 # Text that was segmented into words has fewer characters in each, on average.
 _LONG_TOKEN = 8
-# So many texts show the script.
-SCRIPT_SAMPLE = 100
+# So many sources show what the texts of a file are like.
+SAMPLE = 100
 
 
 def find_leftover(texts: Iterable[str]) -> str | None:
     """A warning about special tokens or reasoning in `texts`, if they have any."""
     joined = "\n".join(texts)
-    if not (_ANGLED.search(joined) or _BRACKETED.search(joined) or _LANGUAGE.match(joined)):
-        return None
-    matches = [_LANGUAGE.match(joined), *_ANGLED.finditer(joined), *_BRACKETED.finditer(joined)]
+    matches = [_LANGUAGE.match(joined)]
+    # Looking for one character is many times quicker than either search.
+    if "<" in joined or "◁" in joined:
+        matches += _ANGLED.finditer(joined)
+    if "[" in joined:
+        matches += _BRACKETED.finditer(joined)
     tokens = list(dict.fromkeys(match[0] for match in matches if match))
-    if thinking := next((each for each in tokens if re.search("(?i)think|reason", each)), None):
+    if not tokens:
+        return None
+    if thinking := next(filter(_REASONING.search, tokens), None):
         return (
             f"the text holds a model's reasoning, marked by {thinking.replace('/', '')}, which is "
             "scored as if it were the answer; remove it first"
@@ -44,23 +52,28 @@ def find_leftover(texts: Iterable[str]) -> str | None:
     )
 
 
-def find_unseen_words(texts: Iterable[str], tokenizer: str) -> str | None:
-    """A warning if most of `texts` is in a script that BLEU's `tokenizer` leaves in one piece."""
+def find_unspaced_script(texts: Iterable[str]) -> str | None:
+    """The script of most of `texts`, if it has no spaces between words and nobody added any."""
     texts = [text for text in texts if text.strip()]
     tokens = " ".join(texts).split()
     joined = "".join(tokens)
-    if joined.isascii() or tokenizer in _SPLIT_ANY_SCRIPT:
+    if joined.isascii():
         return None
     is_segmented = len(tokens) >= 2 * len(texts) and len(joined) < _LONG_TOKEN * len(tokens)
     counts = {name: len(re.findall(letters, joined)) for name, (letters, _) in _UNSPACED.items()}
     if is_segmented or 3 * sum(counts.values()) < len(joined):
         return None
     # Japanese has Chinese characters too, so its own need only be a fair part.
-    name = next(name for name, count in counts.items() if 5 * count >= sum(counts.values()))
-    suited = _UNSPACED[name][1]
-    if tokenizer in suited:
+    return next(name for name, count in counts.items() if 5 * count >= sum(counts.values()))
+
+
+def find_unseen_words(texts: Iterable[str], tokenizer: str) -> str | None:
+    """A warning if most of `texts` is in a script that BLEU's `tokenizer` leaves in one piece."""
+    name = find_unspaced_script(texts)
+    if name is None or tokenizer in (*_SPLIT_ANY_SCRIPT, *_UNSPACED[name][1]):
         return None
     return (
         f"the text is {name} with no spaces between words, which the tokenizer {tokenizer} cannot "
-        f"split, so BLEU finds hardly any matches; give --tokenize {suited[0]}, or use chrF"
+        f"split, so BLEU finds hardly any matches; give --tokenize {_UNSPACED[name][1][0]}, or use "
+        "chrF"
     )

@@ -8,35 +8,39 @@ from dataclasses import replace
 from itertools import chain, pairwise
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 
 logger = logging.getLogger(__name__)
 
-# Kaldi's n-best lists add the rank to the id.
-RANKED_ID = re.compile(r"(.+)[-_]([0-9]+)")
+# Kaldi's n-best lists add the rank to the id, and batches of requests the sample's number.
+RANKED_ID = re.compile(r"(.+?)(?:[-_](?:sample|hyp|rank)[-_]?|[-_])([0-9]+)")
+_NUMBER = re.compile("[0-9]{1,18}")
 _DIGITS = "0123456789"
 
 
 def source_order(
-    names: list[str], file: str, keep_skipped: bool, gaps_are_usual: bool
+    names: list[str], file: str, options: ReadOptions, are_utterances: bool
 ) -> list[str]:
     """Ids that differ in one number, as `request-7` does, by that number; others as they came.
 
+    Those that differ in several numbers go by them too, unless they `are_utterances` of a speech
+    corpus, whose files have an order of their own.
     With `keep_skipped`, the result also has those that are missing from a count from 0 or 1.
     """
     prefix = _shared_start(names)
     suffix = _shared_start([name[len(prefix) :][::-1] for name in names])[::-1]
     digits = [name[len(prefix) : len(name) - len(suffix)] for name in names]
-    if not all(re.fullmatch("[0-9]{1,18}", each) for each in digits):
+    if not all(map(_NUMBER.fullmatch, digits)):
+        if not are_utterances and len({_NUMBER.sub("0", name) for name in names}) == 1:
+            return _by_numbers(names, file)
         if names != sorted(names):
             logger.info("%s: the ids are no count, so its sources keep the file's order", file)
         return names
     numbered = dict(zip(map(int, digits), names, strict=True))
     if len(numbered) < len(names) or not names:
         return names
-    numbers = sorted(numbered)
-    if numbers != list(numbered):
-        logger.info("%s: the sources are put in the order of their ids", file)
+    ordered, numbers = _by_numbers(names, file), sorted(numbered)
 
     def spelled(number: int) -> str:
         return f"{prefix}{number:0{min(map(len, digits))}}{suffix}"
@@ -44,16 +48,22 @@ def source_order(
     missing = next((low + 1 for low, high in pairwise(numbers) if high > low + 1), None)
     # Numbers that start late or lie far apart are keys, and no count.
     if missing is not None and numbers[0] <= 1 and numbers[-1] <= 2 * len(numbers) + 1:
-        if keep_skipped:
-            numbers = list(range(numbers[0], numbers[-1] + 1))
-        elif gaps_are_usual:
-            logger.warning("%s: the id %s is missing, and gets no line", file, spelled(missing))
-        else:
-            raise WumbrError(
-                f"{file}: the id {spelled(missing)} is missing; add it, or give --keep-skipped "
-                "for an empty line in its place"
-            )
-    return [numbered.get(number) or spelled(number) for number in numbers]
+        if options.keep_skipped:
+            return [numbered.get(i) or spelled(i) for i in range(numbers[0], numbers[-1] + 1)]
+        if not are_utterances:
+            advice = "add it"
+            if not options.for_references:
+                advice += ", or give --keep-skipped for an empty line in its place"
+            raise WumbrError(f"{file}: the id {spelled(missing)} is missing; {advice}")
+        logger.warning("%s: the id %s is missing, and gets no line", file, spelled(missing))
+    return ordered
+
+
+def _by_numbers(names: list[str], file: str) -> list[str]:
+    ordered = sorted(names, key=lambda name: list(map(int, _NUMBER.findall(name))))
+    if ordered != names:
+        logger.info("%s: the sources are put in the order of their ids", file)
+    return ordered
 
 
 def _shared_start(names: list[str]) -> str:

@@ -55,6 +55,8 @@ def with_extras_in_id_order(
 
     if waiting:
         after = min(waiting)
+        if wanted == 0:
+            advice = f"ids count from 0, so renumber them, or {advice}"
         raise WumbrError(
             f"{waiting[after][1]}: id {after} is here, but id {wanted} is missing; {advice}"
         )

@@ -2,20 +2,25 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS, Hypothesis, Pool, check_length
-from fairseq_wumbr.formats.cells import is_log_message
+from fairseq_wumbr.formats.cells import is_log_message, nearly_all
+from fairseq_wumbr.formats.guess import name_rank
 from fairseq_wumbr.formats.record import Record
 
 logger = logging.getLogger(__name__)
+
+# So many lines show whether some of them are a header or stand between lists.
+_HEAD = 1000
 
 
 def parse_plain_text(lines: Iterable[str], file: str, size: int, flag: str) -> Iterator[Record]:
     """Pools of `size` lines, as `flag` asked. An empty line is an empty hypothesis."""
     hypotheses: list[Hypothesis] = []
     warned = False
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(_with_head_checked(lines, file, size, flag), 1):
         if not warned and (warned := is_log_message(line)):
             logger.warning(
                 "%s, line %d: this looks like a message of a log, but counts as text", file, number
@@ -37,3 +42,33 @@ def parse_plain_text(lines: Iterable[str], file: str, size: int, flag: str) -> I
             f"{file}, line {number}: the file ends here, and {flag} {size} does not divide its "
             f"{number} lines; check {flag}, and that the file is whole"
         )
+
+
+def _with_head_checked(lines: Iterable[str], file: str, size: int, flag: str) -> Iterator[str]:
+    """No line is held back, since a pipe's next one may wait for our answer."""
+    lines, head = iter(lines), []
+    for line in islice(lines, _HEAD):
+        head.append(line)
+        yield line
+    _warn_of_extra_lines(head, file, size, flag)
+    yield from lines
+
+
+def _warn_of_extra_lines(head: list[str], file: str, size: int, flag: str) -> None:
+    """Of lines that are no hypotheses, and so shift the rest."""
+    between = head[size :: size + 1]
+    is_rule = len(set(between)) == 1 and not any(map(str.isalnum, between[0]))
+    if size > 1 and is_rule and 1 < len(between) == head.count(between[0]):
+        logger.warning(
+            "%s: after every %d lines comes the line %r, which %s counts as a hypothesis, so the "
+            "lists shift; remove those lines",
+            file,
+            size,
+            between[0][:20],
+            flag,
+        )
+    first, *rest = head or [""]
+    roles = ("hypothesis", "reference", "source")
+    is_name = first.islower() and any(name_rank(first, role) is not None for role in roles)
+    if is_name and nearly_all(rest, lambda line: " " in line):
+        logger.warning("%s, line 1: %r looks like a header, but counts as text", file, first)

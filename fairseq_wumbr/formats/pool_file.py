@@ -148,11 +148,17 @@ def is_pool_record(line: str) -> bool:
     return isinstance(entries, list) and all(type(e) is dict and "text" in e for e in entries)
 
 
-def parse_pool_file(lines: Iterable[str], file: str) -> Iterator[tuple[Record, str]]:
-    """Each record, in the file's order, with the line that held it."""
+def parse_pool_file(
+    lines: Iterable[str], file: str, format_flag: str | None = None
+) -> Iterator[tuple[Record, str]]:
+    """Each record, in the file's order, with the line that held it.
+
+    `format_flag` is how the command is told of another format, if it reads any.
+    """
+    advice = f" (for plain text, give {format_flag} text)" if format_flag else ""
     for number, line in enumerate(lines, 1):
         if line and not line.isspace():
-            yield _parse_record(line, file, number), line
+            yield _parse_record(line, file, number, advice), line
 
 
 @contextmanager
@@ -191,13 +197,13 @@ def _loads(line: str) -> Any:
         return None
 
 
-def _parse_record(line: str, file: str, number: int) -> Record:
+def _parse_record(line: str, file: str, number: int, advice: str) -> Record:
     where = f"{file}, line {number}"
     fields = _loads(line)
     if not isinstance(fields, dict):
         raise WumbrError(
             f"{where}: not a whole JSON object; a pool file has one on each line, so this one "
-            "is cut short or of another format (for plain text, give --format text)"
+            f"is cut short or of another format{advice}"
         )
     try:
         if _ESCAPED_SURROGATE.search(line):

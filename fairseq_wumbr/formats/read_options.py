@@ -7,6 +7,14 @@ from fairseq_wumbr.core.errors import WumbrError, spelled
 # What `--separator` takes by name. Anything else is the separator itself.
 SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
+# The options that references have, and their flags.
+REFERENCE_FLAGS = {
+    "format": "--reference-format",
+    "text_field": "--reference-field",
+    "id_field": "--reference-id-field",
+    "separator": "--reference-separator",
+}
+
 # These say nothing without `text_field`.
 _WITH_TEXT_FIELD = (
     "id_field",
@@ -35,20 +43,28 @@ class ReadOptions:
     better_scores: str | None = None
     log_base: str | None = None
     keep_skipped: bool = False
+    for_references: bool = False
 
     def __post_init__(self) -> None:
+        text_flag, format_flag = self.flag("text_field"), self.flag("format")
         if self.text_field is None:
             for name in _WITH_TEXT_FIELD:
                 if getattr(self, name):
                     raise WumbrError(
-                        f"{spelled(name)} needs --text-field, to say where the text is"
+                        f"{self.flag(name)} needs {text_flag}, to say where the text is"
                     )
             if self.format in ("columns", "json"):
-                raise WumbrError(f"--format {self.format} needs --text-field; add it")
+                raise WumbrError(f"{format_flag} {self.format} needs {text_flag}; add it")
         elif self.format not in (None, "columns", "json"):
-            raise WumbrError(f"--text-field has no effect with --format {self.format}; drop one")
+            raise WumbrError(
+                f"{text_flag} has no effect with {format_flag} {self.format}; drop one"
+            )
         if self.ranked_ids and self.id_field is None:
             raise WumbrError("--ranked-ids needs --id-field, to say where the ids are")
+
+    def flag(self, name: str) -> str:
+        """An option as the user types it for this file."""
+        return REFERENCE_FLAGS.get(name, spelled(name)) if self.for_references else spelled(name)
 
     @property
     def of_other_files(self) -> "ReadOptions":

@@ -53,7 +53,8 @@ class Input:
         if self.format == "text":
             records = parse_plain_text(lines, name, size, flag)
         elif self.format == "pool":
-            records = in_id_order(record for record, _ in parse_pool_file(lines, name))
+            parsed = parse_pool_file(lines, name, options.flag("format"))
+            records = in_id_order(record for record, _ in parsed)
         elif self.format == "fairseq":
             records = in_id_order(parse_fairseq_log(lines, name, options), MISSING_ID_ADVICE)
         elif self.format == "nbest":
@@ -69,5 +70,5 @@ class Input:
         if record is None:
             raise WumbrError(
                 f"{name} holds no hypotheses in the {self.format} format; check the file, "
-                "or name another --format"
+                f"or name another {options.flag('format')}"
             )

@@ -87,7 +87,9 @@ def _by_name(
     for row in rows:
         where = f"{file}, line {row.line}"
         if not row.name:
-            raise WumbrError(f"{where}: the id is empty; mend it, or name another --id-field")
+            raise WumbrError(
+                f"{where}: the id is empty; mend it, or name another {options.flag('id_field')}"
+            )
         if options.ranked_ids:
             if not (ranked := RANKED_ID.fullmatch(row.name)):
                 raise WumbrError(f"{where}: the id {row.name} ends in no rank; drop --ranked-ids")
@@ -101,9 +103,13 @@ def _by_name(
             pool.hypotheses += row.hypotheses
             check_count(len(pool.hypotheses), where)
     # Speech corpora leave out utterances, whereas a batch of requests has one for each source.
-    gaps_are_usual = format == "columns" and not all(name.isdecimal() for name in pools)
-    names = source_order(list(pools), file, options.keep_skipped, gaps_are_usual)
-    are_ours = all(name == str(number) for number, name in enumerate(names))
-    for name in names:
-        pool = pools.get(name) or Row([], rows[-1].line)
-        yield replace(pool, name=None if are_ours else name)
+    are_utterances = format == "columns" and not all(name.isdecimal() for name in pools)
+    names = source_order(list(pools), file, options, are_utterances)
+    ordered = [pools.get(name) or Row([], rows[-1].line, name) for name in names]
+    # With a request for each sample, the ids only say in which order to count.
+    are_samples = size > 1 and all(len(row.hypotheses) <= 1 for row in ordered)
+    if are_samples and (failed := next((row for row in ordered if not row.hypotheses), None)):
+        raise WumbrError(f"{file}: the id {failed.name} has no text, so its list is short; add one")
+    if are_samples or all(name == str(number) for number, name in enumerate(names)):
+        ordered = [replace(row, name=None) for row in ordered]
+    yield from _by_count(ordered, file, size) if are_samples else ordered

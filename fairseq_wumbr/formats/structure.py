@@ -20,12 +20,16 @@ _MARKS = {
     re.compile(r"(\[[^]]*\] )?PRED \d+: "): (
         "the file is OpenNMT's verbose log; give the file that its -output wrote"
     ),
+    re.compile(r"BEST TRANSLATION: .*\[total="): (
+        "the file is Moses's verbose log; give its standard output, or its n-best list"
+    ),
     re.compile(r"(\d\d:)?\d\d:\d\d[,.]\d{3} --> \d\d:"): (
         "the file holds subtitles with time codes; extract the text of each onto one line"
     ),
 }
 # A weak model's line may begin and end with <unk>, which is a word.
 _TAGGED = re.compile(r"\s*<(?!unk|UNK)[A-Za-z/!][^<>]*>(.*>)?\s*$")
+_PYTHON_OBJECT = re.compile(r"\[?[A-Z]\w+\(\w+=.*\)]?$")
 
 
 def find_structure(lines: list[str], wanted: Wanted) -> Guess | None:
@@ -39,7 +43,7 @@ def find_structure(lines: list[str], wanted: Wanted) -> Guess | None:
     if nearly_all(lines, _is_tagged):
         return Guess("the lines are in tags, as in SGML, XML or HTML; extract the text from them")
     if nearly_all(lines, _is_python_literal):
-        return Guess("the lines are lists or dicts as Python prints them; write them as JSON")
+        return Guess("the lines are values as Python prints them; write them as JSON")
     if guess := guess_columns(lines, wanted):
         return guess
     if nearly_all(lines, SEGMENT_MARK.search):
@@ -53,11 +57,13 @@ def _is_tagged(line: str) -> bool:
 
 
 def _is_python_literal(line: str) -> bool:
-    if not line.startswith(("['", '["', "{'", "[{", "[(", "('")):
+    if _PYTHON_OBJECT.match(line):
+        return True
+    if not line.startswith(("[", "{", "(", "b'", 'b"')):
         return False
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return isinstance(ast.literal_eval(line), list | dict | tuple)
+            return isinstance(ast.literal_eval(line), list | dict | tuple | bytes)
     except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return False

@@ -40,3 +40,7 @@ def test_running_out_of_memory():
     assert result.stderr == (
         "error: wumbr inspect ran out of memory; give it more, or smaller inputs\n"
     )
+
+
+def test_messages_stay_out_of_the_output_when_standard_error_is_closed():
+    assert run("sh", "-c", "echo a | wumbr rerank - 2>&-").stdout == "a\n"

@@ -88,6 +88,19 @@ def vllm(i, texts):
     return {"prompt": f"Put this into English, and say no more: {SOURCES[i]}", "outputs": outputs}
 
 
+def samples(name):
+    """One request for each hypothesis, answered in another order."""
+    places = [divmod(5 * number % 12, 4) for number in range(12)]
+    ids = {(i, k): name.format(i=i, k=k, n=4 * i + k) for i, k in places}
+    return [write("batch", [{**batch(i, [LISTS[i][k]]), "custom_id": ids[i, k]} for i, k in ids])]
+
+
+def conversations(k):
+    turns = [[("user", SOURCES[i]), ("assistant", LISTS[i][k])] for i in range(3)]
+    rows = [{"messages": [{"role": who, "content": t} for who, t in each]} for each in turns]
+    return write(f"m{k}", rows)
+
+
 def predictions(k):
     rows = [{"prompt": SOURCES[i], "predict": LISTS[i][k], "label": "A label"} for i in range(3)]
     return write(f"m{k}", rows)
@@ -126,10 +139,30 @@ LAYOUTS = {
     "label": (lambda: counted("Sample {r}: {t}"), "ids", False),
     "same scores": (lambda: counted("-{r}.5 {t}"), "scores", True),
     "named score": (lambda: counted("{t} (score: {s})"), "scores", True),
+    "score=": (lambda: members("{t} score={s}"), "scores", True),
+    "tensor": (lambda: members("tensor({s}) {t}"), "scores", True),
+    "comment": (lambda: members("{t} # {s}"), "scores", True),
+    "score, comma": (lambda: counted("{s}, {t}"), "score", True),
+    "percent": (lambda: counted("{t} ({c}%)"), "end with numbers", False),
+    "decimal comma": (lambda: counted("-{r},{j} {t}"), "begin with numbers", False),
+    "whisper": (lambda: members("[00:0{i}.000 --> 00:0{j}.000]  {t}"), "numbers", False),
+    "grep -n": (lambda: members("{j}:{t}"), "id", False),
+    "grep -H": (lambda: counted("out.txt:{t}"), "columns", False),
+    "windows path": (lambda: members("C:\\wav\\{j}.wav {t}"), "ids", False),
+    "fast_align": (lambda: members("{src} ||| {t}"), "columns", False),
     "trailing id": (lambda: one_file("{t} {i}"), "end with ids", False),
     "srun": (lambda: counted("0: {t}"), "'0:'", False),
     "sockeye json": (lambda: json_lines(sockeye), "translations", True),
     "batch": (lambda: json_lines(batch, [2, 0, 1]), "custom_id", False),
+    "a request each": (lambda: [*samples("job-{n}"), "-n", 4], "custom_id", False),
+    "named samples": (lambda: samples("src{i}_sample{k}"), "custom_id", False),
+    "two numbers": (lambda: [*samples("doc{i}try{k}"), "-n", 4], "custom_id", False),
+    "chat": (lambda: list(map(conversations, range(4))), "messages", False),
+    "jq strings": (
+        lambda: [write("f", [json.dumps(t) for ts in LISTS for t in ts]), "-n", 4],
+        "JSON",
+        False,
+    ),
     "vllm": (lambda: json_lines(vllm), "outputs", False),
     "llama-factory": (lambda: list(map(predictions, range(4))), "predict", False),
     "lists": (lambda: json_lines(lambda i, texts: texts), "JSON", False),
@@ -167,6 +200,10 @@ def test_the_refusal_names_the_cause_and_a_command_that_works(name):
         ('<seg id="{j}">{t}</seg>', "SGML"),
         ("<hyp>{t}</hyp>", "tags"),
         ("['{t}']", "Python"),
+        ("({i}, '{t}')", "Python"),
+        ("CompletionOutput(index={k}, text='{t}')", "Python"),
+        ("BEST TRANSLATION: {t} [111] [total={s}]", "Moses's verbose log"),
+        ("[2031-01-02 03:04:05] Best translation {i} : {t}", "messages of a log"),
         ("PRED {j}: {t}", "OpenNMT"),
         ("{t} |0-{r}|", "segment marks"),
         ("{t}\r{t}", "carriage return"),
@@ -227,6 +264,10 @@ def test_scores_that_may_be_costs_are_not_guessed():
         ["It rose by 1.5.", "It rose by 2.5.", "It fell by 3.5.", "It rose by 4.5."],
         ["w1 w7 w3", "w2 w7 w3", "w3 w7 w4", "w4 w8 w3"],
         ["1 7 3", "2 7 3", "3 7 4", "4 8 3"],
+        ["12:30 is late.", "12:30 was late.", "13:30 is late.", "12:30 is too late."],
+        ["2.5% left.", "2.5% went.", "2.5% have left.", "2.6% left."],
+        ['"Go!"', '"Leave!"', '"Get out!"', '"Out."'],
+        ["Note: go.", "Note: leave.", "Note: get out.", "Note: out."],
         ["Yes, sir.", "Yes, madam.", "No, sir.", "Yes, Sir."],
         ['"Go," he said.', '"Go!"', '"Leave," he said.', '"Go."'],
         ["{name} is here.", "{name} came.", "{user} is here.", "<b>Ann</b> is here."],
@@ -236,7 +277,32 @@ def test_scores_that_may_be_costs_are_not_guessed():
     ids=lambda lines: lines[0],
 )
 def test_sentences_may_hold_numbers_brackets_and_bars(lines):
-    assert wumbr("rerank", write("text", lines), "-n", 4, "--print", "hypotheses").lines == lines
+    result = wumbr("rerank", write("text", lines), "-n", 4, "--print", "hypotheses")
+    assert (result.lines, result.warnings) == (lines, [])
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        ("Translation: {t}", "begin with the like of 'Translation:'"),
+        ("Line {j} - {t}", "begin with the like of 'Line 1 -'"),
+        ("'{t}'", 'begin with the like of "\'"'),
+        ("{t} (spk-abc)", "end with the like of ')'"),
+        ("{src} => {t}", "hold the like of '=>'"),
+    ],
+)
+def test_what_all_sources_share_gets_a_warning(template, shown):
+    (warning,) = wumbr("rerank", *members(template)).warnings
+    assert shown in warning
+    for args in (["m0", "-r", write("plain", WINNERS)], ["plain", "-r", "m0"]):
+        assert wumbr("evaluate", *args).warnings == [warning]
+
+
+@pytest.mark.parametrize("separator", ["|", "|||", ":"])
+def test_a_text_that_holds_the_separator_keeps_its_spaces(separator):
+    text = f"a {separator} b{separator}c"
+    flags = ["--separator", separator, "--text-field", "2:"]
+    assert wumbr("rerank", write("file", [f"7 {separator} {text}"]), *flags).lines == [text]
 
 
 KALDI = ["--separator", "space", "--id-field", 1, "--text-field", "2:"]
@@ -279,6 +345,9 @@ def test_a_request_that_failed_or_is_absent_shifts_no_line():
         assert cause in refusal.follow().error and "--keep-skipped" in refusal.follow().error
         kept = wumbr("rerank", "batch", "--keep-skipped").follow()
         assert kept.lines == [WINNERS[0], "", WINNERS[2]]
+    rows = write("samples", ["0\ta", "1\tb", "3\td", "4\te", "5\tf"])
+    flags = ["--id-field", 1, "--text-field", 2, "-n", 2, "--keep-skipped"]
+    assert "the id 2 has no text, so its list is short" in wumbr("rerank", rows, *flags).error
 
 
 def test_log_probabilities_and_sources_reach_the_pool_file():
@@ -327,6 +396,7 @@ def test_a_structured_file_beside_the_hypotheses_is_converted():
         (["a"], "--better-scores lower", "--better-scores is for"),
         (["a", "b", ""], "-n 2", "line 3: the last line is empty"),
         (["0 ||| a ||| F0= -1 ||| -1"], "-n 1", "--format text"),
+        (["1 ||| a ||| -1 ||| -1"], "", "id 0 is missing; ids count from 0"),
         (["0 ||| a ||| -1 ||| -1", "0 ||| b ||| -1"], "", "line 2: expected"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -353,6 +423,16 @@ def test_one_of_several_files_ends_in_an_empty_line():
         (["We met in 北京 today.", "We met."], "-n 2", None),
         (["<s> a b </s>", "<s> a </s>"], "-n 2", "special token.* <s> </s>"),
         (["a", "b<|im_end|>", "c"], "-n 3", r"line 1: .*<\|im_end\|>"),
+        (["a <EOS>", "b <PAD>"], "-n 2", "special token.* <EOS> <PAD>"),
+        (["<thought>Hm.</thought> a", "b"], "-n 2", "reasoning, marked by <thought>"),
+        (
+            ["今晚的火车在这里停。", "夜车停在这里。"],
+            "-n 2 --utility wer",
+            "Chinese.*--utility cer",
+        ),
+        (["a", "b", "", "c", "d", ""], "-n 2", "after every 2 lines comes the line ''"),
+        (["a", "b", "", "c", "", ""], "-n 2", None),
+        (["hypothesis", "a b", "a c", "a d"], "-n 2", "line 1: 'hypothesis' looks like a header"),
         (["deu_Latn a", "deu_Latn b"], "-n 2", "deu_Latn"),
         (["Hmm.</think> a", "b"], "-n 2", "reasoning, marked by <think>"),
         (["a <unk>", "a < b > c"], "-n 2", None),
@@ -431,7 +511,40 @@ def test_evaluate_checks_what_it_scores():
     assert "the last line of long is empty" in longer.error
     assert "several texts" in wumbr("evaluate", *json_lines(vllm), "-r", "out").follow().error
     tabs = write("tabs", [f"{text}\tx" for text in WINNERS])
-    assert scores(wumbr("evaluate", tabs, "-r", tabs, "--format", "text", "--json"))
+    verbatim = scores(wumbr("evaluate", tabs, "-r", tabs, "--format", "text", "--json"))
+    assert verbatim["chrf"]["score"] == pytest.approx(100)
+    pieces = wumbr("evaluate", "out", "-r", write("pieces", ["a@@ b", "c", "d"]))
+    assert "pieces has the subword marker @@" in pieces.warnings[0]
+
+
+@pytest.mark.parametrize("command", [["evaluate"], ["abstain", "curve"]])
+def test_references_can_stand_as_text_beside_a_pool_file(command):
+    wumbr("rerank", *counted("{t}"), "--output", "pool")
+    tabs = write("tabs", [text.replace(" ", "\t", 1) for text in WINNERS])
+    assert "give --reference-format text" in wumbr(*command, "pool", "-r", tabs).error
+    result = wumbr(*command, "pool", "-r", tabs, "--reference-format", "text")
+    assert result.lines[1].split()[-1] == "100.00"
+
+
+@pytest.mark.parametrize(
+    ("args", "lines", "message"),
+    [
+        ("evaluate out -r file --reference-field 1", ["a"], "give --reference-separator with"),
+        ("evaluate out -r file --reference-field mt", ["a\tb"], "--reference-field mt is not"),
+        ("evaluate out -r file --reference-field b", [{"a": "x"}], "no --reference-field b"),
+        ("evaluate out -r file", ['{"id": 0, "hypoth'], "give --reference-format text"),
+        ("merge file", ["a"], "another format"),
+        ("evaluate file -r file", ["H-0\t-1\ta", "P-0\t-1"], ""),
+        ("evaluate file -r file", ["a b ."] * 100, "100 lines end in a period.*--tokenize none"),
+    ],
+)
+def test_no_message_names_an_option_that_the_command_lacks(args, lines, message, caplog):
+    write("out", ["a"]), write("file", lines)
+    result = wumbr(*args.split())
+    said = result.error + result.stderr
+    assert re.search(message, said)
+    assert not re.search("--(format|text-field|separator|keep-skipped|log-base)", said)
+    assert caplog.records == []  # sacreBLEU's own warning would name its `force`
 
 
 def test_real_text_is_never_refused(data_dir):

@@ -106,10 +106,17 @@ def test_nbest_round_trip(text):
     [
         (["r-10", "r-9", "r-11"], ["r-9", "r-10", "r-11"]),
         (["10.wav", "20.wav", "5.wav"], ["5.wav", "10.wav", "20.wav"]),
-        (["1089-1", "121-2", "121-10"], ["1089-1", "121-2", "121-10"]),
+        (["d10-s1", "d9-s10", "d9-s2"], ["d9-s2", "d9-s10", "d10-s1"]),
+        (["b1", "a2"], ["b1", "a2"]),
         (["7", "07"], ["7", "07"]),
         (["u03", "u01"], ["u01", "u02", "u03"]),
     ],
 )
 def test_the_order_of_names(names, expected):
-    assert source_order(names, "file", keep_skipped=True, gaps_are_usual=False) == expected
+    options = ReadOptions(keep_skipped=True)
+    assert source_order(names, "file", options, are_utterances=False) == expected
+
+
+def test_utterances_with_several_numbers_keep_their_order():
+    names = ["1089-1", "121-2", "121-10"]
+    assert source_order(names, "file", ReadOptions(), are_utterances=True) == names
