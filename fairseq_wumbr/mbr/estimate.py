@@ -98,7 +98,8 @@ class Estimate:
         if not np.isfinite(logprobs).all():
             raise WumbrError(
                 f"{self._where}: {self._settings.flag('weighting')} model needs the "
-                "log-probability of every reference, which this input lacks; use uniform"
+                'log-probability of every reference (a finite "logprob", which "score" does not '
+                "replace), and this input lacks it; add that key, or use uniform"
             )
         return Multiset.of(hypotheses, logprobs)
 

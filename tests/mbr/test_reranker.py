@@ -210,6 +210,7 @@ def test_blocks_choose_alike_when_the_utility_is_shifted_below_zero(members):
         ([["x"]], {"utility": "chrf", "tokenize": "zh"}, "--mbr-tokenize has no effect"),
         ([["x"]], {"estimator": "block"}, "--mbr-estimator must be pooled or blocks"),
         ([["x"]], {"weighting": "model"}, "--mbr-weighting model needs the log-probability"),
+        ([["x"]], {"weighting": "model"}, '"logprob", which "score" does not replace'),
         ([["x"]], {"member_weights": [math.nan]}, "--mbr-member-weights must be finite"),
         ([["x"]], {"member_weights": [2, -1]}, "--mbr-member-weights must be finite"),
         ([["x"], ["y"]], {"member_weights": [1]}, "one for each member"),
