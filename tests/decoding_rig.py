@@ -12,8 +12,14 @@ from pathlib import Path
 
 import torch
 from fairseq.data import Dictionary, data_utils
+from fairseq.dataclass.utils import (
+    convert_namespace_to_omegaconf,
+    omegaconf_no_object_check,
+    overwrite_args_by_name,
+)
 from fairseq.models import ARCH_CONFIG_REGISTRY
 from fairseq.models.transformer import TransformerModel
+from fairseq.registry import REGISTRIES
 from fairseq_cli import generate as generate_command
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
@@ -151,6 +157,27 @@ def run_generate(words, pool):
     if "--mbr-aggregation" in words or "translation_mbr" in words:
         words = ["--mbr-output", str(pool), *words]
     parser = generate_command.options.get_generation_parser()
+    args = generate_command.options.parse_args_and_arch(parser, words)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        generate_command.main(generate_command.options.parse_args_and_arch(parser, words))
+        generate_command.main(configuration(args))
     return Run(printed.getvalue(), pool)
+
+
+_composed = {}
+
+
+def configuration(args):
+    """hydra takes a second to compose a configuration, so it does one for each kind of run.
+
+    test_commands.py checks that a real command gives the same output.
+    """
+    flags = dict(vars(args))
+    kind = args.task, frozenset(flags), *map(flags.get, REGISTRIES)
+    if kind not in _composed:
+        _composed[kind] = flags, convert_namespace_to_omegaconf(args)
+    first, cfg = _composed[kind]
+    cfg = copy.deepcopy(cfg)
+    with omegaconf_no_object_check():
+        cfg.task = copy.deepcopy(cfg.task)  # omegaconf 2.3 would share it between the copies
+    overwrite_args_by_name(cfg, {name: flags[name] for name in flags if flags[name] != first[name]})
+    return cfg

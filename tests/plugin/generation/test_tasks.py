@@ -130,9 +130,10 @@ def test_translator_adds_the_tags_too(name, decode, trained, task_data):
         ),
     ],
 )
-def test_tags_are_not_lost_in_silence(flags, message, trained, task_data):
+def test_tags_are_not_lost_in_silence(flags, message, trained, task_data, tmp_path):
+    words = [str(task_data), "--path", str(trained("m2m")), *f"{SEQ} {flags}".split()]
     with pytest.raises(WumbrError, match=message):
-        Translator(trained("m2m"), task_data, flags=flags.split())
+        run_generate(words, tmp_path / "pool.jsonl")
 
 
 @register_task("third_party")
