@@ -127,14 +127,17 @@ def _are_alike(names: Sequence[str]) -> bool:
     return len(stems) == 1 or is_long or (len(shapes) == 1 and len(names) > 2 and len(names[0]) > 3)
 
 
+def is_known_name(cell: str) -> bool:
+    return any(name_rank(cell, part) is not None for part in NAMES)
+
+
 def has_header(rows: Sequence[Sequence[str]]) -> bool:
     """Whether the first row names the columns of the others."""
     if len(rows) < 2 or len(first := rows[0]) < 2:
         return False
     if not all(_HEADING.fullmatch(cell) and not is_number(cell) for cell in first):
         return False
-    known = [cell for cell in first if any(name_rank(cell, part) is not None for part in NAMES)]
-    if 2 * len(known) > len(first):
+    if 2 * sum(map(is_known_name, first)) > len(first):
         return True
     columns = zip(*(row for row in rows[1:] if len(row) == len(first)), strict=True)
     return any(all(map(is_number, column)) for column in columns)

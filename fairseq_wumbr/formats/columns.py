@@ -145,6 +145,10 @@ class _Layout:
         score = oriented(_number(named, "score_field", where), self._options, where)
         logprob = _number(named, "logprob_field", where)
         name = named.get("id_field")
+        if name and self._separator == " " and len(name.split()) > 1:
+            raise WumbrError(
+                f"{where}: the id {name[:40]!r} runs into the text; put a plain space after it"
+            )
         return Row(
             [Hypothesis(text, 0, logprob, score) for text in texts],
             line,

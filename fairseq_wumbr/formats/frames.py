@@ -13,10 +13,10 @@ from fairseq_wumbr.formats.cells import NEARLY_ALL
 # Each finds a mark that few sentences have there, with the label before it, if any.
 _PLACES = {
     "begin with": re.compile(
-        r"""^\s*((\w+ ){0,3}\w*[:=<(\[{|#"\x1b]|(\w+ ){1,3}\d+ -|b?'|[-*>`](?!\d))"""
+        r"""^\s*((\w+ ){0,3}\w*[:=<(\[{|#"]|(\w+ ){1,3}\d+ -|b?'|[-*>`](?!\d))"""
     ),
     "end with": re.compile(r"([\])}>|]|_[A-Z]+)\s*$"),
-    "hold": re.compile(r'((?<= )(\||=>|->|→|::|#+)(?= )|[,;]"(?=\w))'),
+    "hold": re.compile(r'((?<= )(\||=>|->|→|::|#+)(?= )|([,;]"|[.!?][,;])(?=\w))'),
 }
 _NUMBER = re.compile(r"\d+")
 _LEAST_SOURCES = 3

@@ -27,6 +27,7 @@ _FILLER = re.compile(r"[-|:=>#]+|[(\[]\w+[:=]")
 _LABEL = re.compile(r"[A-Za-z]+( [0-9]+:|: -?[0-9]+\.[0-9]+)")
 # How many lines show what the words of the text look like.
 _SAMPLE = 50
+_TITLE_LINES = 10
 
 
 def guess_columns(lines: list[str], wanted: Wanted) -> Guess | None:
@@ -35,6 +36,8 @@ def guess_columns(lines: list[str], wanted: Wanted) -> Guess | None:
         return guess_table(lines, "\t", "columns with tabs between them", wanted)
     if nearly_all(lines, lambda line: "|||" in line):
         return guess_table(lines, "|||", "columns with ||| between them", wanted)
+    if guess := _guess_titled(lines):
+        return guess
     for separator in _PUNCTUATION:
         if _is_table(lines, separator):
             return guess_table(lines, separator, f"columns with {separator!r} between them", wanted)
@@ -121,6 +124,23 @@ def _is_table(lines: list[str], separator: str) -> bool:
     last = [row[-1] for row in rows], [cell for row in rows[:_SAMPLE] for cell in row[:-1]]
     distinct = len(set(lines))
     return bool(cells.edge_kind(*first, distinct)) or cells.edge_kind(*last, distinct) == "score"
+
+
+def _guess_titled(lines: list[str]) -> Guess | None:
+    """A spreadsheet's export may have a title or comments above its header."""
+    for start, line in enumerate(lines[:_TITLE_LINES]):
+        for separator in ",;":
+            names = [name.strip('"') for name in line.split(separator)]
+            known = [name for name in names if cells.is_known_name(name) and name == name.strip()]
+            if len(known) < 2 or not _is_table(lines[start:], separator):
+                continue
+            if start == 0:
+                return None
+            return Guess(
+                f"the lines have columns with {separator!r} between them, and others stand above "
+                f"the header {line[:60]!r}; remove those"
+            )
+    return None
 
 
 def _kind(column: Sequence[str]) -> str:

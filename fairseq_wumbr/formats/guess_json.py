@@ -19,6 +19,8 @@ _OPENERS = {"]": "[", "}": "{"}
 # A string that never ends is one token too, or each quote in it would start another search.
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[\[\]{}]')
 _STRING = re.compile(r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"')
+_DOCUMENT_LINE = re.compile(r'\s*([\[\]{}"]|-?[0-9.e-]+,?$)')
+_STRAY_LINES = 5
 # A server makes these up for each response, so they match nothing in another file.
 _RESPONSE_ID = re.compile(r"(chatcmpl|cmpl|gen|vllm)-|(batch_req|resp|msg)_")
 _MAX_DEPTH = 12
@@ -57,7 +59,7 @@ def head_values(lines: list[str]) -> list[Any]:
 def guess_json(lines: list[str], wanted: Wanted) -> Guess | None:
     values = head_values(lines)
     if not values:
-        return _guess_strings(lines)
+        return _guess_strings(lines) or _guess_damaged(lines)
     options: dict[str, str | bool] = {}
     records = values
     if len(values) == 1 and isinstance(values[0], list):
@@ -100,6 +102,17 @@ def _guess_strings(lines: list[str]) -> Guess | None:
         return None
     first = json.loads(next(filter(_STRING.fullmatch, lines)))
     return Guess("the lines are JSON strings", {"format": "json", "text_field": "."}, first)
+
+
+def _guess_damaged(lines: list[str]) -> Guess | None:
+    """A document that is spread over lines, and has a comment, a fence or a comma too many."""
+    has_opening = any(line.strip() in ("[", "{") for line in lines[:_STRAY_LINES])
+    if has_opening and nearly_all(lines, _DOCUMENT_LINE.match):
+        return Guess(
+            "the file looks like JSON, but is not valid; remove any comment or fence around it, "
+            "and any comma before a closing bracket"
+        )
+    return None
 
 
 def _container(text: str) -> Any:

@@ -32,6 +32,8 @@ SAMPLE = 100
 def find_leftover(texts: Iterable[str]) -> str | None:
     """A warning about special tokens or reasoning in `texts`, if they have any."""
     joined = "\n".join(texts)
+    if "\x1b[" in joined:
+        return "the text holds a terminal's colour codes, which are scored too; remove them first"
     matches = [_LANGUAGE.match(joined)]
     # Looking for one character is many times quicker than either search.
     if "<" in joined or "◁" in joined:

@@ -289,6 +289,7 @@ def test_sentences_may_hold_numbers_brackets_and_bars(lines):
         ("'{t}'", 'begin with the like of "\'"'),
         ("{t} (spk-abc)", "end with the like of ')'"),
         ("{src} => {t}", "hold the like of '=>'"),
+        ("{src};{t}", "hold the like of '.;'"),
     ],
 )
 def test_what_all_sources_share_gets_a_warning(template, shown):
@@ -381,6 +382,9 @@ def test_a_structured_file_beside_the_hypotheses_is_converted():
         (["0\ta", "0\tb", "0\tc"], "--text-field 2 -n 2", "line 3: .* -n 2 does not fit"),
         (["0\ta"] * 10_001, "--text-field 2 --id-field 1", "line 10001: .*limit of 10,000"),
         (["INFO:root:done", "u1 a"], "--text-field 2: --separator space", "line 1: this is a mes"),
+        (["u1 a", "u2\xa0b c"], "--text-field 2: --id-field 1 --separator space", "line 2: the id"),
+        (["Results,", "id,mt", "0,a", "1,b"], "-n 2", "others stand above the header 'id,mt'"),
+        (["// mine", "[", '"a",', '"b"', "]"], "", "looks like JSON, but is not valid"),
         (["0 a"], "--text-field 2", "give --separator"),
         (['0,"a'], "--text-field 2 --separator ,", "line 1: not valid CSV"),
         ([{"a": "x"}, {"b": "x"}], "--text-field a", "line 2: .*its keys are b"),
@@ -433,6 +437,7 @@ def test_one_of_several_files_ends_in_an_empty_line():
         (["a", "b", "", "c", "d", ""], "-n 2", "after every 2 lines comes the line ''"),
         (["a", "b", "", "c", "", ""], "-n 2", None),
         (["hypothesis", "a b", "a c", "a d"], "-n 2", "line 1: 'hypothesis' looks like a header"),
+        (["\x1b[32ma\x1b[0m", "b"], "-n 2", "line 1: .*colour codes"),
         (["deu_Latn a", "deu_Latn b"], "-n 2", "deu_Latn"),
         (["Hmm.</think> a", "b"], "-n 2", "reasoning, marked by <think>"),
         (["a <unk>", "a < b > c"], "-n 2", None),
