@@ -23,7 +23,7 @@ lint: $(VENV)/.test-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-slow: $(VENV)/.test-tools $(CONDA_ENV)/.installed
+test-slow: $(VENV)/.test-tools $(VENV)/.benchmark-peers $(CONDA_ENV)/.installed
 	WUMBR_OTHER_FAIRSEQ=$(abspath $(CONDA_ENV)) $(BIN)/python -m pytest -m slow --timeout 3600
 
 test-gpu: $(VENV)/.test-tools

@@ -71,10 +71,12 @@ setup(
         # COMET's dependencies import pkg_resources, which setuptools 81 drops.
         "comet": ["unbabel-comet>=2.2,<3", "setuptools<81"],
         "labse": ["sentence-transformers>=3"],
+        "mbrs": ["mbrs>=0.1.8", "setuptools<81"],
         "plot": ["matplotlib>=3.7"],
         "examples": ["flask>=3", "sacremoses", "sentencepiece>=0.1.99", "subword-nmt"],
         "benchmarks": ["ctranslate2", "fastchrf", "ivon-opt", "mbrs"],
         "test": [
+            "bert-score",
             "ctranslate2",
             "hypothesis",
             "ivon-opt",

@@ -57,7 +57,7 @@ def main() -> None:
     args = parser.parse_args()
 
     # The file has no source; a sample of the same length costs as much to encode.
-    source, *pool = list(read_lines(args.data / "samples1024.txt"))[: args.size + 1]
+    source, *samples = read_lines(args.data / "samples1024.txt")
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = args.model or str(build_model(Path(folder), args.encoder))
         if not Path(checkpoint).is_file():
@@ -69,8 +69,10 @@ def main() -> None:
         "ours": lambda texts: ours.matrices([Comparison(texts, texts, source)])[0],
     }
     seconds = dict.fromkeys(runs, float("inf"))
-    matrices = {name: run(pool[:2]) for name, run in runs.items()}  # warms both up
-    for _ in range(args.repeats):
+    matrices = {name: run(samples[-2:]) for name, run in runs.items()}  # warms both up
+    for repeat in range(args.repeats):
+        # Other strings each time, since we remember embeddings.
+        pool = samples[repeat * args.size : (repeat + 1) * args.size]
         for name, run in runs.items():
             start = time.perf_counter()
             matrices[name] = run(pool)

@@ -13,7 +13,7 @@ from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_option
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.threshold import SIGNS
-from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
+from fairseq_wumbr.evaluation.options import METRICS, QUALITIES, MetricOptions
 from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.formats.threshold_file import threshold_json
 
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     for action in (curve, fit):
         action.add_argument("pool", metavar="POOL", help="a pool file, or - for standard input")
-        action.add_argument("--metric", choices=METRICS, help="the quality (default: bleu)")
+        action.add_argument("--metric", choices=QUALITIES, help="the quality (default: bleu)")
         add_metric_arguments(action)
 
 

@@ -47,7 +47,8 @@ class Decider:
         self.options = input_options(args, named_scores=bool(settings.feature_names))
         if self.options.pseudo_references and not settings.reads_references:
             raise WumbrError(
-                "--pseudo-references has no effect with --utility none; drop one of them"
+                f"--pseudo-references has no effect with --utility {settings.utility}; drop one "
+                "of them"
             )
         for name in self.options.feature_files:
             if name not in settings.feature_names:
@@ -71,7 +72,9 @@ class Decider:
     def sentences(self) -> Iterator[Sentence]:
         return checked_sentences(self.options, self.settings)
 
-    def decide(self, sentences: Iterator[Sentence]) -> Iterator[list[Outcome]]:
+    def decide(
+        self, sentences: Iterator[Sentence], matrices: bool = False
+    ) -> Iterator[list[Outcome]]:
         """In batches, in order."""
         reranker = Reranker(self.settings, self._args.threads, self._args.device)
         rule, threshold = self.settings.fitted_rule, self.threshold
@@ -81,7 +84,7 @@ class Decider:
             if number == 0 and translated:
                 warn_if_others(rule, translated[0].checkpoints)
                 warn_if_others(threshold, translated[0].checkpoints)
-            decisions = reranker.decide(sentence.pool for sentence in translated)
+            decisions = reranker.decide((each.pool for each in translated), matrices=matrices)
             rejected = [bool(threshold and threshold.rejects(d.confidence)) for d in decisions]
             outcomes = map(Outcome, translated, decisions, signatures, rejected)
             yield [self._skipped(each) if each.skipped else next(outcomes) for each in batch]

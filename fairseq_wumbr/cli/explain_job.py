@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from fairseq_wumbr.cli.deciding import FIRST_BATCH_OF_A_RULE, Decider
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.evaluation.options import METRICS
+from fairseq_wumbr.evaluation.options import AIM_TITLES
 from fairseq_wumbr.explanation.account import account_of
 from fairseq_wumbr.explanation.members import member_names
 from fairseq_wumbr.explanation.page import Page
@@ -67,5 +67,5 @@ def _only(sentences: Iterator[Sentence], wanted: int, first: int) -> Iterator[Se
 def _meaning(settings: Settings) -> str:
     """What an account's confidence is."""
     if rule := settings.fitted_rule:
-        return f"predicted {METRICS.get(rule.predictor.metric, 'score')}"
+        return f"predicted {AIM_TITLES.get(rule.predictor.metric, 'score')}"
     return "expected utility" if settings.terms else "model score"

@@ -22,7 +22,9 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         "not; - is standard input. Each file is one member, but a pool file names its own",
     )
     add("-n", type=count, help="lines for each source in plain text (default: 1)")
-    add("--source", metavar="FILE", help="the source text, one line each; COMET needs it")
+    add(
+        "--source", metavar="FILE", help="the source text, one line each; scorers and COMET need it"
+    )
     add(
         "--pseudo-references",
         action="append",
@@ -59,5 +61,11 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hardware").add_argument
-    add("--threads", type=count, help="for BLEU and chrF (default: OMP_NUM_THREADS, or all cores)")
-    add("--device", help="for COMET, such as cpu or cuda:1 (default: a GPU if there is one)")
+    add(
+        "--threads",
+        type=count,
+        help="for lexical utilities (default: OMP_NUM_THREADS, or all cores)",
+    )
+    add(
+        "--device", help="for neural models, such as cpu or cuda:1 (default: a GPU if there is one)"
+    )

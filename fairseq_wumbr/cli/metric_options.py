@@ -10,7 +10,7 @@ from fairseq_wumbr.evaluation.options import MetricOptions
 # The metrics that each option bears on.
 _USED_BY = {
     "tokenize": {"bleu", "diversity"},
-    "lowercase": {"bleu", "chrf", "chrf++", "diversity"},
+    "lowercase": {"bleu", "chrf", "chrf++", "wer", "cer", "diversity"},
     "comet_model": {"comet"},
     "labse_model": {"labse"},
     "device": {"comet", "labse"},
@@ -52,7 +52,7 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
         help="source sentences for comet and labse (default: those in a pool file)",
     )
     add("--tokenize", default="13a", metavar="NAME", help="BLEU's tokenizer (default: 13a)")
-    add("--lowercase", action="store_true", help="ignore case in BLEU and chrF")
+    add("--lowercase", action="store_true", help="ignore case in BLEU, chrF, WER and CER")
     add(
         "--comet-model",
         default=MetricOptions.comet_model,

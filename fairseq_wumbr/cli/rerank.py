@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or all hypotheses, the same number for each source",
     )
     add("--output", metavar="FILE", help="also write a pool file; .gz is compressed")
+    add("--matrices", metavar="FILE", help="also write each pool's utilities of pairs, as .npz")
     add("--json", metavar="FILE", help="also write the summary as JSON, for scripts")
     add_hardware_arguments(parser)
 

@@ -12,6 +12,7 @@ from fairseq_wumbr.cli.deciding import Decider, Outcome
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import check_count
+from fairseq_wumbr.formats.matrix_file import matrix_writer
 from fairseq_wumbr.formats.pool_file import PoolWriter, pool_writer
 from fairseq_wumbr.formats.printing import Layout, print_lines
 
@@ -26,7 +27,8 @@ def rerank_files(args: argparse.Namespace) -> None:
     with ExitStack() as outputs:
         summary = args.json and outputs.enter_context(atomic_path(args.json))
         writer = args.output and outputs.enter_context(pool_writer(args.output))
-        for batch in decider.decide(decider.sentences()):
+        matrices = args.matrices and outputs.enter_context(matrix_writer(args.matrices))
+        for batch in decider.decide(decider.sentences(), matrices=bool(matrices)):
             layout = layout or Layout(args.print, args.nbest, _pool_size(batch, args.samples))
             lines = []
             for outcome in batch:
@@ -37,6 +39,8 @@ def rerank_files(args: argparse.Namespace) -> None:
                     lines += layout.lines(outcome.decision, outcome.abstained, sentence.where)
                 if writer:
                     _write(outcome, writer)
+                if outcome.decision.matrix is not None:
+                    matrices.write(sentence.pool.id, outcome.decision.matrix)
                 tally.add(outcome)
             print_lines(lines)
         if summary:
@@ -69,10 +73,12 @@ def _check_flags(args: argparse.Namespace, decider: Decider) -> None:
     check_count(args.nbest, f"--nbest {args.nbest}")
     if args.print == "hypotheses" and (args.abstain or args.nbest > 1):
         raise WumbrError("--print hypotheses prints them all; drop --abstain and --nbest")
-    refuse_replacing_input(args.output, "--output", decider.inputs)
-    refuse_replacing_input(args.json, "--json", decider.inputs)
-    if args.json and args.output and os.path.realpath(args.json) == os.path.realpath(args.output):
-        raise WumbrError(f"--json and --output both name {args.json}; name two files")
+    written: dict[str, str] = {}
+    outputs = {"--output": args.output, "--json": args.json, "--matrices": args.matrices}
+    for flag, path in outputs.items():
+        refuse_replacing_input(path, flag, decider.inputs)
+        if path and (first := written.setdefault(os.path.realpath(path), flag)) != flag:
+            raise WumbrError(f"{flag} and {first} both name {path}; name two files")
     for flag, given in (("--word-confidence", args.word_confidence), ("--features", args.features)):
         if given and args.output is None:
             raise WumbrError(

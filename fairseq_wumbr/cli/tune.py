@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--features",
         metavar="A,B,...",
-        help=f"what to weigh: utilities, {', '.join([*POOL_FEATURES, *MODEL_FEATURES])}, member0 "
-        "and so on, module:callable, or names in the input (default: the lexical features, and "
-        "all that the input has)",
+        help=f"what to weigh: utilities, scorers, {', '.join([*POOL_FEATURES, *MODEL_FEATURES])}, "
+        "member0 and so on, module:callable, or names in the input (default: the lexical "
+        "features, and the input's own)",
     )
     add(
         "--length",

@@ -16,7 +16,6 @@ from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.tuning.aim import Aim, parse_aim
 from fairseq_wumbr.tuning.fitting import Request, fit_rule
 from fairseq_wumbr.tuning.summary import describe_fit
-from fairseq_wumbr.utilities.catalogue import BuildOptions
 
 # The dev set is held in memory. This is 2,000 sentences with lists of 1,000.
 MAX_HYPOTHESES = 2_000_000
@@ -31,9 +30,7 @@ def tune_files(args: argparse.Namespace) -> None:
         if features and name not in features:
             raise WumbrError(f"--feature-file gives {name}; add it to --features, or drop the file")
     refuse_replacing_input(args.output, "--output", [*options.paths, *args.reference])
-    build = BuildOptions(
-        settings.tokenize, "--tokenize", settings.comet_model, args.threads, args.device
-    )
+    build = settings.build_options(args.threads, args.device)
     with atomic_path(args.output) as temporary:
         sentences = list(_limited(checked_sentences(options, settings)))
         firsts = [sentence.pool.hypotheses[0].text for sentence in sentences]

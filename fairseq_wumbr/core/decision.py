@@ -2,8 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from fairseq_wumbr.core.pool import Pool
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,9 @@ class Decision:
     `features[name][i]` is set for the features that a rule or the settings name. With a rule,
     `scores[i]` is what it ranked by. `words` is set if word confidence was asked for.
     `support[m]` is the output's mean utility against the references of member m.
+
+    `matrix[i, j]`, if it was asked for, is the utility of hypothesis i against reference j, and
+    NaN for a pair that the estimator does not compare.
     """
 
     pool: Pool
@@ -56,6 +63,7 @@ class Decision:
     features: Mapping[str, tuple[float, ...]] = field(default_factory=dict, compare=False)
     words: tuple[Word, ...] | None = None
     support: Mapping[int, float] = field(default_factory=dict, compare=False)
+    matrix: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
     @property
     def output(self) -> str:

@@ -7,7 +7,8 @@ from urllib.parse import unquote
 VERSION = 1
 
 # The fields that reranking sets. Any other is provenance: how the hypotheses were made.
-_SETTINGS = ("utility", "tok", "comet", "estimator", "weighting", "weights", "rule")
+_MODELS = ("tok", "comet", "embedding", "bertscore", "cometqe", "mbrs", "neural")
+_SETTINGS = ("utility", *_MODELS, "estimator", "weighting", "weights", "rule")
 _RERANKING = (*_SETTINGS, "M", "N", "refs", "v")
 
 # Fields that do not change how confidence is distributed.

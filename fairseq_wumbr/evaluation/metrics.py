@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics import BLEU, CHRF, TER
 from tqdm import tqdm
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
+from fairseq_wumbr.utilities.edit_rates import EDIT_RATES, error_rate
+from fairseq_wumbr.utilities.protocol import Comparison
 
 Lines = Sequence[str]
 Floats = NDArray[np.float64]
@@ -56,6 +58,8 @@ def make_scorer(
         order = 2 * name.endswith("++")
         chrf = CHRF(word_order=order, lowercase=options.lowercase, references=references)
         return _lexical(name, chrf, chrf)
+    if name in EDIT_RATES:
+        return _error_rate(name, references, options.lowercase)
     if name not in ("comet", "labse"):
         raise WumbrError(f"unknown metric {name}: choose from {', '.join(METRICS)}")
     if sources is None:
@@ -69,9 +73,9 @@ def make_scorer(
         signature += f"|version:{version('unbabel-comet')}"
         return _neural(name, signature, comet.score, sources, references)
 
-    from fairseq_wumbr.utilities.embedding import Labse
+    from fairseq_wumbr.utilities.embedding import SentenceEncoder
 
-    labse = Labse(options.labse_model, options.device)
+    labse = SentenceEncoder(options.labse_model, options.device, kind="LaBSE")
     signature = f"model:{options.labse_model}|version:{version('sentence-transformers')}"
     return _neural(name, signature, labse.score, sources, [])
 
@@ -96,6 +100,23 @@ def _lexical(name: str, corpus: BLEU | CHRF, sentence: BLEU | CHRF) -> Scorer:
         rows = corpus._extract_corpus_statistics(outputs, None)
         each = np.array([sentence._compute_score_from_stats(row).score for row in rows])
         return Scores(name, str(corpus.get_signature()), np.array(rows, float), each, from_sum)
+
+    return lambda systems: [score(outputs) for outputs in systems]
+
+
+def _error_rate(name: str, references: Sequence[Lines], lowercase: bool) -> Scorer:
+    signature = f"nrefs:{len(references)}|case:{'lc' if lowercase else 'mixed'}"
+    if name == "ter":
+        signature = str(TER(references=references).get_signature())
+
+    def score(outputs: Lines) -> Scores:
+        batch = []
+        for row in zip(outputs, *references, strict=True):
+            output, *own = (text.lower() if lowercase else text for text in row)
+            batch.append(Comparison([output], own))
+        rows = np.concatenate(EDIT_RATES[name]().statistics(batch))
+        each = error_rate(name, rows)
+        return Scores(name, signature, rows, each, lambda sums: float(error_rate(name, sums)))
 
     return lambda systems: [score(outputs) for outputs in systems]
 

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
-from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL
+from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, DEFAULT_EMBEDDING_MODEL
 
-# Each metric as flags and JSON spell it, and as tables do.
-METRICS = {"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "comet": "COMET", "labse": "LaBSE"}
+# Each metric as flags and JSON spell it, and as tables do. For an error rate, lower is better.
+QUALITIES = {"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "comet": "COMET", "labse": "LaBSE"}
+ERROR_RATES = {"ter": "TER", "wer": "WER", "cer": "CER"}
+METRICS = QUALITIES | ERROR_RATES
+# As `wumbr tune` shows them, which only raises scores.
+AIM_TITLES = QUALITIES | {name: f"(100-{title})" for name, title in ERROR_RATES.items()}
 
 
 @dataclass(frozen=True)
@@ -13,5 +17,5 @@ class MetricOptions:
     tokenize: str = "13a"
     lowercase: bool = False
     comet_model: str = DEFAULT_COMET_MODEL
-    labse_model: str = "sentence-transformers/LaBSE"
+    labse_model: str = DEFAULT_EMBEDDING_MODEL
     device: str | None = None

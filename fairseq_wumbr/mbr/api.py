@@ -10,7 +10,6 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL
 
 Member = Sequence[str | Hypothesis]
 
@@ -24,29 +23,41 @@ def rerank(
     weighting: str = "uniform",
     member_weights: Sequence[float] | None = None,
     tokenize: str = "13a",
-    comet_model: str = DEFAULT_COMET_MODEL,
+    comet_model: str = Settings.comet_model,
+    embedding_model: str = Settings.embedding_model,
+    bertscore_model: str = Settings.bertscore_model,
+    cometqe_model: str = Settings.cometqe_model,
+    mbrs_config: str | None = None,
+    neural_precision: str = Settings.neural_precision,
     rule: StrPath | None = None,
     word_confidence: bool = False,
+    matrix: bool = False,
 ) -> Decision:
     """Choose among the translations of one sentence, given as one list for each member.
 
     Keep duplicates: they are votes. Model weighting needs `Hypothesis` objects with a `logprob`
-    in place of strings. The options are those of `wumbr rerank`. The utility is built on each
-    call, so for COMET or for many sentences use a `Reranker`.
+    in place of strings. The options are those of `wumbr rerank`. `matrix` asks for
+    `Decision.matrix`. The utility is built on each call, so for a neural one or for many sentences
+    use a `Reranker`.
 
     >>> rerank(["Thanks", "Thank you", "Thank you"]).output
     'Thank you'
     """
     settings = Settings(
-        utility,
-        estimator,
-        weighting,
-        member_weights,
-        tokenize,
-        comet_model,
-        "",
-        rule,
+        utility=utility,
+        estimator=estimator,
+        weighting=weighting,
+        member_weights=member_weights,
+        tokenize=tokenize,
+        comet_model=comet_model,
+        embedding_model=embedding_model,
+        bertscore_model=bertscore_model,
+        cometqe_model=cometqe_model,
+        mbrs_config=mbrs_config,
+        neural_precision=neural_precision,
+        rule=rule,
         word_confidence=word_confidence,
+        flag_prefix="",
     )
     hypotheses = [
         replace(hypothesis, member=number)
@@ -57,7 +68,7 @@ def rerank(
     count = max((each.member + 1 for each in separate or hypotheses), default=0)
     if member_weights is not None and len(member_weights) != count:
         raise WumbrError(f"member_weights needs one weight for each of {count} member(s)")
-    return Reranker(settings).decide([Pool(0, hypotheses, source, separate)])[0]
+    return Reranker(settings).decide([Pool(0, hypotheses, source, separate)], matrices=matrix)[0]
 
 
 def _hypotheses(member: Member, name: str) -> list[Hypothesis]:

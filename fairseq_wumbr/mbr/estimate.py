@@ -20,7 +20,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_size
 from fairseq_wumbr.mbr.multiset import Multiset
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.utilities.protocol import Matrix
+from fairseq_wumbr.utilities.protocol import Comparison, Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Block:
 
     rows: list[int]
     members: slice
-    references: list[str]
+    columns: list[int]
     shares: Matrix  # [references, members]
 
 
@@ -60,17 +60,26 @@ class Estimate:
         self.all_pairs = settings.estimator == "pooled" or self.lone
 
     def blocks(self) -> list[Block]:
-        texts, shares = self.references.texts, self.references.shares
+        shares = self.references.shares
         if self.all_pairs:
-            return [Block(list(range(len(self.candidates.texts))), slice(None), texts, shares.T)]
+            rows, columns = range(len(self.candidates.texts)), range(len(self.references.texts))
+            return [Block(list(rows), slice(None), list(columns), shares.T)]
         blocks = []
         for member, counts in enumerate(self.references.counts):
-            columns = np.flatnonzero(counts)
-            rows = np.flatnonzero(self.candidates.counts[member]).tolist()
-            references = [texts[column] for column in columns]
             own = slice(member, member + 1)
-            blocks.append(Block(rows, own, references, shares[own, columns].T))
+            produced = np.flatnonzero(self.candidates.counts[member]).tolist()
+            drawn = np.flatnonzero(counts)
+            blocks.append(Block(produced, own, drawn.tolist(), shares[own, drawn].T))
         return blocks
+
+    def comparison(self, rows: Sequence[int], columns: Sequence[int]) -> Comparison:
+        """Of these distinct candidates with these distinct references."""
+        candidates, references = self.candidates.texts, self.references.texts
+        return Comparison(
+            [candidates[row] for row in rows],
+            [references[column] for column in columns],
+            self.pool.source,
+        )
 
     def scores(self, expected: Matrix) -> Matrix:
         """Each candidate's expected utility, from e [candidates, members]."""

@@ -7,7 +7,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.catalogue import UTILITIES
 from fairseq_wumbr.utilities.names import is_function_name
 
-# Computed from the pool alone. So is each utility, as its expected value.
+# Computed from the pool alone. So is each scorer, and each utility as its expected value.
 POOL_FEATURES = ("logprob", "score", "length", "repeats", "rank", "ratio", "ratio_squared")
 # Those that compare a candidate with the source.
 SOURCE_FEATURES = ("ratio", "ratio_squared")

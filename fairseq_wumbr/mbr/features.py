@@ -9,18 +9,17 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
 from fairseq_wumbr.core.words import count_repeats, count_words
 from fairseq_wumbr.mbr.estimate import Estimate
-from fairseq_wumbr.mbr.expectation import expectations
 from fairseq_wumbr.mbr.feature_names import (
     MODEL_FEATURES,
     POOL_FEATURES,
     SOURCE_FEATURES,
     member_of,
 )
+from fairseq_wumbr.mbr.measures import Measure
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.utilities.catalogue import UTILITIES, BuildOptions
-from fairseq_wumbr.utilities.custom import Custom, CustomScorer, import_function
-from fairseq_wumbr.utilities.names import is_function_name
-from fairseq_wumbr.utilities.protocol import Matrix, Utility
+from fairseq_wumbr.utilities.catalogue import BuildOptions, entry_of
+from fairseq_wumbr.utilities.names import Term, is_function_name
+from fairseq_wumbr.utilities.protocol import Matrix
 
 logger = logging.getLogger(__name__)
 
@@ -32,63 +31,39 @@ class Features:
     """Computes the features that `settings` and its rule name."""
 
     def __init__(self, settings: Settings, options: BuildOptions):
-        self._settings, self._options = settings, options
+        self._settings = settings
         self._names = settings.feature_names
-        # The settings' own utility has been computed for the paper's confidence scores.
-        terms = settings.terms
-        self._known = terms[0].name if len(terms) == 1 and terms[0].weight == 1 else None
-        self._utilities: dict[str, Utility] = {}
-        self._scorers: dict[str, CustomScorer] = {}
-        for name in filter(is_function_name, self._names):
-            label = f"the feature {name}"
-            if settings.fitted_rule and name not in settings.features:
+        self._measures: dict[str, Measure] = {}
+        for name in self._names:
+            is_function = entry_of(name) is None and is_function_name(name)
+            if is_function and settings.fitted_rule and name not in settings.features:
                 logger.info("%s calls the Python function %s", settings.fitted_rule.origin, name)
-            function = import_function(name, label)
-            if CustomScorer.suits(function):
-                self._scorers[name] = CustomScorer(function, label)
-            else:
-                self._utilities[name] = Custom(function, label)
+            if is_function or entry_of(name):
+                self._measures[name] = Measure(Term(name), options, f"the feature {name}")
 
     def load_models(self) -> None:
-        """Build the utilities now, where no input will bring their values along."""
-        for name in self._names:
-            if name in UTILITIES and name != self._known:
-                self._utility(name)
+        """Load them now, where no input will bring their values along."""
+        for measure in self._measures.values():
+            measure.load()
 
-    def tables(self, estimates: Sequence[Estimate], known: Sequence[Matrix]) -> list[Table]:
-        """One for each pool. `known` has each pool's expected values of the settings' utility."""
+    def tables(self, estimates: Sequence[Estimate], known: Sequence[Table]) -> list[Table]:
+        """One for each pool. `known` has the columns that the settings' utility has computed."""
         if not self._names:
             return [{} for _ in estimates]
         copies = [_best_copies(estimate) for estimate in estimates]
         columns = {}
         for name in self._names:
-            if name == self._known:
-                columns[name] = list(known)
-            elif name in UTILITIES or name in self._utilities:
-                columns[name] = self._expected(name, estimates, copies)
+            if all(name in each for each in known):
+                columns[name] = [each[name] for each in known]
+            elif name in self._measures:
+                columns[name] = self._measures[name].values(estimates)
             else:
                 pools = zip(estimates, copies, strict=True)
                 columns[name] = [self._of_pool(name, estimate, best) for estimate, best in pools]
         return [{name: columns[name][i] for name in self._names} for i in range(len(estimates))]
 
-    def _utility(self, name: str) -> Utility:
-        if name not in self._utilities:
-            self._utilities[name] = UTILITIES[name].build(self._options)
-        return self._utilities[name]
-
-    def _expected(
-        self, name: str, estimates: Sequence[Estimate], copies: Sequence[list[Hypothesis]]
-    ) -> list[Matrix]:
-        costly = name in UTILITIES and UTILITIES[name].costly
-        if costly and all(name in each.features for best in copies for each in best):
-            return [np.array([each.features[name] for each in best], float) for best in copies]
-        expected = expectations(self._utility(name), estimates)
-        return [estimate.scores(e) for estimate, e in zip(estimates, expected, strict=True)]
-
     def _of_pool(self, name: str, estimate: Estimate, copies: list[Hypothesis]) -> Matrix:
         candidates = estimate.candidates
-        if name in self._scorers:
-            return self._scorers[name].scores(candidates.texts, estimate.pool.source)
         if name == "length":
             return np.array([count_words(text) for text in candidates.texts], float)
         if name == "repeats":

@@ -13,13 +13,11 @@ from fairseq_wumbr.core.pool import Pool
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.mbr.confidence import pool_confidence
 from fairseq_wumbr.mbr.estimate import Estimate
-from fairseq_wumbr.mbr.expectation import expectations
 from fairseq_wumbr.mbr.feature_names import is_computed
 from fairseq_wumbr.mbr.features import Features, Table
+from fairseq_wumbr.mbr.objective import Objective, Valuation
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.mbr.word_confidence import word_confidence
-from fairseq_wumbr.utilities.building import build_utility
-from fairseq_wumbr.utilities.catalogue import UTILITIES, BuildOptions
 from fairseq_wumbr.utilities.protocol import Matrix
 
 
@@ -27,50 +25,41 @@ class Reranker:
     """Chooses among the hypotheses of each pool.
 
     The utility is built at once, so a bad name or model fails before any other work. `threads`
-    is for lexical utilities, which release the GIL; the default is OpenMP's. `device` is for COMET.
+    is for lexical utilities, which release the GIL; the default is OpenMP's. `device` is for neural
+    models.
     """
 
     def __init__(self, settings: Settings, threads: int | None = None, device: str | None = None):
         self.settings = settings
         self._source_readers = settings.source_readers
         self._rule = settings.fitted_rule
+        self._has_terms = bool(settings.terms)
         self._sizes_checked = False
-        options = BuildOptions(
-            settings.tokenize, settings.flag("tokenize"), settings.comet_model, threads, device
-        )
-        self._utility = None
-        if settings.terms:
-            self._utility = build_utility(settings.terms, options, settings.flag("utility"))
+        options = settings.build_options(threads, device)
+        self._objective = Objective(settings, options)
         self._features = Features(settings, options)
-        costly = [name for name, entry in UTILITIES.items() if entry.costly]
         # What a pool file should gain. It has keys of their own for the model's two scores.
-        self._kept = [
-            name
-            for name in filter(is_computed, settings.feature_names)
-            if (name in settings.features or name in costly) and name not in ("logprob", "score")
-        ]
+        asked = [name for name in settings.features if name not in ("logprob", "score")]
+        self._kept = list(dict.fromkeys([*filter(is_computed, asked), *settings.costly_names]))
 
     def load_models(self) -> None:
-        """Load the features' models now. Otherwise each waits for a pool that lacks its values."""
+        """Load all models now. Otherwise some wait for a pool that lacks their values."""
+        self._objective.load_models()
         self._features.load_models()
 
-    def decide(self, pools: Iterable[Pool]) -> list[Decision]:
-        """One decision for each pool, in order. Many pools at once keep all threads busy."""
+    def decide(self, pools: Iterable[Pool], *, matrices: bool = False) -> list[Decision]:
+        """One decision for each pool, in order. Many pools at once keep all threads busy.
+
+        With `matrices`, each has its `Decision.matrix`.
+        """
         # What overflows is refused by `_check_finite`, in one line.
         with np.errstate(over="ignore", invalid="ignore"):
-            return self._decide([self._estimate(pool) for pool in pools])
-
-    def _decide(self, estimates: Sequence[Estimate]) -> list[Decision]:
-        if self._rule is not None and estimates:
-            self._check_sizes(self._rule, estimates)
-        expected: Sequence[Matrix | None] = [None] * len(estimates)
-        if self._utility is None:
-            utilities = [self._model_scores(estimate) for estimate in estimates]
-        else:
-            expected = matrices = expectations(self._utility, estimates)
-            utilities = [each.scores(e) for each, e in zip(estimates, matrices, strict=True)]
-        tables = self._features.tables(estimates, utilities)
-        return list(map(self._decision, estimates, expected, utilities, tables))
+            estimates = [self._estimate(pool) for pool in pools]
+            if self._rule is not None and estimates:
+                self._check_sizes(self._rule, estimates)
+            valuations = self._objective.values(estimates, matrices)
+            tables = self._features.tables(estimates, [each.terms for each in valuations])
+            return list(map(self._decision, estimates, valuations, tables))
 
     def _estimate(self, pool: Pool) -> Estimate:
         if self._source_readers and pool.source is None:
@@ -93,20 +82,6 @@ class Reranker:
             )
             self._sizes_checked = True
 
-    def _model_scores(self, estimate: Estimate) -> Matrix:
-        """No MBR: a string's utility is its highest model score."""
-        pool, candidates = estimate.pool, estimate.candidates
-        scores = np.array([each.score for each in pool.hypotheses], dtype=float)
-        if not np.isfinite(scores).all():
-            raise WumbrError(
-                f"sentence {pool.id}: {self.settings.flag('utility')} none needs the model score "
-                'of every hypothesis (a finite "score", which "logprob" does not replace), and '
-                "this input lacks it; add that key, or choose another utility"
-            )
-        best = np.full(len(candidates.texts), -np.inf)
-        np.maximum.at(best, candidates.index, scores)
-        return best
-
     def _check_finite(self, pool: Pool, confidence: Confidence) -> None:
         values = confidence.best, confidence.mean, confidence.disagreement or 0
         if not all(map(math.isfinite, values)):
@@ -115,25 +90,24 @@ class Reranker:
                 "to add up; scale them down"
             )
 
-    def _decision(
-        self, estimate: Estimate, expected: Matrix | None, utilities: Matrix, table: Table
-    ) -> Decision:
-        """`utilities` and the table's columns have one value for each distinct candidate."""
+    def _decision(self, estimate: Estimate, valuation: Valuation, table: Table) -> Decision:
         pool, candidates = estimate.pool, estimate.candidates
+        utilities, expected = valuation.utilities, valuation.expected
 
         def by_hypothesis(values: Matrix) -> tuple[float, ...]:
             return tuple(values[candidates.index].tolist())
 
         scores = None if self._rule is None else _rule_scores(self._rule, table, pool)
-        if scores is None and expected is None:
+        if scores is None and not self._has_terms:
             ranking = candidates.ranking(utilities, rounding=0)  # model scores are no sums of ours
         else:
             ranking = candidates.ranking(utilities if scores is None else scores)
         winner = candidates.index[ranking[0]]
         best = float(utilities.max() if scores is None else utilities[winner])
         if expected is None:
-            mean = _mean(np.array([each.score for each in pool.hypotheses], dtype=float))
-            confidence, support = Confidence(best, mean), {}
+            own_scores = [each.score for each in pool.hypotheses]
+            values = utilities[candidates.index] if self._has_terms else np.array(own_scores, float)
+            confidence, support = Confidence(best, _mean(values)), {}
         else:
             confidence = pool_confidence(estimate, expected, best)
             support = dict(zip(estimate.references.members, expected[winner].tolist(), strict=True))
@@ -147,8 +121,11 @@ class Reranker:
             confidence = replace(confidence, predicted=self._rule.predictor.predict(own))
 
         features = {name: by_hypothesis(values) for name, values in table.items()}
+        known = valuation.terms | table
+        kept = {name: by_hypothesis(known[name]) for name in self._kept if name in known}
+        matrix = valuation.matrix
         return Decision(
-            _with_features(pool, {name: features[name] for name in self._kept}),
+            _with_features(pool, kept),
             by_hypothesis(utilities),
             ranking,
             confidence,
@@ -157,6 +134,7 @@ class Reranker:
             features,
             words,
             support,
+            None if matrix is None else matrix[np.ix_(candidates.index, estimate.references.index)],
         )
 
 

@@ -8,7 +8,7 @@ and the signature, are derived from those declarations.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from fairseq_wumbr.core.atomic import StrPath
@@ -21,7 +21,17 @@ from fairseq_wumbr.mbr.feature_names import (
     check_features,
     parse_features,
 )
-from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, UTILITIES, Entry
+from fairseq_wumbr.utilities.catalogue import (
+    DEFAULT_BERTSCORE_MODEL,
+    DEFAULT_COMET_MODEL,
+    DEFAULT_EMBEDDING_MODEL,
+    DEFAULT_QE_MODEL,
+    UTILITIES,
+    UTILITY_OPTIONS,
+    BuildOptions,
+    Entry,
+    entry_of,
+)
 from fairseq_wumbr.utilities.names import Term, is_function_name, parse_utility
 
 
@@ -30,7 +40,7 @@ class Option:
     """How a setting appears as a flag. `parse(text, flag)` reads a value that is no string.
 
     A `switch` takes no value. A rule stores the settings that are `in_rule`, since its weights
-    hold only under them.
+    hold only under them. A signature leaves out the default of one that is `signed_if_changed`.
     """
 
     help: str
@@ -40,6 +50,7 @@ class Option:
     signature_key: str | None = None
     switch: bool = False
     in_rule: bool = True
+    signed_if_changed: bool = False
 
 
 def parse_weights(text: str, flag: str) -> tuple[float, ...]:
@@ -61,6 +72,13 @@ def _spelled_value(value: object) -> str:
     return "not set" if value is None else str(value)
 
 
+def _reads_references(term: Term) -> bool:
+    """A user's function counts as a utility, since its kind shows only once it is imported."""
+    if entry := entry_of(term.name):
+        return not entry.scorer
+    return term.function is not None or is_function_name(term.name)
+
+
 def _option(default: object, help: str, **details: Any) -> Any:
     return field(default=default, metadata={"option": Option(help, **details)})
 
@@ -73,14 +91,14 @@ class Settings:
     `member_weights` holds one weight for each member number. `flag_prefix` is how the caller
     spells these settings in errors: `--`, `--mbr-`, or the empty string for keyword arguments.
 
-    `rule` is a file from `wumbr tune`, which also sets the fields before `flag_prefix`. `features`
-    are computed for `Decision.features`, beside those of the rule.
+    `rule` is a file from `wumbr tune`, which also sets the utility, the estimator, the weights and
+    the models. `features` are computed for `Decision.features`, beside those of the rule.
     """
 
     utility: str | Callable[..., Any] = _option(
         "bleu",
-        f"{', '.join(UTILITIES)}, a mix such as bleu:0.5,chrf:0.5, module:callable, or none to "
-        "rank by model score (default: bleu)",
+        f"{', '.join(UTILITIES)}, mbrs:NAME, a mix such as bleu:0.5,chrf:0.5, module:callable, or "
+        "none to rank by model score (default: bleu)",
         metavar="NAME",
     )
     estimator: str = _option(
@@ -115,7 +133,7 @@ class Settings:
     features: Sequence[str] = _option(
         (),
         "compute these features, and keep them in the pool file: "
-        f"{', '.join(MODEL_FEATURES)} (while decoding), or any utility",
+        f"{', '.join(MODEL_FEATURES)} (while decoding), or any utility or scorer",
         metavar="A,B,...",
         parse=parse_features,
         in_rule=False,
@@ -125,6 +143,39 @@ class Settings:
         "add to the pool file how far the references support each word of the output",
         switch=True,
         in_rule=False,
+    )
+    embedding_model: str = _option(
+        DEFAULT_EMBEDDING_MODEL,
+        "for embedding and similarity: a sentence-transformers model's hub name or folder "
+        f"(default: {DEFAULT_EMBEDDING_MODEL})",
+        metavar="MODEL",
+        signature_key="embedding",
+    )
+    bertscore_model: str = _option(
+        DEFAULT_BERTSCORE_MODEL,
+        "an encoder's hub name or folder, and :LAYER unless it is a usual one "
+        f"(default: {DEFAULT_BERTSCORE_MODEL})",
+        metavar="MODEL",
+        signature_key="bertscore",
+    )
+    cometqe_model: str = _option(
+        DEFAULT_QE_MODEL,
+        f"a COMET model that can score without references (default: {DEFAULT_QE_MODEL})",
+        metavar="MODEL",
+        signature_key="cometqe",
+    )
+    mbrs_config: str | None = _option(
+        None,
+        "for mbrs:NAME, the fields of that metric's Config",
+        metavar="KEY=VALUE,...",
+        signature_key="mbrs",
+    )
+    neural_precision: str = _option(
+        "float32",
+        "of the encoders of neural utilities and scorers (default: float32)",
+        choices=("float32", "bfloat16", "float16"),
+        signature_key="neural",
+        signed_if_changed=True,
     )
 
     @classmethod
@@ -202,10 +253,14 @@ class Settings:
 
     def _refuse_unused(self) -> None:
         unused = [name for name in UTILITY_OPTIONS if not self.depends_on(name)]
-        if not self.terms:
+        if not any(map(_reads_references, self.terms)):
             unused += ["estimator"]
         if not self.reads_references:
             unused += ["weighting", "member_weights"]
+        self.refuse_changed(unused)
+
+    def refuse_changed(self, unused: Sequence[str]) -> None:
+        """`unused` names the settings that have no effect."""
         for name in unused:
             if getattr(self, name) != getattr(Settings, name):
                 raise WumbrError(
@@ -233,12 +288,11 @@ class Settings:
 
     @property
     def reads_references(self) -> bool:
-        """False only where the choice is by model score and nothing else is asked for."""
-        features = (name in UTILITIES or is_function_name(name) for name in self.feature_names)
-        return bool(self.terms) or self.word_confidence or any(features)
+        """False where the choice is by model score or by scorers, and nothing else is asked for."""
+        return self.word_confidence or any(map(_reads_references, self._used))
 
     def uses(self, utility: str) -> bool:
-        return any(term.name == utility for term in self.terms) or utility in self.feature_names
+        return any(term.name == utility for term in self._used)
 
     def depends_on(self, option: str) -> bool:
         """Whether a utility in use reads `option`, such as `tokenize`."""
@@ -250,8 +304,29 @@ class Settings:
         utilities = [name for name, entry in self._entries().items() if entry.needs_source]
         return utilities + [name for name in self.feature_names if name in SOURCE_FEATURES]
 
+    @property
+    def costly_names(self) -> list[str]:
+        """The utilities and scorers in use whose values a pool file keeps."""
+        return [name for name, entry in self._entries().items() if entry.costly]
+
+    @property
+    def _used(self) -> list[Term]:
+        return [*self.terms, *map(Term, self.feature_names)]
+
     def _entries(self) -> dict[str, Entry]:
-        return {name: entry for name, entry in UTILITIES.items() if self.uses(name)}
+        return {term.name: entry for term in self._used if (entry := entry_of(term.name))}
+
+    def with_features(self, features: Sequence[str], utility: str | None = None) -> "Settings":
+        """A copy for other features, or another utility too, less the options they do not read."""
+        bare = Settings(utility or self.utility, features=features)
+        unused = [name for name in UTILITY_OPTIONS if not bare.depends_on(name)]
+        defaults = {name: getattr(Settings, name) for name in unused}
+        return replace(self, utility=bare.utility, features=features, **defaults)
+
+    def build_options(self, threads: int | None = None, device: str | None = None) -> BuildOptions:
+        own = {name: getattr(self, name) for name in UTILITY_OPTIONS}
+        flag = self.flag("tokenize")
+        return BuildOptions(tokenize_flag=flag, threads=threads, device=device, **own)
 
     def flag(self, name: str) -> str:
         """A setting's name as the user types it."""
@@ -262,7 +337,3 @@ OPTIONS: dict[str, Option] = {
     each.name: each.metadata["option"] for each in fields(Settings) if "option" in each.metadata
 }
 RULE_OPTIONS = [name for name, option in OPTIONS.items() if option.in_rule]
-# The options that belong to one utility or another.
-UTILITY_OPTIONS = [
-    name for name in OPTIONS if any(name in entry.options for entry in UTILITIES.values())
-]

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from fairseq_wumbr.core.signature import format_signature
-from fairseq_wumbr.mbr.settings import OPTIONS, UTILITY_OPTIONS, Settings
+from fairseq_wumbr.mbr.settings import OPTIONS, Settings
+from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS
 
 
 def build_signature(
@@ -27,7 +28,9 @@ def build_signature(
     shares = ",".join(f"{weight / sum(weights):g}" for weight in weights)
     fields: dict[str, object] = {"utility": ",".join(terms) or "none"}
     for name in filter(settings.depends_on, UTILITY_OPTIONS):
-        fields[OPTIONS[name].signature_key or name] = getattr(settings, name)
+        option, value = OPTIONS[name], getattr(settings, name)
+        if not (option.signed_if_changed and value == getattr(Settings, name)):
+            fields[option.signature_key or name] = value
     fields |= {
         "estimator": settings.estimator,
         "weighting": settings.weighting,

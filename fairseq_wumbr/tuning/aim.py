@@ -3,7 +3,7 @@
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.names import parse_utility
 
-METRICS = ("bleu", "chrf", "chrf++", "comet")
+METRICS = ("bleu", "chrf", "chrf++", "comet", "ter", "wer", "cer")
 DEFAULT_AIM = "bleu,chrf"
 
 # The metrics to raise, each with its share. The shares add up to 1.

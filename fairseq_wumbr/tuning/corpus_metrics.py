@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fairseq_wumbr.utilities.catalogue import BuildOptions
+from fairseq_wumbr.utilities.edit_rates import EDIT_RATES, error_rate
 from fairseq_wumbr.utilities.lexical import Bleu, Chrf
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
 
@@ -28,10 +29,16 @@ class CorpusMetric:
 
 
 def corpus_metric(name: str, options: BuildOptions) -> CorpusMetric:
-    """`name` is one of `aim.METRICS`."""
+    """`name` is one of `aim.METRICS`. An error rate is taken from 100, so higher is better."""
     if name == "bleu":
         statistics = Bleu(options.tokenize, options.threads, options.tokenize_flag).statistics
         return CorpusMetric(statistics, bleu, lambda rows: bleu(rows, effective_order=True))
+    if name in EDIT_RATES:
+        return CorpusMetric(
+            EDIT_RATES[name](options.threads).statistics,
+            lambda sums: 100 - error_rate(name, sums),
+            lambda rows: np.maximum(0, 100 - error_rate(name, rows)),
+        )
     if name == "comet":
         return CorpusMetric(_comet_statistics(options), mean, mean)
     return CorpusMetric(Chrf(name == "chrf++", options.threads).statistics, chrf, chrf)
@@ -74,7 +81,7 @@ def _ratio(top: Matrix, bottom: Matrix) -> Matrix:
 def _comet_statistics(options: BuildOptions) -> Callable[[Sequence[Comparison]], list[Matrix]]:
     from fairseq_wumbr.utilities.comet import Comet
 
-    model = Comet(options.comet_model, options.device)
+    model = Comet(options.comet_model, options.device, options.neural_precision)
 
     def statistics(batch: Sequence[Comparison]) -> list[Matrix]:
         scores = [matrix.mean(axis=1) for matrix in model.matrices(batch)]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
@@ -11,7 +11,7 @@ from fairseq_wumbr.core.words import count_words
 from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.mbr.feature_names import SOURCE_FEATURES
 from fairseq_wumbr.mbr.reranker import Reranker
-from fairseq_wumbr.mbr.settings import RULE_OPTIONS, UTILITY_OPTIONS, Settings
+from fairseq_wumbr.mbr.settings import RULE_OPTIONS, Settings
 from fairseq_wumbr.mbr.signature import build_signature
 from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.ascent import Goal
@@ -22,7 +22,7 @@ from fairseq_wumbr.tuning.dev_set import gather_candidates, usual_sizes
 from fairseq_wumbr.tuning.predictor import fit_predictor, held_out_correlation
 from fairseq_wumbr.tuning.summary import fit_facts
 from fairseq_wumbr.tuning.tuner import MIN_SENTENCES, rounded, tune
-from fairseq_wumbr.utilities.catalogue import BuildOptions
+from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS, BuildOptions
 
 logger = logging.getLogger(__name__)
 
@@ -67,10 +67,9 @@ def fit_rule(
     metrics = {
         name: corpus_metric(name, options) for name in dict.fromkeys([*LEXICAL, *request.aim])
     }
-    # A COMET model that only the aim uses is none of the rule's settings.
-    comet_model = options.comet_model if "comet" in computed else Settings.comet_model
-    settings = replace(request.settings, features=computed, comet_model=comet_model)
-    reranker = Reranker(settings, options.threads, options.device)
+    # The baseline's terms are features too. As the utility they would be computed even if stored.
+    gathering = request.settings.with_features(computed, utility="bleu")
+    reranker = Reranker(gathering, options.threads, options.device)
     dev = gather_candidates(pools, references, reranker, metrics)
 
     # `length` goes first, so that it is not the one to be dropped for a copy of it.
@@ -99,7 +98,9 @@ def fit_rule(
     predictor = Predictor(
         metric, float(f"{predictor.intercept:.6g}"), rounded(dict(predictor.weights))
     )
-    return Fit(_rule(tuned.weights, predictor, sentences, reranker.settings), facts, dev)
+    # A model that only the aim uses is none of the rule's settings.
+    settings = request.settings.with_features(computed)
+    return Fit(_rule(tuned.weights, predictor, sentences, settings), facts, dev)
 
 
 def _features_to_weigh(sentences: Sequence[Sentence], request: Request) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fairseq_wumbr.core.rule import Rule
-from fairseq_wumbr.evaluation.options import METRICS
+from fairseq_wumbr.evaluation.options import AIM_TITLES
 from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.tuning.ascent import Goal, spreads
 from fairseq_wumbr.tuning.candidates import Candidates
@@ -53,7 +53,7 @@ def describe_fit(rule: Rule, facts: Mapping[str, Any], dev: Candidates) -> str:
     parts = [_weights(rule, dev), _scores(facts, metrics)]
     if facts["gains"]:
         parts.append(_gains(facts["gains"], metrics))
-    aim = " + ".join(f"{share:.2g} {METRICS[name]}" for name, share in facts["aim"].items())
+    aim = " + ".join(f"{share:.2g} {AIM_TITLES[name]}" for name, share in facts["aim"].items())
     held = "kept at that of" if facts["length"] == "keep" else "fitted; its baseline is"
     notes = [
         f"{facts['sentences']:,} sentences. The aim is {aim}.",
@@ -61,7 +61,7 @@ def describe_fit(rule: Rule, facts: Mapping[str, Any], dev: Candidates) -> str:
     ]
     if "confidence_spearman" in facts:
         notes.append(
-            f"The confidence predicts sentence {METRICS[rule.predictor.metric]} with a held-out "
+            f"The confidence predicts sentence {AIM_TITLES[rule.predictor.metric]} with a held-out "
             f"Spearman correlation of {facts['confidence_spearman']:.2f}."
         )
     return "\n\n".join([*parts, "\n".join(notes)])
@@ -103,7 +103,7 @@ def _gains(gains: Mapping[str, Any], metrics: Sequence[str]) -> str:
 
 
 def _headers(metrics: Sequence[str]) -> list[str]:
-    return [METRICS.get(name, name) for name in metrics]
+    return [AIM_TITLES.get(name, name) for name in metrics]
 
 
 def _short(values: Mapping[str, float], digits: int) -> dict[str, float]:

@@ -1,24 +1,33 @@
-"""From the terms of a utility's name to the utility itself."""
+"""From the terms of a utility's name to the utilities and scorers themselves."""
 
 from collections.abc import Sequence
+from typing import cast
 
-from fairseq_wumbr.utilities.catalogue import UTILITIES, BuildOptions
-from fairseq_wumbr.utilities.custom import Custom, import_function
+from fairseq_wumbr.utilities.catalogue import BuildOptions, entry_of
+from fairseq_wumbr.utilities.custom import Custom, CustomScorer, import_function
 from fairseq_wumbr.utilities.mix import Mix
 from fairseq_wumbr.utilities.names import Term
-from fairseq_wumbr.utilities.protocol import Utility
+from fairseq_wumbr.utilities.protocol import Scorer, Utility
+
+
+def build_term(term: Term, options: BuildOptions, label: str) -> Utility | Scorer:
+    """Without its weight. `label` is what a message calls a user's function."""
+    if term.name not in options.built:
+        if term.function is None and (entry := entry_of(term.name)):
+            options.built[term.name] = entry.build(options)
+        else:
+            function = term.function or import_function(term.name, label)
+            kind = CustomScorer if CustomScorer.suits(function) else Custom
+            options.built[term.name] = kind(function, label)
+    return options.built[term.name]
 
 
 def build_utility(terms: Sequence[Term], options: BuildOptions, flag: str) -> Utility:
-    """The weighted sum of one or more `terms`, which `flag` named."""
-    parts = [(term.weight, _build_term(term, options, flag)) for term in terms]
+    """The weighted sum of one or more `terms`, which `flag` named. None is a scorer."""
+    parts = []
+    for term in terms:
+        utility = cast(Utility, build_term(term, options, f"{flag} {term.name}"))
+        parts.append((term.weight, utility))
     if len(parts) == 1 and terms[0].weight == 1:
         return parts[0][1]
     return Mix(parts)
-
-
-def _build_term(term: Term, options: BuildOptions, flag: str) -> Utility:
-    if term.name in UTILITIES:
-        return UTILITIES[term.name].build(options)
-    label = f"{flag} {term.name}"
-    return Custom(term.function or import_function(term.name, label), label)

@@ -1,40 +1,64 @@
-"""The built-in utilities, each declared once. Nothing heavy is imported until one is built."""
+"""The built-in utilities and scorers, each declared once.
+
+Nothing heavy is imported until one is built.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fairseq_wumbr.utilities.protocol import Utility
+    from fairseq_wumbr.utilities.embedding import SentenceEncoder
+    from fairseq_wumbr.utilities.protocol import Scorer, Utility
 
 DEFAULT_COMET_MODEL = "Unbabel/wmt22-comet-da"
+DEFAULT_QE_MODEL = "Unbabel/wmt22-cometkiwi-da"
+DEFAULT_EMBEDDING_MODEL = "sentence-transformers/LaBSE"
+DEFAULT_BERTSCORE_MODEL = "google-bert/bert-base-multilingual-cased"
+MBRS_PREFIX = "mbrs:"
 
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """What a utility may need. `tokenize_flag` is how a message spells that option."""
+    """What a utility may need. `tokenize_flag` is how a message spells that option.
+
+    What is built from one set of options is kept in `built`, so no model is loaded twice.
+    """
 
     tokenize: str = "13a"
     tokenize_flag: str = "--tokenize"
     comet_model: str = DEFAULT_COMET_MODEL
     threads: int | None = None
     device: str | None = None
+    cometqe_model: str = DEFAULT_QE_MODEL
+    embedding_model: str = DEFAULT_EMBEDDING_MODEL
+    bertscore_model: str = DEFAULT_BERTSCORE_MODEL
+    mbrs_config: str | None = None
+    neural_precision: str = "float32"
+    built: dict[str, Utility | Scorer] = field(default_factory=dict, init=False, compare=False)
+
+    @cached_property
+    def sentence_encoder(self) -> SentenceEncoder:
+        from fairseq_wumbr.utilities.embedding import SentenceEncoder
+
+        return SentenceEncoder(self.embedding_model, self.device, self.neural_precision)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`options` names the settings that change this utility's values.
+    """`options` names the settings that change its values. A `scorer` reads no references.
 
-    The expected values of a `costly` one are kept in the pool file, so they are computed once.
+    The values of a `costly` one are kept in the pool file, so they are computed once.
     """
 
-    build: Callable[[BuildOptions], Utility]
+    build: Callable[[BuildOptions], Utility | Scorer]
     options: tuple[str, ...] = ()
     needs_source: bool = False
     costly: bool = False
+    scorer: bool = False
 
 
 def _bleu(options: BuildOptions) -> Utility:
@@ -55,12 +79,6 @@ def _chrf_plus_plus(options: BuildOptions) -> Utility:
     return Chrf(words=True, threads=options.threads)
 
 
-def _comet(options: BuildOptions) -> Utility:
-    from fairseq_wumbr.utilities.comet import Comet
-
-    return Comet(options.comet_model, options.device)
-
-
 def _edit_rate(name: str, options: BuildOptions) -> Utility:
     from fairseq_wumbr.utilities.edit_rates import EDIT_RATES
 
@@ -73,13 +91,82 @@ def _exact(_options: BuildOptions) -> Utility:
     return ExactMatch()
 
 
+def _comet(options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.comet import Comet
+
+    return Comet(options.comet_model, options.device, options.neural_precision)
+
+
+def _cometqe(options: BuildOptions) -> Scorer:
+    from fairseq_wumbr.utilities.comet import CometQe
+
+    return CometQe(options.cometqe_model, options.device, options.neural_precision)
+
+
+def _bertscore(options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.bertscore import BertScore
+
+    return BertScore(options.bertscore_model, options.device, options.neural_precision)
+
+
+def _embedding(options: BuildOptions) -> Utility:
+    from fairseq_wumbr.utilities.embedding import Embedding
+
+    return Embedding(options.sentence_encoder)
+
+
+def _similarity(options: BuildOptions) -> Scorer:
+    from fairseq_wumbr.utilities.embedding import Similarity
+
+    return Similarity(options.sentence_encoder)
+
+
+def _mbrs(name: str, options: BuildOptions) -> Utility | Scorer:
+    from fairseq_wumbr.utilities.mbrs_metrics import load_mbrs
+
+    return load_mbrs(name, options.mbrs_config, options.device, options.neural_precision)
+
+
+def _neural(build: Callable[[BuildOptions], Utility | Scorer], option: str, **kind: bool) -> Entry:
+    return Entry(build, options=(option, "neural_precision"), costly=True, **kind)
+
+
 UTILITIES = {
     "bleu": Entry(_bleu, options=("tokenize",)),
     "chrf": Entry(_chrf),
     "chrf++": Entry(_chrf_plus_plus),
-    "comet": Entry(_comet, options=("comet_model",), needs_source=True, costly=True),
+    "comet": _neural(_comet, "comet_model", needs_source=True),
     "exact": Entry(_exact),
     "ter": Entry(partial(_edit_rate, "ter")),
     "wer": Entry(partial(_edit_rate, "wer")),
     "cer": Entry(partial(_edit_rate, "cer")),
+    "embedding": _neural(_embedding, "embedding_model"),
+    "bertscore": _neural(_bertscore, "bertscore_model"),
+    "similarity": _neural(_similarity, "embedding_model", needs_source=True, scorer=True),
+    "cometqe": _neural(_cometqe, "cometqe_model", needs_source=True, scorer=True),
 }
+
+
+# The options that belong to one utility or another.
+UTILITY_OPTIONS = (
+    "tokenize",
+    "comet_model",
+    "embedding_model",
+    "bertscore_model",
+    "cometqe_model",
+    "mbrs_config",
+    "neural_precision",
+)
+
+
+def entry_of(name: str) -> Entry | None:
+    """Of a name in `UTILITIES`, or of `mbrs:NAME`."""
+    if not name.startswith(MBRS_PREFIX):
+        return UTILITIES.get(name)
+    metric = name.removeprefix(MBRS_PREFIX)
+    return _neural(
+        partial(_mbrs, metric),
+        "mbrs_config",
+        needs_source=metric in ("comet", "cometkiwi", "xcomet"),
+        scorer=metric == "cometkiwi",
+    )

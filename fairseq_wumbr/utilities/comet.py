@@ -1,4 +1,4 @@
-"""COMET (Rei et al. 2020) as a utility and as a metric, scaled to 100.
+"""COMET (Rei et al. 2020) as a utility, a scorer and a metric, scaled to 100.
 
 A regression model encodes source, translation and reference apart, and only its small head sees
 them together. So we encode each distinct string once. Other models go through `predict_step`.
@@ -7,37 +7,111 @@ them together. So we encode each distinct string once. Other models go through `
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import groupby, product
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.comet_checkpoint import load_comet
-from fairseq_wumbr.utilities.onednn import linear, use_onednn
-from fairseq_wumbr.utilities.pretrained import choose_device
-from fairseq_wumbr.utilities.protocol import Comparison, Matrix
+from fairseq_wumbr.utilities.encoding import EmbeddingCache, batches_by_length, in_groups, stacked
+from fairseq_wumbr.utilities.onednn import linear
+from fairseq_wumbr.utilities.pretrained import as_scores, choose_device, finite, prepare
+from fairseq_wumbr.utilities.protocol import Comparison, Matrix, Query
 
 logger = logging.getLogger(__name__)
 
-# These bound memory. A CPU gains nothing from more, and loses time to padding.
-BATCH_TOKENS = {"cpu": 512, "accelerator": 8192}
+# These bound memory.
 HEAD_PAIRS = 1024
 JOINT_BATCH = 16
 
 
-class Comet:
+class _Model:
     """`model` is a hub name, a folder or a checkpoint. `device` defaults to a GPU, if any."""
 
-    def __init__(self, model: str, device: str | None = None) -> None:
+    def __init__(self, model: str, device: str | None, precision: str):
         self._device = choose_device(device)
-        self._model = load_comet(model).to(self._device)
-        use_onednn(self._model)
+        self._model = load_comet(model)
+        # Only the encoder is halved. The head is small, and its rounding would make scores tie.
+        prepare(self._model.encoder, self._device, precision)
+        for part in self._model.children():
+            if part is not self._model.encoder:
+                prepare(part, self._device, "float32")
+        self._model.to(self._device)
+        if precision != "float32":
+            self._model.encoder.register_forward_hook(lambda _, __, output: _widened(output))
+        self._kind = type(self._model).__name__
+        self._embed = EmbeddingCache(self._encode).get
 
-        kind = type(self._model).__name__
-        self._separable = kind == "RegressionMetric"
+    def _encode(self, texts: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Through COMET's own truncation, layer mixing and pooling."""
+        encoder = self._model.encoder
+        tokens = encoder.tokenizer(texts, truncation=True, max_length=encoder.max_positions)
+        for batch in batches_by_length([len(ids) for ids in tokens["input_ids"]], self._device):
+            own = [texts[index] for index in batch]
+            inputs = encoder.prepare_sample(own).to(self._device)
+            vectors = self._model.get_sentence_embedding(
+                inputs["input_ids"], inputs["attention_mask"]
+            )
+            yield from zip(own, vectors.clone(), strict=True)
+
+    def _without_references(self, batch: Sequence[Query]) -> list[Matrix]:
+        if self._kind != "ReferencelessRegression":
+            return self._jointly([list(product([_source(q)], q.candidates)) for q in batch])
+        scores = []
+        for group, texts in in_groups(batch, lambda each: [_source(each), *each.candidates]):
+            embeddings = self._embed(texts)
+            for each in group:
+                c = stacked(embeddings, each.candidates)
+                s = embeddings[_source(each)].expand_as(c)
+                inputs = torch.cat([c, s, _compare(c, s)], dim=1)
+                scores.append(as_scores(self._model.estimator(inputs)[:, 0]))
+        return scores
+
+    def _jointly(self, lists: Sequence[Sequence[tuple[str, ...]]]) -> list[Matrix]:
+        """What `model.predict` computes, without starting a Lightning trainer for each pool.
+
+        An item is (source, translation, reference), or the first two. All lists share the batches.
+        """
+        distinct = dict.fromkeys(item for items in lists for item in items)
+        ordered = sorted(distinct, key=lambda item: sum(map(len, item)))
+        scores: dict[tuple[str, ...], float] = {}
+        for start in range(0, len(ordered), JOINT_BATCH):
+            batch = ordered[start : start + JOINT_BATCH]
+            samples = [dict(zip(("src", "mt", "ref"), item, strict=False)) for item in batch]
+            inputs = self._model.prepare_for_inference(samples)
+            inputs = self._model.transfer_batch_to_device(inputs, self._device, 0)
+            values = as_scores(self._model.predict_step(inputs).scores)
+            scores.update(zip(batch, values, strict=True))
+        return [np.array([scores[item] for item in items]) for items in lists]
+
+
+class CometQe(_Model):
+    """Scores without references: a model that reads none, or one that can do without, as XCOMET."""
+
+    def __init__(self, model: str, device: str | None = None, precision: str = "float32"):
+        super().__init__(model, device, precision)
+        inputs = self._model.hparams.get("input_segments", [])
+        if self._kind != "ReferencelessRegression" and "src" not in inputs:
+            raise WumbrError(
+                f"the COMET model {model} cannot score without references; use it with the "
+                "utility comet, or give cometqe a model such as CometKiwi or XCOMET"
+            )
+
+    @torch.inference_mode()
+    def scores(self, batch: Sequence[Query]) -> list[Matrix]:
+        return self._without_references(batch)
+
+
+class Comet(_Model):
+    """The utility and the metric."""
+
+    def __init__(self, model: str, device: str | None = None, precision: str = "float32"):
+        super().__init__(model, device, precision)
+        self._separable = self._kind == "RegressionMetric"
         inputs = self._model.hparams.get("input_segments", ["ref"])
-        self._reads_references = kind != "ReferencelessRegression" and "ref" in inputs
+        self._reads_references = self._kind != "ReferencelessRegression" and "ref" in inputs
         if not self._reads_references:
             logger.warning(
                 "the COMET model %s reads no references: it scores each translation on its own, "
@@ -49,55 +123,44 @@ class Comet:
                 "the COMET model %s is a %s, whose embeddings we cannot reuse: scoring pair by "
                 "pair, which is slow",
                 model,
-                kind,
+                self._kind,
             )
 
     @torch.inference_mode()
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
         compute = self._separate_matrices if self._separable else self._joint_matrices
         matrices: list[Matrix] = []
-        # The blocks of one pool come together, and share many of their strings.
-        for source, group in groupby(batch, key=lambda comparison: comparison.source):
-            if source is None:
-                raise WumbrError("the COMET utility needs the source text")
-            matrices += compute(source, list(group))
+        for group, texts in in_groups(batch, lambda each: [_source(each), *each.texts]):
+            matrices += compute(group, texts)
         return matrices
 
     @torch.inference_mode()
     def score(self, triples: Sequence[tuple[str, str, str]]) -> Matrix:
         """The score of each (source, translation, reference). Memory grows with their number."""
+        if not self._reads_references:
+            queries = [Query([text], source) for source, text, _ in triples]
+            return np.concatenate(self._without_references(queries))
         if not self._separable:
-            return self._score_jointly(triples)
-        embeddings = self._embed([text for triple in triples for text in triple])
-        return _scaled(self._model.estimate(*embeddings.unflatten(0, (-1, 3)).unbind(1)).score)
+            return self._jointly([triples])[0]
+        embeddings = self._embed(text for triple in triples for text in triple)
+        sides = (stacked(embeddings, side) for side in zip(*triples, strict=True))
+        return as_scores(self._model.estimate(*sides).score)
 
-    def _separate_matrices(self, source: str, group: list[Comparison]) -> Iterator[Matrix]:
-        sides = [[source], *(side for each in group for side in (each.candidates, each.references))]
-        embeddings = self._embed([text for side in sides for text in side])
-        of_source, *of_sides = embeddings.split([len(side) for side in sides])
-        for candidates, references in zip(of_sides[::2], of_sides[1::2], strict=True):
-            yield _scaled(self._head(of_source, candidates, references))
-
-    def _joint_matrices(self, source: str, group: list[Comparison]) -> Iterator[Matrix]:
+    def _separate_matrices(self, group: list[Comparison], texts: list[str]) -> Iterator[Matrix]:
+        embeddings = self._embed(texts)
         for each in group:
-            triples = list(product([source], each.candidates, each.references))
-            yield self._score_jointly(triples).reshape(len(each.candidates), -1)
+            sides = [_source(each)], each.candidates, each.references
+            yield as_scores(self._head(*(stacked(embeddings, side) for side in sides)))
 
-    def _embed(self, texts: Sequence[str]) -> torch.Tensor:
-        """[texts, D], through COMET's own truncation, layer mixing and pooling."""
-        encoder = self._model.encoder
-        row = {text: index for index, text in enumerate(dict.fromkeys(texts))}
-        distinct = list(row)
-        tokens = encoder.tokenizer(distinct, truncation=True, max_length=encoder.max_positions)
-        lengths = [len(ids) for ids in tokens["input_ids"]]
-        embeddings = torch.empty(len(distinct), encoder.output_units, device=self._device)
-        budget = BATCH_TOKENS["cpu" if self._device.type == "cpu" else "accelerator"]
-        for batch in _batches_by_length(lengths, budget):
-            inputs = encoder.prepare_sample([distinct[index] for index in batch]).to(self._device)
-            embeddings[batch] = self._model.get_sentence_embedding(
-                inputs["input_ids"], inputs["attention_mask"]
-            )
-        return embeddings[[row[text] for text in texts]]
+    def _joint_matrices(self, group: list[Comparison], _texts: list[str]) -> Iterator[Matrix]:
+        if not self._reads_references:
+            scores = self._without_references([Query(c.candidates, c.source) for c in group])
+            for each, own in zip(group, scores, strict=True):
+                yield np.repeat(own[:, None], len(each.references), axis=1)
+            return
+        lists = [list(product([_source(c)], c.candidates, c.references)) for c in group]
+        for each, own in zip(group, self._jointly(lists), strict=True):
+            yield own.reshape(len(each.candidates), -1)
 
     def _head(self, s: torch.Tensor, c: torch.Tensor, r: torch.Tensor) -> torch.Tensor:
         """`model.estimate` for all pairs: source [1, D], candidates [C, D], references [R, D].
@@ -124,35 +187,21 @@ class Comet:
         widths = [count * self._model.encoder.output_units for count in (1, 1, 2, 2)]
         return [part.contiguous() for part in self._model.estimator.ff[0].weight.split(widths, 1)]
 
-    def _score_jointly(self, triples: Sequence[tuple[str, str, str]]) -> Matrix:
-        """What `model.predict` computes, without starting a Lightning trainer for each pool."""
-        if not self._reads_references:
-            triples = [(source, text, "") for source, text, _ in triples]
-        distinct = sorted(dict.fromkeys(triples), key=lambda triple: sum(map(len, triple)))
-        scores: dict[tuple[str, str, str], float] = {}
-        for start in range(0, len(distinct), JOINT_BATCH):
-            batch = distinct[start : start + JOINT_BATCH]
-            samples = [{"src": s, "mt": c, "ref": r} for s, c, r in batch]
-            inputs = self._model.prepare_for_inference(samples)
-            inputs = self._model.transfer_batch_to_device(inputs, self._device, 0)
-            scores.update(zip(batch, _scaled(self._model.predict_step(inputs).scores), strict=True))
-        return np.array([scores[triple] for triple in triples])
+
+def _source(pool: Comparison | Query) -> str:
+    if pool.source is None:
+        raise WumbrError("the COMET utility needs the source text")
+    return pool.source
 
 
 def _compare(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.cat([a * b, (a - b).abs()], dim=-1)
 
 
-def _scaled(scores: torch.Tensor) -> Matrix:
-    return 100 * scores.cpu().numpy().astype(np.float64)
-
-
-def _batches_by_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Indices in batches of like length, each within `budget` tokens when padded, or of one."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) + 1) * lengths[index] > budget:
-            yield batch
-            batch = []
-        batch.append(index)
-    yield batch
+def _widened(output: Any) -> Any:
+    """An encoder's output, with its states in float32."""
+    if isinstance(output, dict):
+        return {key: _widened(value) for key, value in output.items()}
+    if isinstance(output, tuple | list):
+        return tuple(map(_widened, output))
+    return finite(output) if torch.is_tensor(output) and output.is_floating_point() else output

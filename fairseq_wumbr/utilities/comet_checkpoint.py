@@ -5,16 +5,14 @@ lets weights that the checkpoint lacks stay random. So we read the file and buil
 """
 
 import inspect
-import logging
 import pickle
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.pretrained import first_line, loading
+from fairseq_wumbr.utilities.pretrained import first_line, keeping_root_logger, loading
 
 
 class _Unused:
@@ -39,16 +37,8 @@ def load_comet(name: str) -> Any:
 
 
 def _import_model_classes() -> dict[str, Any]:
-    root = logging.getLogger()
-    level, handlers = root.level, root.handlers[:]
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
-            from comet.models import str2model
-    finally:
-        # Importing COMET switches on every library's INFO messages.
-        root.setLevel(level)
-        root.handlers = handlers
+    with keeping_root_logger():
+        from comet.models import str2model
     return str2model
 
 

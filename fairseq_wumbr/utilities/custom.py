@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.protocol import Comparison, Matrix
+from fairseq_wumbr.utilities.protocol import Comparison, Matrix, Query
 
 
 class Custom:
@@ -24,7 +24,8 @@ class Custom:
     def __init__(self, function: Callable[..., Any], label: str):
         if error := _misfit(function, [], [], None):
             raise WumbrError(
-                f"{label} must take the arguments (candidates, references, source): {error}"
+                f"{label} must take the arguments (candidates, references, source), or as a scorer "
+                f"(candidates, source): {error}"
             )
         self._function = function
         self._label = label
@@ -53,9 +54,14 @@ class CustomScorer:
         """A function that can take three arguments is a utility."""
         return bool(_misfit(function, [], [], None)) and not _misfit(function, [], None)
 
-    def scores(self, candidates: Sequence[str], source: str | None) -> Matrix:
+    def scores(self, batch: Sequence[Query]) -> list[Matrix]:
         rule = f"{self._label} must return one finite number for each candidate"
-        return _finite(self._function(list(candidates), source), (len(candidates),), rule)
+        return [
+            _finite(
+                self._function(list(each.candidates), each.source), (len(each.candidates),), rule
+            )
+            for each in batch
+        ]
 
 
 def _misfit(function: Callable[..., Any], *arguments: object) -> str | None:

@@ -1,26 +1,103 @@
-"""The hallucination score: the cosine between the embeddings of a source and its translation."""
+"""Cosines under a sentence-transformers model, scaled to 100.
 
-from collections.abc import Sequence
+`Embedding` compares a candidate with a reference, and `Similarity` compares it with the source.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from fairseq_wumbr.utilities.pretrained import choose_device, loading
+import torch
+from torch import Tensor
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.utilities.encoding import EmbeddingCache, batches_by_length, in_groups, stacked
+from fairseq_wumbr.utilities.pretrained import as_scores, choose_device, finite, loading, prepare
+from fairseq_wumbr.utilities.protocol import Comparison, Matrix, Query
 
 
-class Labse:
-    """`model` is the hub name or the folder of any multilingual sentence-transformers model."""
+class SentenceEncoder:
+    """`model` is a hub name or a folder. `kind` is what an error calls it."""
 
-    def __init__(self, model: str, device: str | None = None) -> None:
-        chosen = choose_device(device)
-        with loading("LaBSE", model):
+    def __init__(
+        self,
+        model: str,
+        device: str | None = None,
+        precision: str = "float32",
+        kind: str = "embedding",
+    ):
+        self._device = choose_device(device)
+        with loading(kind, model, extra="labse"):
             from sentence_transformers import SentenceTransformer
 
-            self._model = SentenceTransformer(model, device=str(chosen))
+            _refuse_own_code(Path(model))
+            self._model = SentenceTransformer(model, device=str(self._device))
+        prepare(self._model, self._device, precision)
+        #: Gives a unit vector for each string.
+        self.embed = EmbeddingCache(self._encode).get
 
-    def score(self, pairs: Sequence[tuple[str, ...]]) -> NDArray[np.float64]:
-        """100 times the cosine of each (source, translation). Memory grows with their number."""
-        distinct = dict.fromkeys(text for pair in pairs for text in pair)
-        row = {text: index for index, text in enumerate(distinct)}
-        unit = self._model.encode(list(row), normalize_embeddings=True, show_progress_bar=False)
-        return np.array([100 * float(unit[row[a]] @ unit[row[b]]) for a, b in pairs])
+    def _encode(self, texts: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for batch in batches_by_length(self._lengths(texts), self._device):
+            own = [texts[index] for index in batch]
+            vectors = self._model.encode(
+                own, batch_size=len(own), convert_to_tensor=True, show_progress_bar=False
+            )
+            yield from zip(own, torch.nn.functional.normalize(finite(vectors)), strict=True)
+
+    def _lengths(self, texts: list[str]) -> list[int]:
+        """In tokens. The library sorts by characters, which leaves more padding."""
+        tokenizer = getattr(self._model, "tokenizer", None)
+        if not callable(tokenizer):  # a model of word vectors, which pads nothing
+            return [1] * len(texts)
+        tokens = tokenizer(texts, truncation=True, max_length=self._model.max_seq_length)
+        return [len(ids) for ids in tokens["input_ids"]]
+
+    def score(self, pairs: Sequence[tuple[str, ...]]) -> Matrix:
+        """The cosine of each pair of strings. Memory grows with their number."""
+        unit = self.embed(text for pair in pairs for text in pair)
+        return as_scores(torch.stack([unit[first] @ unit[second] for first, second in pairs]))
+
+
+def _refuse_own_code(folder: Path) -> None:
+    """The library runs a model's own classes if it is a folder, though not if it is on the hub."""
+    if not folder.is_dir():
+        return
+    for path in folder.rglob("*.json"):
+        if path.name == "modules.json":
+            classes = [module["type"] for module in json.loads(path.read_bytes())]
+        elif path.name in ("router_config.json", "config.json"):
+            classes = list(json.loads(path.read_bytes()).get("types", {}).values())
+        elif path.name == "wordembedding_config.json":
+            classes = [json.loads(path.read_bytes())["tokenizer_class"]]
+        else:
+            continue
+        for name in classes:
+            if not name.startswith("sentence_transformers."):
+                raise WumbrError(f"{path} names the class {name}, which could run any code")
+
+
+class Embedding:
+    def __init__(self, encoder: SentenceEncoder):
+        self._encoder = encoder
+
+    def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
+        matrices = []
+        for group, texts in in_groups(batch, lambda each: each.texts):
+            unit = self._encoder.embed(texts)
+            for each in group:
+                cosines = stacked(unit, each.candidates) @ stacked(unit, each.references).T
+                matrices.append(as_scores(cosines))
+        return matrices
+
+
+class Similarity:
+    def __init__(self, encoder: SentenceEncoder):
+        self._encoder = encoder
+
+    def scores(self, batch: Sequence[Query]) -> list[Matrix]:
+        scores = []
+        for group, texts in in_groups(batch, lambda each: [each.source or "", *each.candidates]):
+            unit = self._encoder.embed(texts)
+            for each in group:
+                scores.append(as_scores(stacked(unit, each.candidates) @ unit[each.source or ""]))
+        return scores

@@ -49,8 +49,8 @@ def _parse_term(text: str, flag: str) -> Term:
         name, weight = text, "1"
     if not (name in UTILITIES or is_function_name(name)):
         raise WumbrError(
-            f"{flag}: unknown utility {text!r}; use {', '.join(UTILITIES)}, a mix such as "
-            "bleu:0.5,chrf:0.5, module:callable, or none"
+            f"{flag}: unknown utility {text!r}; use {', '.join(UTILITIES)}, mbrs:NAME, a mix such "
+            "as bleu:0.5,chrf:0.5, module:callable, or none"
         )
     value = _number(weight)
     if value is None or not math.isfinite(value):

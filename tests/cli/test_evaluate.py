@@ -138,7 +138,7 @@ def test_diversity_is_100_less_the_mean_bleu_between_members(folder, texts):
         ("bad -r ref", b'{"version": 1, "id": 0, "hypoth', "bad, line 1: .*cut short"),
         ("bad -r ref", b"0 ||| x ||| F0= -1 ||| -1\n", "bad is an n-best list"),
         ("a", b"", "give --reference"),
-        ("a -r ref --metrics ter", b"", "--metrics has no 'ter'"),
+        ("a -r ref --metrics nist", b"", "--metrics has no 'nist'"),
         ("a -r ref --metrics comet", b"", "give --source"),
         ("a -r ref --comet-model x", b"", "--comet-model applies only to comet"),
         ("a -r ref --tokenize moses", b"", "--tokenize must be one of"),

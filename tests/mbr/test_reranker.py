@@ -201,7 +201,7 @@ def test_blocks_choose_alike_when_the_utility_is_shifted_below_zero(members):
         ([["x"]], {"utility": "bleu,bleu"}, "twice"),
         ([["x"]], {"utility": "no_such_module:f"}, "--mbr-utility no_such_module:f cannot be"),
         ([["x"]], {"utility": "math:pi"}, "not callable"),
-        ([["x"]], {"utility": lambda c, r: [[1]]}, r"take the arguments \(candidates, ref"),
+        ([["x"]], {"utility": lambda c: [[1]]}, r"take the arguments \(candidates, ref"),
         ([["x"]], {"utility": lambda c, r, s: [1.0]}, r"shape \(1,\) instead of \(1, 1\)"),
         ([["x"]], {"utility": lambda c, r, s: [[math.nan]]}, "NaN"),
         ([["x"]], {"utility": "none"}, "--mbr-utility none needs the model score"),

@@ -6,11 +6,13 @@ import os
 import shutil
 import sys
 from itertools import chain, product
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
+from encoder_rig import batch_sizes
 
 from fairseq_wumbr.cli.main import main
 from fairseq_wumbr.core.errors import WumbrError
@@ -19,7 +21,8 @@ from fairseq_wumbr.formats.pool_file import read_pool_file
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities import comet as comet_module
-from fairseq_wumbr.utilities.comet import Comet
+from fairseq_wumbr.utilities import encoding
+from fairseq_wumbr.utilities.comet import Comet, CometQe
 from fairseq_wumbr.utilities.protocol import Comparison
 
 pytestmark = [
@@ -32,6 +35,7 @@ SOURCE = "Ein Hund rennt über die Wiese."
 LONG = "A dog runs, and " * 20
 CANDIDATES = ["A dog runs.", "", "一只狗跑过草地。", LONG + "stops.", "a <pad> b </s> c", "Dogs"]
 REFERENCES = ["Dogs", LONG + "barks.", "A dog is running across the meadow.", " "]
+PIECES = 8000
 TOLERANCE = {"atol": 1e-3, "rtol": 0}  # on a scale of 100, in single precision
 
 # The settings of Unbabel/wmt22-comet-da, but for the sizes.
@@ -40,13 +44,18 @@ COMET_22 = {"layer": "mix", "layer_transformation": "sparsemax", "layer_norm": F
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    from transformers import AutoTokenizer, XLMRobertaConfig
+    from huggingface_hub import hf_hub_download
+    from transformers import XLMRobertaConfig
 
+    # Only the commonest pieces: each model that is built would take a second to load them all.
     folder = tmp_path_factory.mktemp("encoder")
-    tokenizer = AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
-    tokenizer.save_pretrained(folder)
+    path = hf_hub_download("FacebookAI/xlm-roberta-base", "tokenizer.json")
+    tokenizer = json.loads(Path(path).read_bytes())
+    del tokenizer["model"]["vocab"][PIECES - 1 : -1]
+    tokenizer["added_tokens"][-1]["id"] = PIECES - 1  # <mask>
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     XLMRobertaConfig(
-        vocab_size=len(tokenizer),
+        vocab_size=PIECES,
         hidden_size=8,
         intermediate_size=16,
         num_hidden_layers=2,
@@ -102,7 +111,7 @@ def oracle(folder):
     return load_from_checkpoint(folder / "checkpoints/model.ckpt")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def comet(folder):
     return Comet(str(folder), "cpu")
 
@@ -145,7 +154,7 @@ def rewrite(folder, change):
 
 @pytest.mark.parametrize("tokens, pairs", [(512, 1024), (20, 9)])
 def test_matrices_equal_predict_however_they_are_batched(comet, oracle, monkeypatch, tokens, pairs):
-    monkeypatch.setitem(comet_module.BATCH_TOKENS, "cpu", tokens)
+    monkeypatch.setitem(encoding.BATCH_TOKENS, "cpu", tokens)
     monkeypatch.setattr(comet_module, "HEAD_PAIRS", pairs)
     batch = [
         Comparison(CANDIDATES, REFERENCES, SOURCE),
@@ -156,10 +165,8 @@ def test_matrices_equal_predict_however_they_are_batched(comet, oracle, monkeypa
 
 
 def test_each_distinct_string_is_encoded_once(comet):
-    rows = []
-    hook = comet._model.encoder.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    comet.matrices([Comparison(texts, texts, SOURCE) for texts in (CANDIDATES, REFERENCES)])
-    hook.remove()
+    with batch_sizes() as rows:
+        comet.matrices([Comparison(texts, texts, SOURCE) for texts in (CANDIDATES, REFERENCES)])
     assert sum(rows) == len({SOURCE, *CANDIDATES, *REFERENCES})
 
 
@@ -179,6 +186,43 @@ def test_other_models_equal_predict(tmp_path, encoder, caplog, kind, settings, m
     warnings = [each.message for each in caplog.records if each.name == comet_module.__name__]
     assert [message in warning for warning in warnings] == [True] * bool(message)
     assert_equals_predict(comet, model, [Comparison(CANDIDATES, REFERENCES, SOURCE)])
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        ("referenceless_regression_metric", {}),
+        ("unified_metric", {"input_segments": ["mt", "src"]}),  # as CometKiwi
+        ("xcomet_metric", {"word_layer": 2}),
+    ],
+)
+def test_cometqe_equals_predict_and_sources_share_batches(tmp_path, encoder, kind, settings):
+    model = build(tmp_path, encoder, kind, **settings)
+    lists = {SOURCE: CANDIDATES[:3], "Hunde": REFERENCES[:2]}
+    pools = [Pool(0, list(map(Hypothesis, texts)), source) for source, texts in lists.items()]
+    samples = [{"src": source, "mt": text} for source, texts in lists.items() for text in texts]
+    expected = 100 * np.array(model.predict(samples, gpus=0, progress_bar=False).scores)
+    assert np.ptp(expected) > 50 * TOLERANCE["atol"]
+    # XCOMET also counts the errors that it marks, and rounding can add or drop one.
+    rounding = 10 if kind == "xcomet_metric" else 2
+    for precision, error in ("float32", TOLERANCE["atol"]), ("bfloat16", rounding):
+        settings = Settings("cometqe", cometqe_model=str(tmp_path), neural_precision=precision)
+        with batch_sizes() as sizes:
+            decisions = Reranker(settings, device="cpu").decide(pools)
+        scores = [score for each in decisions for score in each.utilities]
+        np.testing.assert_allclose(scores, expected, atol=error, rtol=0)
+        assert len(sizes) == 1
+
+
+def test_cometqe_refuses_a_model_that_needs_references(folder):
+    with pytest.raises(WumbrError, match="cannot score without references"):
+        CometQe(str(folder))
+
+
+def test_half_precision_is_close(comet, folder):
+    batch = [Comparison(CANDIDATES, REFERENCES, SOURCE)]
+    error = Comet(str(folder), "cpu", "bfloat16").matrices(batch)[0] - comet.matrices(batch)[0]
+    assert 0 < np.abs(error).max() < 1
 
 
 def test_reranker_picks_what_predict_would(folder, oracle):

@@ -1,0 +1,95 @@
+"""The utility that the settings name: a weighted sum of utilities and scorers.
+
+The utilities' sum is averaged over the references. The scorers' is added to that, whichever the
+estimator, since a score does not depend on which members produced a candidate.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.mbr.estimate import Estimate
+from fairseq_wumbr.mbr.expectation import empty_matrix, expectations
+from fairseq_wumbr.mbr.measures import Measure
+from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.utilities.building import build_utility
+from fairseq_wumbr.utilities.catalogue import BuildOptions
+from fairseq_wumbr.utilities.protocol import Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class Valuation:
+    """Of one pool's distinct candidates. `expected` is None where no references were read.
+
+    `terms` has the unweighted values of the terms that were computed apart from the others.
+    """
+
+    utilities: Matrix  # [candidates]
+    expected: Matrix | None = None  # e [candidates, members]
+    terms: dict[str, Matrix] = field(default_factory=dict)
+    matrix: Matrix | None = None  # [candidates, references]
+
+
+class Objective:
+    """Utilities are built at once. A costly scorer waits for a pool that lacks its scores."""
+
+    def __init__(self, settings: Settings, options: BuildOptions):
+        self._settings, flag = settings, settings.flag("utility")
+        measures = [Measure(term, options, f"{flag} {term.name}") for term in settings.terms]
+        self._scorers = [each for each in measures if each.is_scorer]
+        self._terms = [each.term for each in measures if not each.is_scorer]
+        self._utility = build_utility(self._terms, options, flag) if self._terms else None
+        if self._utility is None and settings.rule is None:
+            # Only now is it known whether a user's function reads references.
+            others_read = settings.word_confidence or settings.features
+            weights = () if others_read else ("weighting", "member_weights")
+            settings.refuse_changed(["estimator", *weights])
+
+    def load_models(self) -> None:
+        for scorer in self._scorers:
+            scorer.load()
+
+    def values(self, estimates: Sequence[Estimate], matrices: bool) -> list[Valuation]:
+        """With `matrices`, each has the utility of every pair."""
+        if matrices and self._utility is None:
+            raise WumbrError(
+                f"{self._settings.flag('utility')} {self._settings.utility} compares no pairs, so "
+                "it has no matrix; choose a utility that reads references"
+            )
+        if not self._settings.terms:
+            return [Valuation(self._model_scores(each)) for each in estimates]
+        if self._utility is None:
+            valuations = [Valuation(np.zeros(len(each.candidates.texts))) for each in estimates]
+        else:
+            kept = [empty_matrix(each) if matrices else None for each in estimates]
+            expected = expectations(self._utility, estimates, kept)
+            valuations = list(map(self._of_pairs, estimates, expected, kept))
+        for scorer in self._scorers:
+            for valuation, scores in zip(valuations, scorer.values(estimates), strict=True):
+                valuation.terms[scorer.term.name] = scores
+                for sums in (valuation.utilities[:, None], valuation.expected, valuation.matrix):
+                    if sums is not None:
+                        sums += scorer.term.weight * scores[:, None]
+        return valuations
+
+    def _of_pairs(self, estimate: Estimate, expected: Matrix, matrix: Matrix | None) -> Valuation:
+        utilities, terms = estimate.scores(expected), {}
+        if len(self._terms) == 1 and self._terms[0].weight == 1:
+            terms[self._terms[0].name] = utilities.copy()
+        return Valuation(utilities, expected, terms, matrix)
+
+    def _model_scores(self, estimate: Estimate) -> Matrix:
+        """No MBR: a string's utility is its highest model score."""
+        pool, candidates = estimate.pool, estimate.candidates
+        scores = np.array([each.score for each in pool.hypotheses], dtype=float)
+        if not np.isfinite(scores).all():
+            raise WumbrError(
+                f"sentence {pool.id}: {self._settings.flag('utility')} none needs the model score "
+                'of every hypothesis (a finite "score", which "logprob" does not replace), and '
+                "this input lacks it; add that key, or choose another utility"
+            )
+        best = np.full(len(candidates.texts), -np.inf)
+        np.maximum.at(best, candidates.index, scores)
+        return best

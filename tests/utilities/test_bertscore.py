@@ -1,0 +1,86 @@
+"""BERTScore against the bert-score package."""
+
+import json
+import shutil
+from itertools import product
+
+import numpy as np
+import pytest
+from encoder_rig import batch_sizes, save_bert
+
+from fairseq_wumbr import WumbrError, rerank
+from fairseq_wumbr.utilities import encoding
+from fairseq_wumbr.utilities.bertscore import LAYERS
+from fairseq_wumbr.utilities.catalogue import DEFAULT_BERTSCORE_MODEL
+
+CANDIDATES = ["A dog runs.", " dogs ", "一只狗", "a [SEP] b", "on and " * 20, "A dog is running."]
+REFERENCES = ["A dog runs.", "The meadow is green, and a dog runs across it.", "x"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_bert(tmp_path_factory.mktemp("bert"))
+
+
+def oracle(model, layer, candidates, references):
+    from bert_score import score
+
+    sides = map(list, zip(*product(candidates, references), strict=True))
+    f1 = score(*sides, model_type=model, num_layers=layer, device="cpu", nthreads=0)[2]
+    return 100 * f1.numpy().reshape(len(candidates), -1)
+
+
+def matrix(model, candidates=CANDIDATES, references=REFERENCES, **options):
+    options |= {"utility": "bertscore", "bertscore_model": model, "matrix": True}
+    return rerank(candidates, references=references, **options).matrix
+
+
+@pytest.mark.parametrize("layer, tokens", [(1, 512), (2, 30)])
+def test_scores_equal_the_packages_however_they_are_batched(folder, monkeypatch, layer, tokens):
+    monkeypatch.setitem(encoding.BATCH_TOKENS, "cpu", tokens)
+    with batch_sizes() as sizes:
+        ours = matrix(f"{folder}:{layer}")
+    assert sum(sizes) == len({*CANDIDATES, *REFERENCES})
+    np.testing.assert_allclose(ours, oracle(folder, layer, CANDIDATES, REFERENCES), atol=1e-3)
+
+
+def test_half_precision_is_close(folder):
+    error = matrix(f"{folder}:2", neural_precision="bfloat16") - matrix(f"{folder}:2")
+    assert 0 < np.abs(error).max() < 1
+
+
+def test_an_empty_text_scores_zero(folder):
+    np.testing.assert_allclose(
+        matrix(f"{folder}:2", ["", "a"], ["", "a"]), [[0, 0], [0, 100]], 1e-5
+    )
+
+
+def test_the_usual_layers_are_the_packages():
+    from bert_score.utils import model2layers
+
+    assert LAYERS.items() <= model2layers.items()
+
+
+@pytest.mark.parametrize("layer, message", [("", "say which layer"), (":3", "has only 2 layers")])
+def test_a_wrong_layer_is_named(folder, layer, message):
+    with pytest.raises(WumbrError, match=f"^cannot load the BERTScore model {folder}.*{message}"):
+        matrix(folder + layer)
+
+
+def test_a_folder_cannot_run_code(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "trap.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "trap", "auto_map": {"AutoConfig": "trap.Config"}}
+    (copy / "config.json").write_text(json.dumps(config))
+    with pytest.raises(WumbrError, match="contains custom code"):
+        matrix(f"{copy}:1")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", [DEFAULT_BERTSCORE_MODEL, "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
+def test_published_models_equal_the_package(model):
+    expected = oracle(model, LAYERS[model.partition("/")[2]], CANDIDATES, REFERENCES)
+    np.testing.assert_allclose(matrix(model), expected, atol=1e-3)
