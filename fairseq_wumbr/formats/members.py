@@ -1,7 +1,6 @@
 """Gives the members of several files one numbering."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
@@ -34,4 +33,8 @@ class MemberNumbers:
 
 
 def _shifted(hypotheses: Sequence[Hypothesis], offset: int) -> list[Hypothesis]:
-    return [replace(each, member=each.member + offset) for each in hypotheses]
+    # `dataclasses.replace` is several times slower, and this runs for every hypothesis.
+    return [
+        Hypothesis(each.text, each.member + offset, each.logprob, each.score, each.features)
+        for each in hypotheses
+    ]
