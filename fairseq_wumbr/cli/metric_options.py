@@ -36,7 +36,7 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--reference-format",
-        choices=("pool", "fairseq", "text", "columns", "json"),
+        choices=("pool", "fairseq", "nbest", "text", "columns", "json"),
         help="their format (default: told from the content); text takes every line as it stands",
     )
     add(

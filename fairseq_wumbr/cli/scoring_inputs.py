@@ -46,6 +46,7 @@ def read_references(args: argparse.Namespace, system: SystemOutput) -> list[list
         id_field=args.reference_id_field,
         separator=args.reference_separator,
         log_base="2",
+        keep_skipped=getattr(args, "keep_skipped", False),
         for_references=True,
     )
     wanted = Wanted("reference", verbatim=getattr(args, "format", None) == "text")

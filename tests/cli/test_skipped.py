@@ -1,6 +1,7 @@
 """Sources that fairseq skipped keep their lines, and count for nothing else."""
 
 import json
+from pathlib import Path
 
 import pytest
 from command_rig import read_records, write, wumbr
@@ -110,3 +111,9 @@ def test_every_source_may_be_skipped():
     assert (
         "every source" in wumbr("abstain", "fit", "again", "--coverage", 0.5, "--output", "t").error
     )
+
+
+def test_a_log_may_be_the_reference_too():
+    lines = [line for line in Path(log([2])).read_text().splitlines() if "dog" not in line]
+    result = wumbr("evaluate", write("best", lines), "-r", "best", "--keep-skipped")
+    assert result.lines[1].split() == ["best", "100.00", "100.00"]
