@@ -91,6 +91,9 @@ def test_the_bootstrap_equals_sacrebleus(folder):
         (f"{cell['score']:.2f}", f"{cell['interval']:.2f}") for cell in cells
     ]
     assert re.findall(r"\(p = ([\d.]+)\)", table) == [f"{c['p_value']:.4f}" for c in cells[2:]]
+    printed = wumbr("evaluate", "a", "b", "c", "-r", "ref", "--resamples", 300).lines[3]
+    shown = [f"{c['score']:.2f} ± {c['interval']:.2f} {c['p_value']:.4f}" for c in cells[4:]]
+    assert printed.split() == " ".join(["c", *shown]).split()
     assert result["systems"][0]["scores"]["bleu"]["p_value"] is None
     assert result["signatures"]["bootstrap"].startswith("bs:300|seed:12345|")
 

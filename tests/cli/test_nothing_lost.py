@@ -84,15 +84,17 @@ def test_a_printed_nbest_list_reads_back_whole():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("flags", ["--utility none", "--weighting model"])
 def test_scores_near_the_largest_float(flags):
-    values = [("a", 1e308), ("a", 1.7e308), ("b", -1.7e308)]
+    values = [("b", 1e308), ("a", 1.7e308), ("b", -1.7e308)]
     entries = [{"text": text, "score": value, "logprob": value} for text, value in values]
     write("huge", [{"id": i, "hypotheses": entries} for i in range(2)])
     assert (
         wumbr("rerank", "huge", *flags.split(), "--output", "out", "--json", "j").lines == ["a"] * 2
     )
     assert read_records("out")[0]["hypotheses"][1]["score"] == 1.7e308
-    assert wumbr("abstain", "curve", "out", "-r", "ref.png").lines
-    assert not wumbr("abstain", "fit", "out", "--coverage", 0.5, "--output", "cut").error
+    curve = wumbr("abstain", "curve", "out", "-r", "ref.png", "--metric", "chrf")
+    assert curve.lines[1].split()[-2] == "50.0"
+    wumbr("abstain", "fit", "out", "--coverage", 0.5, "--output", "cut")
+    assert wumbr("rerank", "out", *flags.split(), "--abstain", "cut").lines == ["a"] * 2
 
 
 def test_more_files_than_may_be_open_and_more_threads_than_cores():

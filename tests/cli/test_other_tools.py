@@ -225,13 +225,22 @@ def test_what_no_field_can_read_is_named_and_may_still_be_text(template, cause):
     [
         "{i} ||| {t} ||| {s}",
         "{i} ||| {t} ||| {c}",
-        "{i} ||| {t} ||| {c} {c}",
+        "{i} ||| {t} ||| 0.5 {c}",
         "{i} ||| {t} |0-{r}|  ||| lm: {s} ||| {s}",
     ],
 )
 def test_nbest_dialects_are_read_and_costs_count_downwards(template):
     assert wumbr("rerank", *one_file(template)).lines == WINNERS
     assert wumbr("rerank", *one_file(template), "--utility", "none").lines == BEST_SCORED
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [(["1 0.5", "0.25 2"], [-1.5, -2.25]), (["2", "1"], [2, 1])]
+)
+def test_an_ensembles_scores_add_up_and_only_rising_ones_are_costs(given, expected):
+    write("list", [f"0 ||| a ||| {each}" for each in given])
+    wumbr("rerank", "list", "--output", "pool")
+    assert [each["score"] for each in read_records("pool")[0]["hypotheses"]] == expected
 
 
 def test_scores_that_may_be_costs_are_not_guessed():
@@ -356,6 +365,10 @@ def test_log_probabilities_and_sources_reach_the_pool_file():
     assert read_records("pool")[1]["hypotheses"][2]["logprob"] == -cost(1, 2)
     wumbr("rerank", *table(","), "--output", "pool").follow()
     assert [each["source"] for each in read_records("pool")] == SOURCES
+    wumbr(
+        "rerank", *counted("{s}\t{t}"), "--text-field", 2, "--logprob-field", 1, "--output", "pool"
+    )
+    assert read_records("pool")[1]["hypotheses"][2]["logprob"] == -cost(1, 2)
 
 
 def test_a_structured_file_beside_the_hypotheses_is_converted():
@@ -385,6 +398,8 @@ def test_a_structured_file_beside_the_hypotheses_is_converted():
         (["u1 a", "u2\xa0b c"], "--text-field 2: --id-field 1 --separator space", "line 2: the id"),
         (["Results,", "id,mt", "0,a", "1,b"], "-n 2", "others stand above the header 'id,mt'"),
         (["// mine", "[", '"a",', '"b"', "]"], "", "looks like JSON, but is not valid"),
+        (["0\tx\ta", "0\ty\tb"], "--id-field 1 --source-field 2 --text-field 3", "another source"),
+        (["D-0\t-1\ta", "D-1\t-1\tb", "| Translated 2 sentences"], "", "give --log-base e"),
         (["0 a"], "--text-field 2", "give --separator"),
         (['0,"a'], "--text-field 2 --separator ,", "line 1: not valid CSV"),
         ([{"a": "x"}, {"b": "x"}], "--text-field a", "line 2: .*its keys are b"),
@@ -438,6 +453,7 @@ def test_one_of_several_files_ends_in_an_empty_line():
         (["a", "b", "", "c", "", ""], "-n 2", None),
         (["hypothesis", "a b", "a c", "a d"], "-n 2", "line 1: 'hypothesis' looks like a header"),
         (["\x1b[32ma\x1b[0m", "b"], "-n 2", "line 1: .*colour codes"),
+        (["u1\ta", "u1\tb", "u3\tc"], "--id-field 1 --text-field 2", "the id u2 is missing"),
         (["deu_Latn a", "deu_Latn b"], "-n 2", "deu_Latn"),
         (["Hmm.</think> a", "b"], "-n 2", "reasoning, marked by <think>"),
         (["a <unk>", "a < b > c"], "-n 2", None),
