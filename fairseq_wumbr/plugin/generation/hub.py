@@ -21,6 +21,7 @@ from fairseq_wumbr.plugin.generation.command_line import check_options
 from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
+from fairseq_wumbr.plugin.loading import admit_checkpoint
 
 OURS = ("mbr_", "posterior_", "sampling_epsilon")
 COMMAND_ONLY = ("mbr_output", "mbr_resume", "mbr_print_confidence")
@@ -48,6 +49,9 @@ def _noting_origins(load: Callable[..., Any]) -> Callable[..., Any]:
         if given.get("task") == TASK:
             del given["task"]
             options.setdefault("mbr_aggregation", "seq")
+        if options:
+            for path in filenames:
+                admit_checkpoint(str(path))
         models, cfg, task = load(filenames, given if options else arg_overrides, *args, **kwargs)
         for model, path in zip(models, filenames, strict=False):
             model.wumbr_origin = {"path": str(path), "overrides": given, "options": options}

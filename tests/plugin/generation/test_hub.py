@@ -2,6 +2,7 @@
 
 import pytest
 from fairseq.models.transformer import TransformerModel
+from training_rig import code_that_makes, edited
 
 from fairseq_wumbr import WumbrError
 
@@ -69,3 +70,22 @@ def test_a_multilingual_model_gets_its_tags_and_prints_none(trained, task_data):
 def test_no_option_is_ignored(hub, options, message):
     with pytest.raises(WumbrError, match=message):
         hub.translate("w1", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"mbr_aggregation": "seq"}])
+def test_a_checkpoint_runs_no_code(ivon_checkpoint, corpus, tmp_path, options):
+    def poison(state):
+        state["cfg"]["model"].adaptive_softmax_cutoff = code_that_makes(tmp_path / "ran")
+
+    with pytest.raises(WumbrError, match=r"bad\.pt: its setting cfg\.model\.adaptive"):
+        load(edited(ivon_checkpoint, tmp_path / "bad.pt", poison), corpus, **options)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_unusable_checkpoint_is_named(ivon_checkpoint, corpus, tmp_path):
+    (cut := tmp_path / "cut.pt").write_bytes(ivon_checkpoint.read_bytes()[:9999])
+    bias = "decoder.layers.0.fc1.bias"
+    short = edited(ivon_checkpoint, tmp_path / "short.pt", lambda state: state["model"].pop(bias))
+    for path, message in ((cut, " is cut short"), (short, ": its weights do not fit")):
+        with pytest.raises(WumbrError, match=f"{path}{message}"):
+            load(path, corpus, mbr_aggregation="seq")

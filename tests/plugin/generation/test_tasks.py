@@ -105,6 +105,19 @@ def test_speech_in_chunks(decode):
     assert [len(row) for row in run.hypotheses()] == [12] * 6
 
 
+@pytest.mark.slow
+def test_translator_takes_the_paths_of_speech(trained, task_data):
+    config = (task_data / "config.yaml").read_text().replace("true", "false")
+    (task_data / "untagged.yaml").write_text(config)
+    flags = "--task speech_to_text --config-yaml untagged.yaml --max-len-b 8 --cpu"
+    translator = Translator(trained("speech"), task_data, beam=2, flags=flags.split())
+    paths = [str(task_data / name) for name in ("test0.npy", "absent.npy", "test1.npy")]
+    first, absent, last, blank = translator.translate([*paths, ""], return_errors=True)
+    assert first.output and last.output
+    assert str(absent).startswith("sources[1] cannot be read")
+    assert str(blank).startswith("sources[3] cannot be read")
+
+
 @pytest.mark.parametrize(
     "name", ["m2m", *(pytest.param(n, marks=pytest.mark.slow) for n in ("multilingual", "mbart"))]
 )
