@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if sys.stderr is None:
         # After 2>&-, `print` would put our messages among the translations.
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        sys.exit("error: standard output is closed; send it to a file, or to /dev/null")
     parser = argparse.ArgumentParser(prog="wumbr", description="Uncertainty-aware MBR decoding.")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():

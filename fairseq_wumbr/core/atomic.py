@@ -84,6 +84,15 @@ def refuse_replacing_input(
             raise WumbrError(f"{flag} {output} would replace an input ({name}); name another file")
 
 
+def refuse_printing_to(path: StrPath) -> None:
+    """Refuse an input that standard output goes to, as after `>> FILE`. `-` is standard input."""
+    file, name = (_STDIN, "standard input") if path == "-" else (path, os.fspath(path))
+    status, printed = _status(file), _status(_STDOUT)
+    # A terminal is rightly both.
+    if status and printed and stat.S_ISREG(status.st_mode) and os.path.samestat(status, printed):
+        raise WumbrError(f"{name} is both an input and standard output; print to another file")
+
+
 def _status(file: StrPath | int) -> os.stat_result | None:
     try:
         return os.stat(file)

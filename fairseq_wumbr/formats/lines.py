@@ -9,7 +9,7 @@ from collections.abc import Generator
 from contextlib import ExitStack
 from typing import cast
 
-from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.atomic import StrPath, refuse_printing_to
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
 from fairseq_wumbr.formats.open_files import advice_for
@@ -59,6 +59,9 @@ def read_lines(path: StrPath, limit: int = MAX_TEXT_CHARACTERS) -> Generator[str
 
 
 def _open(path: StrPath, stack: ExitStack) -> io.BufferedIOBase:
+    if path == "-" and sys.stdin is None:
+        raise WumbrError("cannot read standard input, which is closed; name a file")
+    refuse_printing_to(path)
     raw = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))  # noqa: SIM115
     stream = cast(io.BufferedReader, raw)
     if stream.peek(2).startswith(_GZIP_MAGIC):

@@ -44,3 +44,19 @@ def test_running_out_of_memory():
 
 def test_messages_stay_out_of_the_output_when_standard_error_is_closed():
     assert run("sh", "-c", "echo a | wumbr rerank - 2>&-").stdout == "a\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("F >> F", "F is both an input and standard output"),
+        ("- < F >> F", "standard input is both an input and standard output"),
+        ("F >&-", "standard output is closed"),
+        ("- <&-", "cannot read standard input, which is closed"),
+    ],
+)
+def test_a_bad_redirection_gets_one_line_and_leaves_the_input(tmp_path, words, message):
+    (tmp_path / "F").write_text("a\n")
+    result = run("sh", "-c", f"wumbr rerank {words}", check=False, cwd=tmp_path)
+    assert result.returncode == 1 and result.stderr.startswith(f"error: {message}")
+    assert result.stderr.count("\n") == 1 and (tmp_path / "F").read_text() == "a\n"
