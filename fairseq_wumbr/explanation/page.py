@@ -64,7 +64,8 @@ class Page:
         yield f"<title>Translations to check</title>\n<style>{_STYLE}</style>\n"
         yield f"<h1>Translations to check</h1>\n<p>{len(accounts):,} sentence(s), least confident "
         yield f'first. A word is <span class="doubtful">doubtful</span> if under {DOUBTFUL:.0%} of '
-        yield f'the references have it, and <span class="unsure">unsure</span> under {UNSURE:.0%}.'
+        yield 'the machine translations compared have it, and <span class="unsure">unsure</span> '
+        yield f"under {UNSURE:.0%}."
         yield f'</p>\n<p class="note">{escape(self.signature)}</p>\n'
         if len(self.names) > 1:
             yield _table(wins_table(accounts, self.names))
