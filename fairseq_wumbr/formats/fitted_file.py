@@ -22,9 +22,11 @@ def read_versioned(path: StrPath, kind: str, newest: int, advice: str) -> dict[s
         fields = json.loads("\n".join(islice(read_lines(path), _MAX_LINES)))
     except (RecursionError, ValueError) as error:
         where = f"{name}, line {getattr(error, 'lineno', 1)}"
-        raise WumbrError(f"{where}: not a {kind} file; {advice}") from None
+        cause = "it is not valid JSON"
+        raise WumbrError(f"{where}: not a {kind} file, since {cause}; {advice}") from None
     if not isinstance(fields, dict) or type(fields.get("version")) is not int:
-        raise WumbrError(f'{name}: not a {kind} file, since it has no "version"; {advice}')
+        cause = 'it has no "version" that is a whole number'
+        raise WumbrError(f"{name}: not a {kind} file, since {cause}; {advice}")
     if fields["version"] > newest:
         raise WumbrError(
             f"{name}: {kind} format version {fields['version']} is newer than version "
