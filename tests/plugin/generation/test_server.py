@@ -15,20 +15,31 @@ FLAGS = "--port 0 --sampling --beam 3 -s src -t tgt --cpu --max-len-b 8 --mbr-wo
 
 
 @pytest.fixture(scope="module")
-def post(ivon_checkpoint, corpus):
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("server") / "stderr"
+
+
+@pytest.fixture(scope="module")
+def post(ivon_checkpoint, corpus, log):
     """From a request's body to the status and the JSON of its answer."""
     command = [sys.executable, ROOT / "examples/serve/server.py", ivon_checkpoint, corpus]
-    with subprocess.Popen([*command, *FLAGS.split()], stdout=subprocess.PIPE, text=True) as server:
+    command += FLAGS.split()
+    with (
+        log.open("w") as stderr,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as server,
+    ):
 
         def send(body):
             text = body if isinstance(body, str) else json.dumps(body)
-            with closing(http.client.HTTPConnection("127.0.0.1", int(port))) as connection:
+            with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
                 connection.request("POST", "/translate", text, {"Content-Type": "application/json"})
                 response = connection.getresponse()
                 return response.status, json.load(response)
 
         try:
-            (port,) = re.findall(r"^serving on http://127.0.0.1:(\d+)/", server.stdout.readline())
+            started = re.match(r"serving on http://127.0.0.1:(\d+)/", server.stdout.readline())
+            assert started, log.read_text()
+            port = int(started[1])
             yield send
         finally:
             server.terminate()
@@ -68,3 +79,8 @@ def test_a_bad_source_fails_alone(post):
 def test_a_bad_request_is_refused(post, body, message):
     status, answer = post(body)
     assert status == 400 and message in answer["error"]
+
+
+def test_fairseq_does_not_take_over_the_log(post, log):
+    post({"sources": []})
+    assert "POST /translate" in log.read_text() and "| INFO |" not in log.read_text()

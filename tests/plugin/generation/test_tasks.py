@@ -86,9 +86,8 @@ def test_samples_rules_and_confidence(name, decode, task_data, tmp_path):
         assert len(record["words"]) >= len(text.split())
 
 
-@pytest.mark.parametrize(
-    "name", ["mbart", *(pytest.param(n, marks=pytest.mark.slow) for n in ("m2m", "multilingual"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mbart", "m2m", "multilingual"])
 def test_the_two_engines_agree(name, decode):
     flags = f"{SEQ} --posterior-samples 1 --beam 3 --mbr-reference-samples 5 --min-len 5"
     flags += " --no-repeat-ngram-size 2 --mbr-features ensemble_logprob"

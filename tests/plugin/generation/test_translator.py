@@ -86,6 +86,7 @@ def picky(candidates, references, source):
     return np.ones((len(candidates), len(references)))
 
 
+@pytest.mark.slow
 def test_a_source_that_fails_in_its_batch_fails_alone(ivon_checkpoint, corpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "own_utility", sys.modules[__name__])
     translator = build(ivon_checkpoint, corpus, "--mbr-utility own_utility:picky")
@@ -131,6 +132,7 @@ logging.warning("shown")
 """
 
 
+@pytest.mark.slow  # test_server.py has a quicker check
 def test_the_hosts_logging_is_left_alone(ivon_checkpoint, corpus):
     printed = run(sys.executable, "-c", HOST, ivon_checkpoint, corpus, *FLAGS.split()).stdout
     assert printed == "host: shown\n"
