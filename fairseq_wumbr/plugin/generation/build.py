@@ -67,6 +67,11 @@ class Setup:
                 f"{self._settings.source_readers[0]} needs the source text, which --task"
                 f" {args.mbr_task} lacks; choose another --mbr-utility, feature or rule"
             )
+        if args.mbr_reference_samples and not self._settings.reads_references:
+            raise WumbrError(
+                "--mbr-reference-samples has no effect with --mbr-utility"
+                f" {self._settings.utility}; drop one"
+            )
         self.text = Detokenizer(self.dictionaries, args.post_process)
         self.threshold = None if args.mbr_abstain is None else load_threshold(args.mbr_abstain)
         self._model_features = model_feature_names(self._settings)

@@ -115,6 +115,3 @@ def _check_combinations(flags: Namespace, args: Namespace, stock_only: dict[str,
         raise WumbrError(f"{spelled(truncations[0])} needs --sampling; add that, or drop the flag")
     if not flags.sampling and args.mbr_nbest and flags.nbest not in (1, args.mbr_nbest):
         raise WumbrError("without --sampling, --nbest and --mbr-nbest mean the same; give one")
-    reads_references = args.mbr_utility != "none" or args.mbr_word_confidence or args.mbr_features
-    if args.mbr_reference_samples and not reads_references:
-        raise WumbrError("--mbr-reference-samples has no effect with --mbr-utility none; drop one")

@@ -31,6 +31,7 @@ def no_decoding(monkeypatch, tmp_path):
         (f"{SEQ} --posterior-temperature 2 --posterior-samples 0", "no draws"),
         ("--mbr-aggregation hier --posterior-samples 0", "add --posterior-samples"),
         (f"{SEQ} --mbr-utility blue", "--mbr-utility"),
+        (f"{SEQ} --mbr-utility similarity --mbr-reference-samples 2", "samples has no effect"),
         (f"{SEQ} --mbr-member-weights 1,2", "2 weights for 1 checkpoints"),
         (f"{SEQ} --mbr-output /no/such/folder/pool.jsonl", "cannot write /no/such/folder"),
         (f"{SEQ} --mbr-abstain missing.json", "missing.json"),
