@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from threading import Lock
 from typing import Generic, Protocol, TypeVar
 
 import torch
@@ -30,8 +31,13 @@ class EmbeddingCache(Generic[E]):
         self._encode = encode
         self._held: OrderedDict[str, E] = OrderedDict()
         self._bytes = 0
+        self._lock = Lock()  # threads may share a `Reranker`
 
     def get(self, texts: Iterable[str]) -> dict[str, E]:
+        with self._lock:
+            return self._get(texts)
+
+    def _get(self, texts: Iterable[str]) -> dict[str, E]:
         wanted = dict.fromkeys(texts)
         if missing := [text for text in wanted if text not in self._held]:
             for text, embedding in self._encode(missing):
