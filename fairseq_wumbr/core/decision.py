@@ -45,6 +45,7 @@ class Decision:
 
     `ranking` points at the first copy of each distinct hypothesis, best first. `comparisons`
     counts pairs as the paper does, with duplicates, although each distinct pair is scored once.
+    Under an approximation it counts the pairs that were scored.
 
     `features[name][i]` is set for the features that a rule or the settings name. With a rule,
     `scores[i]` is what it ranked by. `words` is set if word confidence was asked for.

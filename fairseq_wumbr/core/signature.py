@@ -8,7 +8,7 @@ VERSION = 1
 
 # The fields that reranking sets. Any other is provenance: how the hypotheses were made.
 _MODELS = ("tok", "comet", "embedding", "bertscore", "cometqe", "mbrs", "neural")
-_SETTINGS = ("utility", *_MODELS, "estimator", "weighting", "weights", "rule")
+_SETTINGS = ("utility", *_MODELS, "estimator", "weighting", "weights", "approximate", "rule")
 _RERANKING = (*_SETTINGS, "M", "N", "refs", "v")
 
 # Fields that do not change how confidence is distributed.

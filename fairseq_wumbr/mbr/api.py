@@ -31,6 +31,7 @@ def rerank(
     neural_precision: str = Settings.neural_precision,
     rule: StrPath | None = None,
     word_confidence: bool = False,
+    approximate: str = Settings.approximate,
     matrix: bool = False,
 ) -> Decision:
     """Choose among the translations of one sentence, given as one list for each member.
@@ -57,6 +58,7 @@ def rerank(
         neural_precision=neural_precision,
         rule=rule,
         word_confidence=word_confidence,
+        approximate=approximate,
         flag_prefix="",
     )
     hypotheses = [

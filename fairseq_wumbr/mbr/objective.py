@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.mbr.approximation import approximate
 from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.expectation import empty_matrix, expectations
 from fairseq_wumbr.mbr.measures import Measure
@@ -21,12 +22,13 @@ from fairseq_wumbr.utilities.protocol import Matrix
 
 @dataclass(frozen=True, slots=True)
 class Valuation:
-    """Of one pool's distinct candidates. `expected` is None where no references were read.
+    """Of one pool's distinct candidates. `expected` is None unless it was computed exactly.
 
-    `terms` has the unweighted values of the terms that were computed apart from the others.
+    `terms` has the exact, unweighted values of the terms that were computed apart from the others.
     """
 
     utilities: Matrix  # [candidates]
+    comparisons: int = 0
     expected: Matrix | None = None  # e [candidates, members]
     terms: dict[str, Matrix] = field(default_factory=dict)
     matrix: Matrix | None = None  # [candidates, references]
@@ -41,6 +43,12 @@ class Objective:
         self._scorers = [each for each in measures if each.is_scorer]
         self._terms = [each.term for each in measures if not each.is_scorer]
         self._utility = build_utility(self._terms, options, flag) if self._terms else None
+        self._approximation, self._threads = settings.approximation, options.threads
+        if self._approximation and self._scorers:
+            raise WumbrError(
+                f"{settings.flag('approximate')} cannot serve the scorer "
+                f"{self._scorers[0].term.name}, which compares no pairs; drop one of them"
+            )
         if self._utility is None and settings.rule is None:
             # Only now is it known whether a user's function reads references.
             others_read = settings.word_confidence or settings.features
@@ -58,10 +66,20 @@ class Objective:
                 f"{self._settings.flag('utility')} {self._settings.utility} compares no pairs, so "
                 "it has no matrix; choose a utility that reads references"
             )
+        if matrices and self._approximation:
+            raise WumbrError(
+                f"{self._settings.flag('approximate')} scores only some pairs, so it has no "
+                "matrix; drop one of them"
+            )
         if not self._settings.terms:
             return [Valuation(self._model_scores(each)) for each in estimates]
         if self._utility is None:
             valuations = [Valuation(np.zeros(len(each.candidates.texts))) for each in estimates]
+        elif self._approximation:
+            # Pool by pool, so that a pool's embeddings are still remembered in its later rounds.
+            how, utility = self._approximation, self._utility
+            found = (approximate(how, utility, each, self._threads) for each in estimates)
+            valuations = [Valuation(each.utilities, each.pairs) for each in found]
         else:
             kept = [empty_matrix(each) if matrices else None for each in estimates]
             expected = expectations(self._utility, estimates, kept)
@@ -78,7 +96,7 @@ class Objective:
         utilities, terms = estimate.scores(expected), {}
         if len(self._terms) == 1 and self._terms[0].weight == 1:
             terms[self._terms[0].name] = utilities.copy()
-        return Valuation(utilities, expected, terms, matrix)
+        return Valuation(utilities, estimate.comparisons, expected, terms, matrix)
 
     def _model_scores(self, estimate: Estimate) -> Matrix:
         """No MBR: a string's utility is its highest model score."""

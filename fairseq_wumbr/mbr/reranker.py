@@ -129,7 +129,7 @@ class Reranker:
             by_hypothesis(utilities),
             ranking,
             confidence,
-            0 if expected is None else estimate.comparisons,
+            valuation.comparisons,
             None if scores is None else by_hypothesis(scores),
             features,
             words,

@@ -15,6 +15,7 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.formats.rule_file import load_rule
+from fairseq_wumbr.mbr.approximation_names import EXACT, Approximation, parse_approximation
 from fairseq_wumbr.mbr.feature_names import (
     MODEL_FEATURES,
     SOURCE_FEATURES,
@@ -177,6 +178,13 @@ class Settings:
         signature_key="neural",
         signed_if_changed=True,
     )
+    approximate: str = _option(
+        EXACT,
+        "for a costly utility on large pools: prune scores fewer pairs, and shortlist or "
+        "shortlist:K also encodes fewer strings (default: exact)",
+        metavar="NAME",
+        in_rule=False,
+    )
 
     @classmethod
     def from_flags(cls, values: Mapping[str, Any], flag_prefix: str) -> "Settings":
@@ -211,6 +219,8 @@ class Settings:
             object.__setattr__(self, "member_weights", weights)
         if self.rule is None:
             self._refuse_unused()
+        if self.approximation:
+            self._check_approximation()
 
     def _adopt_rule(self, rule: Rule) -> None:
         if unknown := rule.settings.keys() - set(RULE_OPTIONS):
@@ -251,10 +261,22 @@ class Settings:
             return shares if len(set(shares)) > 1 else None
         return value
 
+    def _check_approximation(self) -> None:
+        if self.rule is not None:
+            raise WumbrError(
+                f"{self.flag('approximate')} is for plain MBR, and {self.flag('rule')} weighs the "
+                "exact values of all candidates; drop one of them"
+            )
+        if self.estimator != "pooled":
+            raise WumbrError(
+                f"{self.flag('approximate')} needs {self.flag('estimator')} pooled; drop one of "
+                "them"
+            )
+
     def _refuse_unused(self) -> None:
         unused = [name for name in UTILITY_OPTIONS if not self.depends_on(name)]
         if not any(map(_reads_references, self.terms)):
-            unused += ["estimator"]
+            unused += ["estimator", "approximate"]
         if not self.reads_references:
             unused += ["weighting", "member_weights"]
         self.refuse_changed(unused)
@@ -272,6 +294,10 @@ class Settings:
     def terms(self) -> tuple[Term, ...]:
         """The utility as a weighted sum; empty for `none`."""
         return parse_utility(self.utility, self.flag("utility"))
+
+    @property
+    def approximation(self) -> Approximation | None:
+        return parse_approximation(self.approximate, self.flag("approximate"))
 
     @property
     def fitted_rule(self) -> Rule | None:

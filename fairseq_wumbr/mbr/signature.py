@@ -35,6 +35,7 @@ def build_signature(
         "estimator": settings.estimator,
         "weighting": settings.weighting,
         "weights": shares if len(set(weights)) > 1 else None,
+        "approximate": settings.approximation,
         "rule": settings.fitted_rule and settings.fitted_rule.digest,
         "M": members,
         "N": samples,
