@@ -163,7 +163,9 @@ def plot(benchmark, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure, grid = plt.subplots(2, 2, figsize=(8, 6), sharey="row", layout="constrained")
+    figure, grid = plt.subplots(
+        2, 2, figsize=(8, 6), sharex=True, sharey=True, layout="constrained"
+    )
     for size, row in zip(SIZES, grid, strict=True):
         for family in ("prune", "shortlist", "mbrs pruning", "mbrs low rank"):
             names = [name for name in [*OURS, *PEERS] if name.startswith(family)]
