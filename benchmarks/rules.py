@@ -22,8 +22,8 @@ from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 LENGTH_PENALTIES = (1.0, 1.4, 1.8, 2.2)
-DEFAULT = ("bleu", "chrf", "logprob", "score", "length", "repeats")
-EXTRAS = ("rank", "chrf++", "ratio,ratio_squared")
+DEFAULT = ("chrf", "logprob", "length", "repeats")
+EXTRAS = ("bleu", "score", "bleu,score", "chrf++", "rank", "ratio,ratio_squared")
 SEQ = "seq --beam 5 --mbr-reference-samples 10 --sampling-epsilon 0.02"
 FORCED = "--mbr-features ensemble_logprob,ensemble_score"
 

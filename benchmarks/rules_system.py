@@ -65,7 +65,7 @@ class System:
         return rule
 
     def outputs(self) -> dict[str, list[str]]:
-        return {name: [r.output or "" for r in read_pool_file(self.pool(name))] for name in TESTS}
+        return self.reranked("default")
 
     def reranked(
         self, label: str, *flags: str, reference: Path | None = None

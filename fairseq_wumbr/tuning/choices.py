@@ -9,6 +9,7 @@ from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.mbr.feature_names import is_computed
 from fairseq_wumbr.mbr.features import stored_names
 from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.ascent import Weights
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Baselines:
         return cls({TOP: top, MBR: mbr}, TOP if _is_beam_list(sentences[0]) else MBR)
 
 
-def default_features(sentences: Sequence[Sentence], settings: Settings) -> list[str]:
+def default_features(sentences: Sequence[Sentence], settings: Settings, aim: Aim) -> list[str]:
     """The lexical features, and whatever every hypothesis brings along."""
     first = sentences[0]
     hypotheses = [each for sentence in sentences for each in sentence.pool.hypotheses]
@@ -44,6 +45,10 @@ def default_features(sentences: Sequence[Sentence], settings: Settings) -> list[
             ", ".join(sorted(partial)[:10]) + ", …" * (len(partial) > 10),
         )
     names = ["bleu", "chrf", *(term.name for term in settings.terms), *scores, "length", "repeats"]
+    # On our decoder's pools these two add nothing to the rest; see docs/tune.md. Another tool's
+    # score may hold more than its log-probability does.
+    if "aggregation" in first.provenance and "logprob" in scores and "chrf" in aim:
+        names = [name for name in names if name not in ("bleu", "score")]
     # The order of a list without scores is all that is known of the model's opinion.
     if not scores and first.provenance.get("search") != "sampling":
         names.append("rank")

@@ -16,7 +16,7 @@ from fairseq_wumbr.mbr.signature import build_signature
 from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.ascent import Goal
 from fairseq_wumbr.tuning.candidates import Candidates
-from fairseq_wumbr.tuning.choices import Baselines, default_features
+from fairseq_wumbr.tuning.choices import TOP, Baselines, default_features
 from fairseq_wumbr.tuning.corpus_metrics import corpus_metric
 from fairseq_wumbr.tuning.dev_set import gather_candidates, usual_sizes
 from fairseq_wumbr.tuning.predictor import fit_predictor, held_out_correlation
@@ -60,6 +60,8 @@ def fit_rule(
     if "comet" in request.aim and not has_sources:
         raise WumbrError("--metric comet needs the source text; give it with --source")
     signals = [*LEXICAL, "length", *(SOURCE_FEATURES if has_sources else ())]
+    if "score" in baselines.weights[TOP]:
+        signals.append("score")
     of_baselines = [name for weights in baselines.weights.values() for name in weights]
     computed = tuple(dict.fromkeys([*names, *signals, *of_baselines]))
 
@@ -104,7 +106,7 @@ def fit_rule(
 
 
 def _features_to_weigh(sentences: Sequence[Sentence], request: Request) -> list[str]:
-    names = list(request.features or default_features(sentences, request.settings))
+    names = list(request.features or default_features(sentences, request.settings, request.aim))
     if request.keep_length and "length" not in names:
         logger.info("adding the feature length, to keep the total length; --length fit does not")
         names.append("length")

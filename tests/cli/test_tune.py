@@ -199,3 +199,26 @@ def test_moses_scores_gain_on_a_real_list(wumbr, data_dir):
     rule = read_json("rule")
     assert {"lm_0", "lm_1", "tm_4", "d_6"} < rule["weights"].keys()
     assert rule["fit"]["gains"]["the top of the list"]["chrf"]["low"] > 0
+
+
+@pytest.mark.parametrize(
+    ("origin", "flags", "expected"),
+    [
+        ("aggregation:tok", "", {"chrf", "logprob", "length"}),
+        ("aggregation:tok", "--metric bleu", {"bleu", "chrf", "logprob", "score", "length"}),
+        ("input:fairseq", "", {"bleu", "chrf", "logprob", "score", "length"}),
+    ],
+)
+def test_the_default_features_suit_the_input_and_the_aim(wumbr, origin, flags, expected):
+    lists, rng = list(noisy_lists(120, 0)), random.Random(0)
+    records = []
+    for number, (_, copies) in enumerate(lists):
+        hypotheses = [{"text": text, "logprob": -n, "score": -rng.random()} for text, n in copies]
+        signature = f"{origin}|search:sampling|v:1"
+        records.append(json.dumps({"id": number, "hypotheses": hypotheses, "signature": signature}))
+    write("dev", records)
+    write("dev.ref", [reference for reference, _ in lists])
+    wumbr(f"{TUNE} {flags}")
+    rule = read_json("rule")
+    assert set(rule["weights"]) - {"repeats"} == expected
+    assert "score" in rule["confidence"]["weights"]
