@@ -31,3 +31,8 @@ def count_repeats(text: str) -> int:
     """
     words = _LONG_WORD.findall(text.lower())
     return len(words) - len(set(words))
+
+
+def is_long_word(word: str) -> bool:
+    """Whether `count_repeats` would count it."""
+    return _LONG_WORD.fullmatch(word) is not None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rapidfuzz.distance import Levenshtein
 
 from fairseq_wumbr.core.decision import Word
-from fairseq_wumbr.core.words import split_words
+from fairseq_wumbr.core.words import is_long_word, split_words
 from fairseq_wumbr.mbr.estimate import Estimate
 
 
@@ -33,8 +33,8 @@ def _word(text: str, rivals: dict[str, float]) -> Word:
 def _doubts(words: Sequence[str], reference: Sequence[str]) -> Iterator[tuple[int, str, float]]:
     """The place of each word that `reference` doubts, what it has there, and how far it doubts.
 
-    A word that has only moved is supported. One that the output repeats more often than the
-    reference does is half supported where it is out of place.
+    A word that has only moved is supported, and so is one more copy of a short word such as "a".
+    One more copy of a long word is half supported.
     """
     edits = Levenshtein.editops(words, reference)
     spare = Counter(reference[edit.dest_pos] for edit in edits if edit.tag != "delete")
@@ -45,7 +45,7 @@ def _doubts(words: Sequence[str], reference: Sequence[str]) -> Iterator[tuple[in
         word = words[edit.src_pos]
         if spare[word] > 0:
             spare[word] -= 1
-        else:
+        elif word not in known or is_long_word(word):
             rival = reference[edit.dest_pos] if edit.tag == "replace" else ""
             # A comma that happens to stand in a word's place is no alternative to it.
             if rival[:1].isalnum() != word[:1].isalnum():

@@ -83,10 +83,11 @@ def test_a_word_has_the_share_of_the_references_that_have_it():
         Word("runs", 1),
     )
     assert words_of("A cat runs.", references[:3])[3] == Word(".", 0.666667, "")
-    assert [word.confidence for word in words_of("big big dog", ["big dog"])] in (
+    assert [word.confidence for word in words_of("wild wild dog", ["wild dog"])] in (
         [1, 0.5, 1],
         [0.5, 1, 1],
     )
+    assert words_of("a dog a", ["a dog"]) == (Word("a", 1), Word("dog", 1), Word("a", 1))
     assert words_of("我有猫", ["我有狗", "我有猫"]) == (
         Word("我", 1),
         Word("有", 1),
