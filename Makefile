@@ -53,7 +53,7 @@ $(VENV)/.test-tools: $(VENV)/.installed
 	touch $@
 
 $(VENV)/.benchmark-peers: $(VENV)/.installed
-	$(EXTRAS) benchmarks comet > $@.txt
+	$(EXTRAS) benchmarks comet labse > $@.txt
 	$(PIP) --requirement $@.txt
 	touch $@
 

@@ -74,7 +74,7 @@ setup(
         "mbrs": ["mbrs>=0.1.8", "setuptools<81"],
         "plot": ["matplotlib>=3.7"],
         "examples": ["flask>=3", "sacremoses", "sentencepiece>=0.1.99", "subword-nmt"],
-        "benchmarks": ["ctranslate2", "fastchrf", "ivon-opt", "mbrs"],
+        "benchmarks": ["ctranslate2", "fastchrf", "ivon-opt", "jiwer", "mbrs"],
         "test": [
             "bert-score",
             "ctranslate2",

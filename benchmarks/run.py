@@ -20,6 +20,7 @@ NEEDS = {
     "scale": "multi30k/train.de",
     "utilities": "samples1024.txt",
     "comet": "samples1024.txt",
+    "peers": "samples1024.txt",
     "rerank": "tatoeba/beam10.fr",
     "training": "",
     "start-up": "",
@@ -83,7 +84,12 @@ def main() -> None:
             python(script, data, large, "--sentences", args.sentences // 10, "--work", "seq", "one")
     if "scale" in args.only:
         python(HERE / "decoding_scale.py", data, small, large)
-    scripts = {"utilities": "utilities", "comet": "comet_utility", "rerank": "rerank_scaling"}
+    scripts = {
+        "utilities": "utilities",
+        "comet": "comet_utility",
+        "peers": "utility_peers",
+        "rerank": "rerank_scaling",
+    }
     for name, script_name in scripts.items():
         if name in args.only:
             python(HERE / f"{script_name}.py", args.data)
