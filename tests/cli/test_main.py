@@ -14,7 +14,13 @@ from harness import BIN, run
 )
 def test_a_closed_terminal_leaves_no_temporary_file(tmp_path, prefix, status, left):
     words = [*prefix, BIN / "wumbr", "rerank", "-", "-n", "2", "--output", tmp_path / "out"]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        words,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        # The tests themselves may run under nohup.
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ) as process:
         process.stdin.write(b"a house\nthe house\n" * 100)
         process.stdin.flush()
         deadline = time.monotonic() + 60
