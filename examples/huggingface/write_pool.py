@@ -1,0 +1,168 @@
+"""Write a pool file from a Hugging Face sequence-to-sequence model, for `wumbr tune` and `rerank`.
+
+    python examples/huggingface/write_pool.py google-t5/t5-small dev.en dev.jsonl \\
+        --prefix "translate English to German: "
+
+A beam search gives the candidates, and epsilon sampling the references.
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, LogitsProcessorList
+
+from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.signature import format_signature
+from fairseq_wumbr.formats.lines import read_lines
+
+# A model's own generation settings may hold others, which would bend the search or the samples.
+NEUTRAL = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "length_penalty": 1.0}
+
+
+def draw_token(epsilon: float, _tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    """Leaves one token in each row for a greedy search to take, drawn by epsilon sampling.
+
+    At most 1 / epsilon tokens can pass. Drawing among those is much faster on a CPU than the
+    library's sampling, which goes over the whole vocabulary several times.
+    """
+    top = logits.softmax(-1).topk(min(logits.shape[1], math.ceil(1 / epsilon)))
+    kept = top.values * (top.values >= top.values[:, :1].clamp(max=epsilon))
+    chosen = top.indices.gather(1, torch.multinomial(kept, 1))
+    return torch.full_like(logits, -math.inf).scatter_(1, chosen, 0.0)
+
+
+class Decoder:
+    def __init__(self, args: argparse.Namespace):
+        self._args = args
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(args.model)
+            model = AutoModelForSeq2SeqLM.from_pretrained(args.model)
+        except (OSError, ValueError) as error:
+            raise WumbrError(f"cannot load {args.model}: {str(error).splitlines()[0]}") from None
+        self._model = model.to(args.device, getattr(torch, args.precision)).eval()
+        self._forced = {}
+        if args.language_token:
+            if args.language_token not in self._tokenizer.get_vocab():
+                raise WumbrError(f"--language-token {args.language_token} is not in the vocabulary")
+            self._forced["forced_bos_token_id"] = self._tokenizer.get_vocab()[args.language_token]
+
+    @torch.inference_mode()
+    def pools(self, sources: Sequence[str]) -> Iterator[dict[str, Any]]:
+        args = self._args
+        texts = [args.prefix + source for source in sources]
+        inputs = self._tokenizer(texts, padding=True, return_tensors="pt").to(args.device)
+        candidates = self._search(
+            inputs, args.beam, num_beams=args.beam, num_return_sequences=args.beam
+        )
+        pools = [{"hypotheses": own} for own in candidates]
+        if args.references:
+            encoded = self._model.get_encoder()(**inputs)
+            encoded.last_hidden_state = encoded[0].repeat_interleave(args.references, 0)
+            copies = {
+                name: ids.repeat_interleave(args.references, 0) for name, ids in inputs.items()
+            }
+            samples = self._search(
+                copies | {"encoder_outputs": encoded},
+                args.references,
+                num_beams=1,
+                logits_processor=LogitsProcessorList([partial(draw_token, args.epsilon)]),
+            )
+            pools = [pool | {"references": own} for pool, own in zip(pools, samples, strict=True)]
+        return iter(pools)
+
+    def _search(self, inputs: Any, size: int, **flags: Any) -> list[list[dict[str, Any]]]:
+        """`size` hypotheses for each source."""
+        found = self._model.generate(
+            **inputs,
+            **flags,
+            **NEUTRAL,
+            **self._forced,
+            do_sample=False,
+            max_new_tokens=2 * inputs["input_ids"].shape[1] + 10,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        tokens = found.sequences[:, 1:]  # after the start token
+        ends = torch.isin(
+            tokens, torch.tensor(self._model.generation_config.eos_token_id).to(tokens)
+        )
+        real = ends.cumsum(1) - ends.long() == 0
+        # The row of each step's logits that a hypothesis went through: beams change rows.
+        rows = found.get("beam_indices")
+        if rows is None:
+            rows = torch.arange(len(tokens)).to(tokens)[:, None].expand_as(tokens)
+        # These logits are the model's own, before any truncation.
+        steps = [
+            logits.float().log_softmax(-1)[rows[:, step], tokens[:, step]]
+            for step, logits in enumerate(found.logits[: tokens.shape[1]])
+        ]
+        logprobs = torch.stack(steps, 1).where(real, 0).sum(1)
+        texts = self._tokenizer.batch_decode(
+            tokens.where(real, self._tokenizer.pad_token_id), skip_special_tokens=True
+        )
+        entries = [
+            {"text": text, "logprob": logprob, "score": logprob / length}
+            for text, logprob, length in zip(
+                texts, logprobs.tolist(), real.sum(1).tolist(), strict=True
+            )
+        ]
+        return [entries[start : start + size] for start in range(0, len(entries), size)]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("model", help="a name on the hub, or a folder")
+    add("source", help="one sentence on each line")
+    add("output", help="the pool file to write")
+    add("--prefix", default="", help="put before each source, as T5 needs")
+    add("--language-token", help="the first token of each output, as NLLB and mBART need")
+    add("--beam", type=int, default=10, help="candidates (default: 10)")
+    add("--references", type=int, default=16, help="samples to compare them with (default: 16)")
+    add("--epsilon", type=float, default=0.02, help="sample no rarer token (default: 0.02)")
+    add("--batch-size", type=int, default=4, help="sources at once (default: 4)")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--precision", choices=("float32", "bfloat16", "float16"), default="float32")
+    add("--seed", type=int, default=1)
+    args = parser.parse_args()
+    if min(args.beam, args.batch_size) < 1 or args.references < 0 or not 0 < args.epsilon < 1:
+        parser.error(
+            "--beam and --batch-size start at 1, --references at 0; --epsilon is in (0, 1)"
+        )
+    return args
+
+
+@exit_on_error()
+def main() -> None:
+    args = parse_arguments()
+    refuse_replacing_input(args.output, "the output", [args.source])
+    sources = list(read_lines(args.source))
+    provenance = {"input": "huggingface", "model": args.model, "search": "beam"}
+    sampling = {"epsilon": args.epsilon, "precision": args.precision, "seed": args.seed}
+    signature = format_signature(provenance | sampling)
+    # Sources of one length finish together. A pool file's records may be in any order.
+    order = sorted(range(len(sources)), key=lambda number: -len(sources[number]))
+    with atomic_path(args.output) as temporary, temporary.open("w", encoding="utf-8") as file:
+        decoder = Decoder(args)
+        torch.manual_seed(args.seed)
+        for start in tqdm(range(0, len(order), args.batch_size), unit=" batches", disable=None):
+            ids = order[start : start + args.batch_size]
+            for number, pool in zip(ids, decoder.pools([sources[i] for i in ids]), strict=True):
+                head = {
+                    "version": 1,
+                    "id": number,
+                    "total": len(sources),
+                    "source": sources[number],
+                }
+                print(json.dumps(head | pool | {"signature": signature}), file=file)
+
+
+if __name__ == "__main__":
+    main()

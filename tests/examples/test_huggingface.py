@@ -1,0 +1,67 @@
+"""The script that writes a pool file, against the library's own forward pass."""
+
+import json
+import runpy
+import sys
+
+import pytest
+import torch
+from harness import ROOT
+
+from fairseq_wumbr.formats.pool_file import read_pool_file
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+SCRIPT = str(ROOT / "examples/huggingface/write_pool.py")
+WORDS = ["<pad>", "</s>", "a", "b", "c", "d"]
+SOURCES = ["a", "b c d a", "d d"]
+
+
+def tiny_t5(folder):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        pad_token="<pad>",
+        eos_token="</s>",
+        model_input_names=["input_ids", "attention_mask"],
+    )
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=len(WORDS), decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    model.generation_config.suppress_tokens = [0]  # padding would be lost from the text
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model
+
+
+def test_each_hypothesis_has_the_models_log_probability(tmp_path, monkeypatch):
+    model = tiny_t5(tmp_path / "model")
+    (tmp_path / "source").write_text("\n".join(SOURCES))
+    pool = tmp_path / "pool.jsonl"
+    words = tmp_path / "model", tmp_path / "source", pool, "--beam", 3, "--references", 8
+    monkeypatch.setattr(sys, "argv", ["write_pool.py", *map(str, words), "--epsilon", "0.1"])
+    runpy.run_path(SCRIPT, run_name="__main__")
+
+    assert [record.pool.source for record in read_pool_file(pool)] == SOURCES
+    for record in map(json.loads, pool.read_text().splitlines()):
+        assert (len(record["hypotheses"]), len(record["references"])) == (3, 8)
+        source = torch.tensor([[WORDS.index(word) for word in record["source"].split()]])
+        for each in record["hypotheses"] + record["references"]:
+            length = round(each["logprob"] / each["score"])  # a cut hypothesis has no end token
+            labels = [WORDS.index(word) for word in [*each["text"].split(), "</s>"]][:length]
+            assert len(labels) == length >= len(each["text"].split())
+            loss = model(input_ids=source, labels=torch.tensor([labels])).loss.item()
+            assert each["logprob"] == pytest.approx(-loss * length, abs=1e-3)
+
+
+@pytest.mark.parametrize("epsilon", [0.01, 0.15, 0.9])
+def test_tokens_are_drawn_as_under_the_librarys_epsilon_sampling(epsilon):
+    logits = torch.tensor([0.05, 0.4, 0.1, 0.2, 0.25]).log().expand(20_000, -1)
+    torch.manual_seed(0)
+    drawn = runpy.run_path(SCRIPT)["draw_token"](epsilon, None, logits).argmax(1)
+    expected = transformers.EpsilonLogitsWarper(epsilon)(None, logits[:1]).softmax(1)[0]
+    shares = drawn.bincount(minlength=5) / len(drawn)
+    assert shares.tolist() == pytest.approx(expected.tolist(), abs=0.01)
