@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from rules_scoring import METRICS, paired_gain
-from rules_system import WUMBR, run
+from rules_system import WUMBR, rerank, run
 
 from fairseq_wumbr.formats.lines import read_lines
 
@@ -29,8 +29,8 @@ def compare(dev: list[Path], test: list[Path], tokenize: str) -> str:
     """The last file of each list is the reference."""
     rule, flags = dev[0].parent / "rule.json", ("--tokenize", tokenize)
     run(WUMBR, "tune", *dev[:-1], "--reference", dev[-1], "--output", rule, *flags)
-    ours = run(WUMBR, "rerank", *test[:-1], "--rule", rule).split("\n")[:-1]
-    uniform = run(WUMBR, "rerank", *test[:-1], *flags).split("\n")[:-1]
+    ours = rerank(*test[:-1], "--rule", rule)
+    uniform = rerank(*test[:-1], *flags)
     references = list(read_lines(test[-1]))
     gains = [paired_gain(name, [ours], [uniform], references, tokenize)[1] for name in METRICS]
     return " | ".join([json.loads(rule.read_text())["fit"]["fallback"] or "fitted", *gains])

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from rules_scoring import METRICS, paired_gain
-from rules_system import WUMBR, run
+from rules_system import WUMBR, rerank, run
 from sacrebleu import CHRF
 from scipy.stats import spearmanr
 
@@ -61,10 +61,6 @@ def tune(out: Path, name: str) -> Path:
     pool, rule = out / f"{name}.jsonl", out / f"{name}.rule.json"
     print(run(WUMBR, "tune", pool, "--reference", out / f"{name}.de", "--output", rule))
     return rule
-
-
-def rerank(pool: Path, *flags: object) -> list[str]:
-    return run(WUMBR, "rerank", pool, *flags).split("\n")[:-1]
 
 
 def print_correlations(pool: Path, references: list[str]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rules import DEFAULT
 from rules_scoring import TESTS, Outputs, Scoring
-from rules_system import WUMBR, System, run
+from rules_system import WUMBR, System, rerank, run
 
 MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -26,12 +26,11 @@ def with_similarity(system: System) -> Outputs:
     for subset, pool in pools.items():
         if not pool.exists():
             scoring = "--features", "similarity", *model, "--output", pool
-            run(WUMBR, "rerank", system.pool(subset), *scoring)
+            rerank(system.pool(subset), *scoring)
     rule, features = args.out / f"{stem}.json", ",".join([*DEFAULT, "similarity"])
     fitting = "--reference", args.raw / "val.en", "--features", features, "--output", rule
     run(WUMBR, "tune", pools["valid"], *fitting, *model)
-    printed = {subset: run(WUMBR, "rerank", pools[subset], "--rule", rule) for subset in TESTS}
-    return {subset: text.split("\n")[:-1] for subset, text in printed.items()}
+    return {subset: rerank(pools[subset], "--rule", rule) for subset in TESTS}
 
 
 def main() -> None:

@@ -24,6 +24,11 @@ def run(*command: object) -> str:
     return done.stdout
 
 
+def rerank(*words: object) -> list[str]:
+    """The lines that `wumbr rerank` prints."""
+    return run(WUMBR, "rerank", *words).split("\n")[:-1]
+
+
 @dataclass(frozen=True, eq=False)
 class System:
     name: str
@@ -76,8 +81,7 @@ class System:
         return self._rerank()
 
     def _rerank(self, *flags: object) -> dict[str, list[str]]:
-        printed = {name: run(WUMBR, "rerank", self.pool(name), *flags) for name in TESTS}
-        return {name: text.split("\n")[:-1] for name, text in printed.items()}
+        return {name: rerank(self.pool(name), *flags) for name in TESTS}
 
     def _decode(self, label: str, subset: str, search: str, *more: object) -> Path:
         pool = self.args.out / f"{self.name}.{label}.jsonl"

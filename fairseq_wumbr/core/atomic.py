@@ -87,9 +87,9 @@ def refuse_replacing_input(
 def refuse_printing_to(path: StrPath) -> None:
     """Refuse an input that standard output goes to, as after `>> FILE`. `-` is standard input."""
     file, name = (_STDIN, "standard input") if path == "-" else (path, os.fspath(path))
-    status, printed = _status(file), _status(_STDOUT)
+    printed = _status(_STDOUT)
     # A terminal is rightly both.
-    if status and printed and stat.S_ISREG(status.st_mode) and os.path.samestat(status, printed):
+    if printed and stat.S_ISREG(printed.st_mode) and _same_file(file, _STDOUT):
         raise WumbrError(f"{name} is both an input and standard output; print to another file")
 
 
@@ -100,7 +100,7 @@ def _status(file: StrPath | int) -> os.stat_result | None:
         return None
 
 
-def _same_file(path: StrPath, other: StrPath | int) -> bool:
+def _same_file(path: StrPath | int, other: StrPath | int) -> bool:
     first, second = _status(path), _status(other)
     return first is not None and second is not None and os.path.samestat(first, second)
 

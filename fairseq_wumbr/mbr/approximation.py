@@ -79,8 +79,7 @@ class _Pairs:
     def __init__(self, utility: Utility, estimate: Estimate):
         self._utility, self._estimate = utility, estimate
         self.candidates = len(estimate.candidates.texts)
-        #: Of the distinct references, adding up to 1.
-        self.weights = estimate.weights @ estimate.references.shares
+        self.weights = estimate.reference_weights()
         self.count = 0
         self._columns: Indices = np.empty(0, np.intp)
         self._rows: Indices = np.arange(self.candidates)

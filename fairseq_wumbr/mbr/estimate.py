@@ -72,6 +72,10 @@ class Estimate:
             blocks.append(Block(produced, own, drawn.tolist(), shares[own, drawn].T))
         return blocks
 
+    def reference_weights(self) -> Matrix:
+        """Of the distinct references, over all members. They add up to 1."""
+        return self.weights @ self.references.shares
+
     def comparison(self, rows: Sequence[int], columns: Sequence[int]) -> Comparison:
         """Of these distinct candidates with these distinct references."""
         candidates, references = self.candidates.texts, self.references.texts

@@ -13,7 +13,7 @@ from fairseq_wumbr.mbr.estimate import Estimate
 def word_confidence(output: str, estimate: Estimate) -> tuple[Word, ...]:
     """References count with the weights that they have in the expected utility."""
     words = split_words(output)
-    shares = estimate.weights @ estimate.references.shares
+    shares = estimate.reference_weights()
     # For each word: what the references that doubt it have in its place, with their weight.
     rivals: list[dict[str, float]] = [defaultdict(float) for _ in words]
     for reference, share in zip(estimate.references.texts, shares.tolist(), strict=True):

@@ -1,6 +1,5 @@
 import gzip
 import json
-import logging
 import subprocess
 import sys
 from collections import Counter
@@ -9,25 +8,21 @@ from statistics import mean
 
 import pytest
 from harness import BIN, run
+from rule_rig import wumbr as wumbr
 from sacrebleu.metrics import BLEU
 
-from fairseq_wumbr.cli.main import main
 from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.formats.threshold_file import threshold_json
 
 
 @pytest.fixture
-def rerank(tmp_path, monkeypatch, capsys):
+def rerank(wumbr):
     """`wumbr rerank` in this process and in an empty folder. Returns the lines it prints."""
-    monkeypatch.chdir(tmp_path)
-    logger = logging.getLogger("fairseq_wumbr")
-    for name in ("handlers", "propagate", "level"):
-        monkeypatch.setattr(logger, name, getattr(logger, name))
 
     def rerank(*args):
-        main(["rerank", *map(str, args)])
-        output, rerank.messages = capsys.readouterr()
-        return output.split("\n")[:-1]
+        lines = wumbr("rerank", *args)
+        rerank.messages = wumbr.messages
+        return lines
 
     return rerank
 
