@@ -54,8 +54,10 @@ class Stack:
         for index, member in enumerate(members):
             for name, tensor in _arranged(member(), architecture, ops):
                 if index == 0:
+                    # Weights that were packed as integers stay so.
+                    dtype = ops.work.dtype if tensor.is_floating_point() else tensor.dtype
                     self._tensors[name] = torch.empty(
-                        len(members), *tensor.shape, device=ops.work.device, dtype=ops.work.dtype
+                        len(members), *tensor.shape, device=ops.work.device, dtype=dtype
                     )
                 self._tensors[name][index] = tensor
 
