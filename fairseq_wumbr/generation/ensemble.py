@@ -4,11 +4,14 @@ The three aggregations are one mechanism: probabilities are averaged inside a gr
 hypotheses are pooled across groups.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.mbr.settings import check_weights
+from fairseq_wumbr.posterior.checkpoint import Reader, read_checkpoint
 from fairseq_wumbr.posterior.members import Member, plan_members
 
 
@@ -22,6 +25,7 @@ class Ensemble:
     within: tuple[float, ...] | None
     draws: int  # from each checkpoint; 0 for the means
     provenance: dict[str, object]  # for the signature
+    layouts: Sequence[Mapping[str, Tensor]]  # each file's weights, with shapes but no values
 
 
 def plan_ensemble(
@@ -32,9 +36,10 @@ def plan_ensemble(
     temperature: float | None,
     weights: Sequence[float] | None,
     seed: int,
+    read: Reader = read_checkpoint,
 ) -> Ensemble:
     """`samples` and `temperature` are the posterior's. `weights` has one for each checkpoint."""
-    members = plan_members(paths, samples, temperature, seed)
+    members = plan_members(paths, samples, temperature, seed, read)
     draws = 0 if members[0].draw is None else len(members) // len(paths)
     if aggregation == "hier" and not draws:
         raise WumbrError(
@@ -65,4 +70,7 @@ def plan_ensemble(
         "posterior-temperature": temperature if draws else None,
         "mixture": within and ",".join(f"{weight / sum(within):g}" for weight in within),
     }
-    return Ensemble(paths, groups, across, within, draws, provenance)
+    layouts = [
+        {name: tensor.to("meta") for name, tensor in read(path)["model"].items()} for path in paths
+    ]
+    return Ensemble(paths, groups, across, within, draws, provenance, layouts)

@@ -1,7 +1,8 @@
 """The only code that imports fairseq. Importing it registers the optimizer, flags and task."""
 
-from fairseq_wumbr.plugin import generation, mbart, training  # noqa: F401
+from fairseq_wumbr.plugin import generation, mbart, read_once, training  # noqa: F401
 from fairseq_wumbr.plugin.generation import hub
 
 mbart.repair_task()
+read_once.install()
 hub.install()  # last, so that it admits a checkpoint before the guarded loader sees it

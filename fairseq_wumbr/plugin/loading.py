@@ -10,21 +10,24 @@ import torch
 from fairseq import checkpoint_utils, models
 from fairseq.file_io import PathManager
 
+from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.memory import is_out_of_memory
 from fairseq_wumbr.plugin.guarded_eval import literals_only
 from fairseq_wumbr.posterior.checkpoint import blaming, read_checkpoint, require_fairseq
 from fairseq_wumbr.posterior.stored_settings import check_settings
 
+FileIdentity = tuple[str, int, int]
+
 # The files that our own decoding or training has read and is about to give to fairseq.
-_admitted: set[tuple[str, int, int]] = set()
+_admitted: set[FileIdentity] = set()
 
 
 def admit_checkpoint(path: str) -> dict[str, Any]:
     """Read a checkpoint that fairseq is going to load, and refuse it if fairseq must not."""
     state = read_checkpoint(path)
     require_fairseq(state, path)
-    _admitted.add(_identity(path))
+    _admitted.add(identity(path))
     return state
 
 
@@ -35,13 +38,14 @@ def guard_loading() -> None:
     )
 
 
-def _identity(path: str) -> tuple[str, int, int]:
+def identity(path: StrPath) -> FileIdentity:
+    """Changes when the file is replaced."""
     status = os.stat(path)
     return os.path.realpath(path), status.st_size, status.st_mtime_ns
 
 
 def _is_admitted(path: str) -> bool:
-    return os.path.isfile(path) and _identity(path) in _admitted
+    return os.path.isfile(path) and identity(path) in _admitted
 
 
 def _checking(load: Callable[..., Any]) -> Callable[..., Any]:

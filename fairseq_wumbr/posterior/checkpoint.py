@@ -6,7 +6,7 @@ import re
 import stat
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +21,8 @@ from fairseq_wumbr.posterior.learned import LearnedState, is_own_state, state_by
 from fairseq_wumbr.posterior.slim import SLIM_KEY, posterior_from_slim
 from fairseq_wumbr.posterior.stored_settings import check_settings
 from fairseq_wumbr_hook.plain_data import allow_plain_data
+
+Reader = Callable[[StrPath], Mapping[str, Any]]  # such as `read_checkpoint`
 
 
 def read_checkpoint(path: StrPath) -> dict[str, Any]:

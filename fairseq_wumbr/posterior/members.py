@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from torch import Tensor
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.posterior.checkpoint import has_posterior, posterior_in, read_checkpoint
+from fairseq_wumbr.posterior.checkpoint import Reader, has_posterior, posterior_in, read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import warn_of_doubts
-from fairseq_wumbr.posterior.gaussian import check_temperature, fp32_weights
+from fairseq_wumbr.posterior.gaussian import Posterior, check_temperature, fp32_weights
 
 logger = logging.getLogger(__name__)
 
@@ -35,18 +35,23 @@ def check_samples(samples: int | None) -> None:
 
 
 def plan_members(
-    paths: Sequence[StrPath], samples: int | None, temperature: float | None, seed: int
+    paths: Sequence[StrPath],
+    samples: int | None,
+    temperature: float | None,
+    seed: int,
+    read: Reader = read_checkpoint,
 ) -> list[Member]:
     """`samples` draws from each checkpoint, ordered by checkpoint and then draw; 0 takes the means.
 
     With `samples` unset, a single IVON checkpoint gives four draws and anything else the means.
+    The members keep no file mapped, so draws stay the same if a checkpoint is overwritten.
     """
     if not paths:
         raise WumbrError("no checkpoint was given; name one with --path")
     check_samples(samples)
     if temperature is not None:
         check_temperature(temperature)
-    states = [read_checkpoint(path) for path in paths]
+    states = [read(path) for path in paths]
 
     if samples is None:
         if len(paths) > 1:
@@ -62,15 +67,27 @@ def plan_members(
                 "--posterior-temperature has no effect when no draws are taken; drop it, or give"
                 " --posterior-samples 1 or more with checkpoints trained by --optimizer ivon"
             )
-        return [Member(i, None, partial(fp32_weights, s["model"])) for i, s in enumerate(states)]
+        return [Member(index, None, partial(_mean, path)) for index, path in enumerate(paths)]
 
     temperature = 1.0 if temperature is None else temperature
     members = []
     for index, (path, state) in enumerate(zip(paths, states, strict=True)):
-        posterior = posterior_in(state, path)
+        posterior = _in_memory(posterior_in(state, path))
         warn_of_doubts(posterior, path)
         members += [
             Member(index, draw, partial(posterior.draw, seed, draw, temperature, index))
             for draw in range(samples)
         ]
     return members
+
+
+def _mean(path: StrPath) -> dict[str, Tensor]:
+    """Read on demand, since decoding takes a mean from the model that fairseq has loaded."""
+    return fp32_weights(read_checkpoint(path)["model"])
+
+
+def _in_memory(posterior: Posterior) -> Posterior:
+    """A single mapped tensor would keep the whole file, and change with it."""
+    mean = {name: tensor.clone() for name, tensor in posterior.mean.items()}
+    log_sigma = {name: tensor.clone() for name, tensor in posterior.log_sigma.items()}
+    return replace(posterior, mean=fp32_weights(mean, posterior.tied), log_sigma=log_sigma)

@@ -30,6 +30,7 @@ from fairseq_wumbr.plugin.generation.search_flags import check_search_flags, rea
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_generator import own_generator, peculiarity, tag_symbols
 from fairseq_wumbr.plugin.generation.text import Detokenizer
+from fairseq_wumbr.plugin.read_once import read_once
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Setup:
             temperature=args.posterior_temperature,
             weights=parse_member_weights(args),
             seed=args.seed,
+            read=read_once,
         )
         self._settings = read_settings(args, member_weights=self._ensemble.across)
         if self._settings.source_readers and "source" not in self.dictionaries:
@@ -75,7 +77,7 @@ class Setup:
         self.text = Detokenizer(self.dictionaries, args.post_process)
         self.threshold = None if args.mbr_abstain is None else load_threshold(args.mbr_abstain)
         self._model_features = model_feature_names(self._settings)
-        self.checkpoints = [identify(path) for path in paths]
+        self.checkpoints = [identify(path, read_once) for path in paths]
         warn_if_others(self._settings.fitted_rule, self.checkpoints)
         warn_if_others(self.threshold, self.checkpoints)
 

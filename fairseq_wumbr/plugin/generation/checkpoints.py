@@ -6,7 +6,7 @@ from fairseq import checkpoint_utils, utils
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.plugin.dictionaries import changed_side
-from fairseq_wumbr.plugin.loading import admit_checkpoint
+from fairseq_wumbr.plugin.read_once import read_once
 
 
 def checkpoint_paths(path: str, suffix: str) -> list[str]:
@@ -18,7 +18,7 @@ def checkpoint_paths(path: str, suffix: str) -> list[str]:
 
 
 def check_dictionaries(path: str, data: str, source: Any, target: Any) -> None:
-    state = admit_checkpoint(path)
+    state = read_once(path)
     weights = state["model"]
     for side, language, dictionary in (
         ("encoder", "source", source),

@@ -2,7 +2,7 @@
 
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,6 @@ from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights
 from fairseq_wumbr.plugin.generation.stock import StockEngine
 from fairseq_wumbr.plugin.generation.task_generator import Build
-from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 from fairseq_wumbr.posterior.members import Member
 
 # A checkpoint's place in the paths -> a new model like its own, and the configuration of both
@@ -59,11 +58,11 @@ def _obstacle(
         return "--mbr-decoder is stock"
     if plan.stock_only:
         return f"{spelled(next(iter(plan.stock_only)))} is set"
-    for path, model in zip(ensemble.paths, models, strict=True):
+    for path, layout, model in zip(ensemble.paths, ensemble.layouts, models, strict=True):
         if reason := obstacle(model):
             return f"{reason} ({path})"
         # Draws keep the names in the file, which fairseq changes in old or pruned models.
-        if ensemble.draws and not _names_match(path, model):
+        if ensemble.draws and not _names_match(layout, model):
             return f"fairseq renamed parameters while loading {path}"
     architectures = [describe(model) for model in models]
     for first, *others in ensemble.groups:
@@ -72,10 +71,10 @@ def _obstacle(
     return None
 
 
-def _names_match(path: str, model: Any) -> bool:
+def _names_match(layout: Mapping[str, Any], model: Any) -> bool:
     stored, loaded = (
         {name: tensor.shape for name, tensor in own_weights(model, weights).items()}
-        for weights in (read_checkpoint(path)["model"], model.state_dict())
+        for weights in (layout, model.state_dict())
     )
     return stored == loaded
 

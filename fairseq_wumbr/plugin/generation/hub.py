@@ -21,7 +21,7 @@ from fairseq_wumbr.plugin.generation.command_line import check_options
 from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
-from fairseq_wumbr.plugin.loading import admit_checkpoint
+from fairseq_wumbr.plugin.read_once import forgetting_checkpoints, read_once
 
 OURS = ("mbr_", "posterior_", "sampling_epsilon")
 COMMAND_ONLY = ("mbr_output", "mbr_resume", "mbr_print_confidence")
@@ -50,9 +50,12 @@ def _noting_origins(load: Callable[..., Any]) -> Callable[..., Any]:
             del given["task"]
             options.setdefault("mbr_aggregation", "seq")
         if options:
-            for path in filenames:
-                admit_checkpoint(str(path))
-        models, cfg, task = load(filenames, given if options else arg_overrides, *args, **kwargs)
+            with forgetting_checkpoints():
+                for path in filenames:
+                    read_once(str(path))
+                models, cfg, task = load(filenames, given, *args, **kwargs)
+        else:
+            models, cfg, task = load(filenames, arg_overrides, *args, **kwargs)
         for model, path in zip(models, filenames, strict=False):
             model.wumbr_origin = {"path": str(path), "overrides": given, "options": options}
         return models, cfg, task
@@ -138,7 +141,8 @@ class HubTask:
             raise WumbrError("give prefix_tokens in inference_step_args, and drop prefix_size")
         args.mbr_task, args.data = self._cfg.task._name, getattr(self._cfg.task, "data", "the task")
         args.max_tokens, args.post_process = self._cfg.dataset.max_tokens, None
-        setup = Setup(self._task, args, [origin["path"] for origin in origins])
+        with forgetting_checkpoints():
+            setup = Setup(self._task, args, [origin["path"] for origin in origins])
         setup.text.bpe, setup.text.tokenizer = self._bpe, self._tokenizer
         task = self._task
 

@@ -10,7 +10,8 @@ from fairseq import tasks
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK
-from fairseq_wumbr.posterior.checkpoint import blaming, read_checkpoint, require_fairseq
+from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.posterior.checkpoint import blaming
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,7 @@ INFERENCE = ("load_dataset", "build_dataset_for_inference", "build_generator", "
 
 def check_trained_task(path: str, args: Namespace) -> None:
     """`--model-overrides` changes what the checkpoint says, for a user who knows better."""
-    state = read_checkpoint(path)
-    require_fairseq(state, path)
+    state = read_once(path)
     with blaming(path):
         stored = _stored_task(state)
     stored |= _overrides(args.model_overrides)

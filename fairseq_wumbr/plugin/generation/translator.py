@@ -18,6 +18,7 @@ from fairseq_wumbr.core.host_logging import leaving_logging_alone
 from fairseq_wumbr.generation.translation import Translation
 from fairseq_wumbr.plugin.generation.build import DEFAULT_MAX_TOKENS
 from fairseq_wumbr.plugin.generation.translator_call import BatchLimits, Call
+from fairseq_wumbr.plugin.read_once import forgetting_checkpoints
 
 # These act on what a command prints or reads, and here the caller has that in hand.
 COMMAND_ONLY = ("mbr_output", "mbr_nbest", "mbr_print_confidence", "constraints")
@@ -61,7 +62,7 @@ class Translator:
             ]
         self._lock = threading.Lock()  # the search's buffers and the utility's caches are shared
         self._next_id = 0
-        with _building, leaving_logging_alone():
+        with _building, leaving_logging_alone(), forgetting_checkpoints():
             self._cfg = convert_namespace_to_omegaconf(_parse([*words, *map(str, flags)]))
             self._load(self._cfg)
 
