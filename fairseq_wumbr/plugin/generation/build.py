@@ -31,6 +31,7 @@ from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_generator import own_generator, peculiarity, tag_symbols
 from fairseq_wumbr.plugin.generation.text import Detokenizer
 from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.plugin.unused_gpu import warn_of_unused_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Setup:
 
     def __init__(self, task: Any, args: Namespace, paths: Sequence[str]) -> None:
         self._task, self._args = task, args
+        warn_of_unused_gpu(getattr(args, "cpu", True))  # the hub's user chooses the device
         self.dictionaries = task_dictionaries(task)
         if "target" not in self.dictionaries:
             raise WumbrError(
