@@ -26,7 +26,7 @@ from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.rules import Search, Vocabulary
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.decoding.torch_ops import TorchOps
+from fairseq_wumbr.decoding.torch_ops import MASKED_ROWS, TorchOps
 from fairseq_wumbr.decoding.tuned import Group, TunedEngine
 from fairseq_wumbr.decoding.workspace import Workspace
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
@@ -83,7 +83,10 @@ def make_ops(kind):
     if isinstance(kind, int):
         return CpuOps(Workspace(torch.device("cpu"), torch.float32), kind)
     dtype = torch.float16 if kind.endswith("16") else torch.float32
-    return TorchOps(Workspace(torch.device(kind.removesuffix("16")), dtype))
+    ops = TorchOps(Workspace(torch.device(kind.removesuffix("16")), dtype))
+    if kind == "cpu":
+        ops.masked_rows = MASKED_ROWS  # as on a GPU
+    return ops
 
 
 def engine_of(groups, ops):

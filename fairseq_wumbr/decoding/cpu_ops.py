@@ -28,6 +28,7 @@ class CpuOps:
     stacked_members = 1
     # More rows at once make a CPU no faster.
     chunk_tokens = 2**16
+    on_grid = False
 
     def __init__(self, work: Workspace, instruction_set: int = -1) -> None:
         self.work = work

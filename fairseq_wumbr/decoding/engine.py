@@ -82,7 +82,10 @@ class Engine(Protocol):
     stacked_groups: int
 
     def chunk_tokens(self, max_tokens: int) -> int:
-        """The most source tokens times hypotheses times members to search at once."""
+        """The most source tokens times hypotheses times members to search at once on a CPU."""
+
+    def sentence_bytes(self, length: int, search: Search) -> int:
+        """About the most of a GPU's memory that one group takes for a source of `length`."""
 
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         """Compute and arrange the weights of `groups`, at most `stacked_groups` of them."""

@@ -16,7 +16,7 @@ def score_targets(model: Transformer, search: Search, targets: Tensor) -> Tensor
     vocabulary, rules = search.vocabulary, search.rules(0)
     tokens = targets.flatten(0, 1)
     lengths = (tokens != vocabulary.pad).sum(1)
-    scores = torch.zeros(model.groups, batch * size, width, device=model.device)
+    scores = torch.zeros(model.groups, batch * size, width)
     live = lengths.nonzero()[:, 0]  # [A], sorted by row
     rows = live // size
 
@@ -29,6 +29,6 @@ def score_targets(model: Transformer, search: Search, targets: Tensor) -> Tensor
             break
         live = live[going_on][order]
         distinct, rows = prefixes.unique_consecutive(return_inverse=True)
-        distinct = distinct.repeat(model.groups, 1)
+        distinct = distinct.repeat(model.groups, 1).numpy()
         model.advance(distinct % vocabulary.size, distinct // vocabulary.size)
     return scores.unflatten(1, (batch, size))

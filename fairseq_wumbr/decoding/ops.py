@@ -27,11 +27,15 @@ class Affine:
 
 
 class Ops(Protocol):
+    """Weights and activations are on the device. All other tensors are on the host."""
+
     work: Workspace
     #: The most members to stack when they belong to different groups.
     stacked_members: int
     #: The most hypothesis tokens that are worth having in one chunk.
     chunk_tokens: int
+    #: Whether attention is `grid.py`'s, which wants a `qkv_proj`, or else `slots.py`'s.
+    on_grid: bool
 
     def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         """One member's weight [out, in] and bias [out], in the layout that `linear` reads."""
@@ -43,16 +47,6 @@ class Ops(Protocol):
 
     def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
         """Layer normalisation of x [M, R, D] into `out`, which may be x. Returns `out`."""
-
-    def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
-        """Each row attends to the tokens of its sentence that are `real` [B, S], not padding.
-
-        `sentences` [G, R] is sorted, names a sentence at most `most` times, and is B in unused
-        rows. Token s of sentence b is in slot b S + s.
-        """
-
-    def prefix_attention(self, slots: Tensor) -> Attention:
-        """Each row attends to its `slots` [G, R, T], an int32 tensor."""
 
     def draw(
         self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, uniform: Tensor
@@ -78,3 +72,17 @@ class Ops(Protocol):
 
         Of the rules, only the temperature applies.
         """
+
+
+class SlotOps(Ops, Protocol):
+    """With attention that reads keys and values where they lie."""
+
+    def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
+        """Each row attends to the tokens of its sentence that are `real` [B, S], not padding.
+
+        `sentences` [G, R] is sorted, and names a sentence at most `most` times. Token s of
+        sentence b is in slot b S + s.
+        """
+
+    def prefix_attention(self, slots: Tensor) -> Attention:
+        """Each row attends to its `slots` [G, R, T], an int32 tensor."""

@@ -1,8 +1,7 @@
 """Ancestral sampling, with one row for all the samples that share a prefix."""
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from fairseq_wumbr.decoding import streams
 from fairseq_wumbr.decoding.rules import Search
@@ -13,40 +12,43 @@ from fairseq_wumbr.decoding.transformer import Transformer
 ENDED = 2**62
 
 
-def sample(model: Transformer, search: Search, keys: Tensor) -> list[list[SearchResult]]:
+def sample(model: Transformer, search: Search, keys: torch.Tensor) -> list[list[SearchResult]]:
     """One sample for each of the random `keys` [G, B, N]."""
     groups, batch, size = keys.shape
-    vocabulary = search.vocabulary
+    vocabulary, group = search.vocabulary, np.arange(groups)[:, None]
     spare = batch * size  # stands in for the samples that a group has fewer than the largest
-    keys = F.pad(keys.flatten(1), (0, 1))
-    samples = torch.arange(spare, device=model.device).repeat(groups, 1)  # [G, A], sorted by row
+    all_keys = np.pad(keys.flatten(1).numpy(), [(0, 0), (0, 1)])
+    samples = np.tile(np.arange(spare), (groups, 1))  # [G, A], sorted by row
     rows = samples // size
-    token_columns, score_columns = [], []
+    steps = []
 
     for step in range(search.max_length + 1):
-        uniform = streams.uniform(keys.gather(1, samples), step)
+        uniform = streams.uniform(torch.from_numpy(all_keys[group, samples]), step)
         tokens, scores = model.draw(model.rules(), rows, uniform)
-        token_columns.append(torch.full_like(keys, vocabulary.pad).scatter_(1, samples, tokens))
-        score_columns.append(scores.new_zeros(keys.shape).scatter_(1, samples, scores))
+        steps.append((samples, tokens, scores))
 
         ended = (tokens == vocabulary.eos) | (samples == spare)
-        prefixes, order = (rows * vocabulary.size + tokens).masked_fill_(ended, ENDED).sort()
-        live = prefixes < ENDED
-        first = live & (prefixes != F.pad(prefixes, (1, -1), value=-1))
-        # The only wait for the device in a step: whether to stop, and how many rows remain.
-        live_count, row_count = torch.stack([live, first]).sum(2).amax(1).tolist()
+        live_count = (~ended).sum(1).max()
         if live_count == 0:
             break
+        prefixes = np.where(ended, ENDED, rows * vocabulary.size + tokens)
+        order = prefixes.argsort(kind="stable")[:, :live_count]
+        prefixes = prefixes[group, order]
+        first = prefixes < ENDED
+        samples = np.where(first, samples[group, order], spare)
+        first[:, 1:] &= prefixes[:, 1:] != prefixes[:, :-1]
+        rows = np.maximum(first.cumsum(1) - 1, 0)
 
-        samples = samples.gather(1, order).masked_fill_(~live, spare)[:, :live_count]
-        rows = (first[:, :live_count].cumsum(1) - 1).clamp_(min=0)
-        distinct = prefixes.new_full((groups, row_count), ENDED)
-        distinct.scatter_reduce_(1, rows, prefixes[:, :live_count], "amin")
-        parents = (distinct // vocabulary.size).masked_fill_(distinct == ENDED, -1)
-        model.advance(distinct % vocabulary.size, parents)
+        distinct = np.full((groups, rows.max() + 1), ENDED)
+        distinct[first.nonzero()[0], rows[first]] = prefixes[first]
+        parents, tokens = np.divmod(distinct, vocabulary.size)
+        model.advance(tokens, np.where(distinct == ENDED, -1, parents))
 
+    all_tokens = np.full((groups, spare + 1, len(steps)), vocabulary.pad, np.int32)
+    all_scores = np.zeros(all_tokens.shape, np.float32)
+    for step, (samples, tokens, scores) in enumerate(steps):
+        all_tokens[group, samples, step], all_scores[group, samples, step] = tokens, scores
     tokens, scores = (
-        torch.stack(columns, dim=2)[:, :spare].unflatten(1, (batch, size))
-        for columns in (token_columns, score_columns)
+        a[:, :spare].reshape(groups, batch, size, -1) for a in (all_tokens, all_scores)
     )
     return collect(tokens, scores, (tokens != vocabulary.pad).sum(3), search)

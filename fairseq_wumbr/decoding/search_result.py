@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from fairseq_wumbr.decoding.rules import Search
 
@@ -27,13 +26,12 @@ class SearchResult:
 
 
 def collect(
-    tokens: Tensor, token_scores: Tensor, lengths: Tensor, search: Search
+    symbols: np.ndarray, parts: np.ndarray, sizes: np.ndarray, search: Search
 ) -> list[list[SearchResult]]:
-    """By group and sentence, from [G, B, N, T], [G, B, N, T] and [G, B, N].
+    """By group and sentence, from tokens and their scores [G, B, N, T], and lengths [G, B, N].
 
     Hypotheses of length 0, or with a score that is not finite, are left out.
     """
-    symbols, parts, sizes = (t.cpu().numpy() for t in (tokens.int(), token_scores, lengths))
     within = np.arange(symbols.shape[-1]) < sizes[..., None]
     totals = parts.sum(-1, dtype=np.float64, where=within)
     scores = totals / np.maximum(sizes, 1) ** float(search.length_penalty)

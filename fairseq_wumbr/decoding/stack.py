@@ -75,10 +75,14 @@ class Stack:
 def _arranged(
     weights: Weights, architecture: Architecture, ops: Ops
 ) -> Iterator[tuple[str, Tensor]]:
-    """One member's tensors as the decoder reads them. Keys and values become one `kv_proj`."""
+    """One member's tensors as the decoder reads them.
+
+    Keys and values become one `kv_proj`, or with the queries one `qkv_proj`.
+    """
     for name in architecture.shapes:
         module, _, kind = name.rpartition(".")
-        if kind != "weight" or module.endswith("v_proj"):
+        joined = ops.on_grid and ".self_attn." in module
+        if kind != "weight" or module.endswith("v_proj") or (joined and module.endswith("q_proj")):
             continue
         weight = weights[name]
         if module.endswith(("embed_tokens", "embed_positions")):
@@ -86,10 +90,11 @@ def _arranged(
             continue
         bias = weights.get(f"{module}.bias", weight.new_zeros(len(weight)))
         if module.endswith("k_proj"):
+            parts = "qkv" if joined else "kv"
             attention = module.removesuffix("k_proj")
-            weight = torch.cat([weight, weights[f"{attention}v_proj.weight"]])
-            bias = torch.cat([bias, weights[f"{attention}v_proj.bias"]])
-            module = f"{attention}kv_proj"
+            weight = torch.cat([weights[f"{attention}{part}_proj.weight"] for part in parts])
+            bias = torch.cat([weights[f"{attention}{part}_proj.bias"] for part in parts])
+            module = f"{attention}{parts}_proj"
         weight, bias = (weight[None], bias) if weight.ndim == 1 else ops.pack(weight, bias)
         yield f"{module}.weight", weight
         yield f"{module}.bias", bias[None]

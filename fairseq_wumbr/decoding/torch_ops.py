@@ -1,6 +1,6 @@
 """The decoder's operations in plain PyTorch, for any device and dtype. `ops.Ops` has the shapes.
 
-Nothing here makes the host wait for the device.
+The host waits for the device only where `draw`, `extend` and `score` fetch their results.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fairseq_wumbr.decoding.ops import Affine, Attention
+from fairseq_wumbr.decoding.ops import Affine
 from fairseq_wumbr.decoding.rules import StepRules, Truncation
 from fairseq_wumbr.decoding.workspace import Workspace
 
@@ -20,14 +20,21 @@ from fairseq_wumbr.decoding.workspace import Workspace
 SPAN = 64
 # Not cuDNN's, which builds a plan for each new shape: ours change at every step.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# Masked attention's work grows with the square of a sentence's rows. A GPU's kernels take 32 or 64
+# queries at a time even if they are given one, so up to a few times that many, little is lost.
+MASKED_ROWS = 256
 
 
 class TorchOps:
+    """Past `masked_rows` rows of one sentence, each gets a copy of its keys and values."""
+
     stacked_members = 8
     chunk_tokens = sys.maxsize
+    on_grid = True
 
     def __init__(self, work: Workspace) -> None:
         self.work = work
+        self.masked_rows = 0 if work.device.type == "cpu" else MASKED_ROWS
 
     def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         return weight, bias
@@ -36,7 +43,7 @@ class TorchOps:
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
     ) -> Tensor:
         if add:
-            return out.add_(torch.baddbmm(layer.bias, x, layer.weight.mT))
+            return out.add_(layer.bias).baddbmm_(x, layer.weight.mT)
         torch.baddbmm(layer.bias, x, layer.weight.mT, out=out)
         return out.relu_() if relu else out
 
@@ -44,64 +51,28 @@ class TorchOps:
         normalised = F.layer_norm(x, x.shape[-1:], eps=epsilon)
         return torch.addcmul(layer.bias, normalised, layer.weight, out=out)
 
-    def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
-        # The queries go to a grid of `most` places for each sentence, so the keys are not copied.
-        (groups, rows), batch = sentences.shape, len(real)
-        first = torch.searchsorted(sentences, sentences)
-        places = sentences * most + torch.arange(rows, device=real.device) - first
-        places = places.clamp_(max=batch * most)[:, None, :, None]  # unused rows share a spare one
-
-        def attend(query: Tensor, memory: Tensor, heads: int) -> Tensor:
-            members, _, width = query.shape
-            query = query.view(groups, -1, rows, width)
-            grid = query.new_zeros(groups, members // groups, batch * most + 1, width)
-            grid.scatter_(2, places.expand_as(query), query)
-            context = _attend(
-                grid[:, :, :-1].reshape(members * batch, most, width),
-                memory.view(members * batch, -1, 2 * width),
-                heads,
-                real.repeat(members, 1)[:, None, None],
-            ).view(groups, -1, batch * most, width)
-            taken = places.clamp(max=batch * most - 1).expand_as(query)
-            return context.gather(2, taken).view(members, rows, width)
-
-        return attend
-
-    def prefix_attention(self, slots: Tensor) -> Attention:
-        groups, rows, length = slots.shape
-
-        def attend(query: Tensor, memory: Tensor, heads: int) -> Tensor:
-            members, capacity, width = memory.shape
-            starts = torch.arange(members, device=slots.device).view(groups, -1, 1, 1) * capacity
-            seen = self.work.get("seen", members * rows * length, width)
-            torch.index_select(
-                memory.view(-1, width), 0, (starts + slots[:, None]).flatten(), out=seen
-            )
-            context = _attend(
-                query.view(members * rows, 1, -1), seen.view(-1, length, width), heads
-            )
-            return context.view_as(query)
-
-        return attend
-
     def draw(
         self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
         scores = self._log_probabilities(x, output, rules, groups=len(rows))
-        return draw(scores, rules.truncation, rules.vocabulary.eos, rows, uniform)
+        rows = self.work.send(rows + scores.shape[1] * torch.arange(len(rows))[:, None])
+        uniform, eos = self.work.send(uniform), rules.vocabulary.eos
+        return _fetch(*draw(scores.flatten(0, 1), rules.truncation, eos, rows, uniform))
 
     def extend(
         self, x: Tensor, output: Affine, rules: StepRules, totals: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
         groups, batch, _ = totals.shape
-        scores = self._log_probabilities(x, output, rules, groups).add_(totals.view(groups, -1, 1))
-        best = scores.view(groups, batch, -1).topk(count)
-        return best.values, best.indices
+        scores = self._log_probabilities(x, output, rules, groups)
+        scores.add_(self.work.send(totals).view(groups, -1, 1))
+        return _fetch(*scores.view(groups, batch, -1).topk(count))
 
     def score(
         self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, tokens: Tensor
     ) -> Tensor:
-        return self._member_log_probabilities(x, output, rules)[:, rows, tokens]
+        entries = self.work.send(rows * rules.vocabulary.size + tokens)
+        scores = self._member_log_probabilities(x, output, rules)
+        return scores.flatten(1).index_select(1, entries).cpu()
 
     def _member_log_probabilities(self, x: Tensor, output: Affine, rules: StepRules) -> Tensor:
         """[M, R, V], in float32 and after the temperature."""
@@ -118,27 +89,41 @@ class TorchOps:
         members, vocabulary = len(x), rules.vocabulary
         scores = self._member_log_probabilities(x, output, rules)
         if members > groups:
-            scores = scores.unflatten(0, (groups, -1))
-            for member, log_share in enumerate(rules.log_shares(members // groups)):
-                scores[:, member].add_(log_share)
-            scores = scores.logsumexp(1)
+            log_shares = self.work.send(torch.tensor(rules.log_shares(members // groups)))
+            scores = _log_sum(scores.unflatten(0, (groups, -1)).add_(log_shares[:, None, None]))
         scores.nan_to_num_(nan=-math.inf, neginf=-math.inf)
         scores[..., vocabulary.pad].fill_(-math.inf)
-        scores[..., vocabulary.unk].sub_(rules.unk_penalty)
+        if rules.unk_penalty:
+            scores[..., vocabulary.unk].sub_(rules.unk_penalty)
         if rules.must_end:
             scores[..., : vocabulary.eos].fill_(-math.inf)
             scores[..., vocabulary.eos + 1 :].fill_(-math.inf)
         if not rules.may_end:
             scores[..., vocabulary.eos].fill_(-math.inf)
         if rules.limits is not None:
-            forced = rules.limits[..., :1]
+            limits = self.work.send(rules.limits)
+            forced = limits[..., :1]
             kept = scores.gather(2, forced)
-            scores.scatter_(2, rules.limits[..., 1:], -math.inf)
+            scores.scatter_(2, limits[..., 1:], -math.inf)
             scores.masked_fill_(forced != vocabulary.pad, -math.inf).scatter_(2, forced, kept)
         return scores
 
 
-def _attend(query: Tensor, memory: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
+def _log_sum(scores: Tensor) -> Tensor:
+    """`scores.logsumexp(1)`, which would take nine kernels and a copy. Overwrites `scores`."""
+    while scores.shape[1] > 2:
+        half = scores.shape[1] // 2
+        torch.logaddexp(scores[:, :half], scores[:, -half:], out=scores[:, :half])
+        scores = scores[:, :-half]
+    return torch.logaddexp(scores[:, 0], scores[:, 1])
+
+
+def _fetch(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """To the host. Copies run in order, so the wait for the second covers the first."""
+    return first.to("cpu", non_blocking=True), second.cpu()
+
+
+def attend(query: Tensor, memory: Tensor, heads: int, mask: Tensor | None = None) -> Tensor:
     """query [X, Q, D] over keys and values [X, T, 2 D] -> [X, Q, D], by fused attention."""
     q, k, v = (t.unflatten(2, (heads, -1)).transpose(1, 2) for t in (query, *memory.chunk(2, 2)))
     # CUDA's fused kernels put X on an axis of the launch grid that ends at 65,535.
@@ -155,42 +140,39 @@ def _attend(query: Tensor, memory: Tensor, heads: int, mask: Tensor | None = Non
 def draw(
     scores: Tensor, truncation: Truncation, eos: int, rows: Tensor, uniform: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`Ops.draw` from the log-probabilities `scores` [G, R, V]."""
+    """`Ops.draw` on the device, from the `rows` of the log-probabilities `scores` [n, V]."""
     top = scores.amax(-1, keepdim=True)
     masses = (scores - top).exp_()
     if truncation != Truncation():
-        masses.masked_fill_(scores < _lowest(scores, truncation).minimum(top), 0)
-    masses = F.pad(masses, (0, -masses.shape[-1] % SPAN)).unflatten(-1, (-1, SPAN))
+        masses.masked_fill_(scores < _lowest(scores, top, truncation), 0)
+    if extra := -masses.shape[-1] % SPAN:
+        masses = F.pad(masses, (0, extra))
+    masses = masses.unflatten(-1, (-1, SPAN))
 
-    group = torch.arange(len(rows), device=rows.device)[:, None]
-    span_masses = masses.sum(-1)[group, rows].double()
-    span, rest = _locate(span_masses, uniform * span_masses.sum(-1))
-    offset, _ = _locate(masses[group, rows, span].double(), rest)
-    tokens = torch.where(top[group, rows, 0] > -math.inf, span * SPAN + offset, eos)
-    return tokens, scores[group, rows, tokens]
+    span_masses = masses.sum(-1)[rows].double()
+    ends = span_masses.cumsum(-1)
+    target = uniform[..., None] * ends[..., -1:]
+    span = torch.searchsorted(ends, target, right=True).clamp_(max=ends.shape[-1] - 1)
+    target -= ends.sub_(span_masses).gather(-1, span)
+
+    ends = masses[rows, span[..., 0]].double().cumsum(-1)
+    # The span's mass was rounded, so the target may lie outside, where tokens have no mass.
+    target = target.clamp_(min=0).minimum(ends[..., -1:] * (1 - 1e-12))
+    tokens = torch.searchsorted(ends, target, right=True).add_(span, alpha=SPAN)[..., 0]
+    drawn = scores[rows, tokens.clamp_(max=scores.shape[-1] - 1)]
+    return tokens.masked_fill_(drawn == -math.inf, eos), drawn
 
 
-def _lowest(scores: Tensor, truncation: Truncation) -> Tensor:
-    """The lowest log-probability [G, R, 1] that the truncation admits."""
+def _lowest(scores: Tensor, top: Tensor, truncation: Truncation) -> Tensor:
+    """The lowest log-probability [n, 1] that the truncation admits. It admits each row's `top`."""
     size = scores.shape[-1]
+    floor = math.log(truncation.epsilon) if truncation.epsilon > 0 else -math.inf
     if truncation.top_p > 0:
         ranked = scores.sort(descending=True).values
-        short = (ranked.exp().cumsum(-1) < truncation.top_p).sum(-1, keepdim=True)
+        short = (ranked.exp().cumsum_(-1) < truncation.top_p).sum(-1, keepdim=True)
         lowest = ranked.gather(-1, short.clamp_(max=size - 1))
     elif truncation.top_k > 0:
         lowest = scores.topk(min(truncation.top_k, size)).values[..., -1:]
     else:
-        lowest = torch.full_like(scores[..., :1], -math.inf)
-    return lowest.clamp(min=math.log(truncation.epsilon)) if truncation.epsilon > 0 else lowest
-
-
-def _locate(masses: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the running sum of `masses` [..., n] passes `target`, and what is left of it there.
-
-    That is the last index which has mass and starts at or below the target, so rounding cannot
-    lead to a token without mass.
-    """
-    starts = F.pad(masses.cumsum(-1), (1, -1))
-    reached = (starts <= target[..., None]) & (masses > 0)
-    index = (reached * torch.arange(masses.shape[-1], device=masses.device)).amax(-1)
-    return index, target - starts.gather(-1, index[..., None])[..., 0]
+        return top.clamp(max=floor)
+    return lowest.clamp(min=floor).minimum(top)

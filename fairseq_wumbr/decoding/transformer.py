@@ -1,24 +1,28 @@
 """fairseq's Transformer for a stack of members, one target token at a time.
 
-Rows form a tree: each step names the parent of every new row. Keys and values are written once
-and never reordered; a row finds those of its prefix through its list of slots. `ops.py` explains
-the letters in the shapes.
+Rows form a tree: each step names the parent of every new row. The search that decides on them runs
+on the host, so only weights and activations are on the device. Where keys and values are kept is
+left to `slots.py` and `grid.py`. `ops.py` explains the letters in the shapes.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_wumbr.decoding.limits import Limits
-from fairseq_wumbr.decoding.ops import Attention, Ops
+from fairseq_wumbr.decoding.ops import Ops
 from fairseq_wumbr.decoding.rules import Search, StepRules
 from fairseq_wumbr.decoding.stack import BlockShape, Stack
 
 
-class Transformer:
+class Transformer(ABC):
     """The state of one search over `source` [B, S]. It starts with one row for each sentence.
 
-    `start` and `prefix` are those of `Batch`.
+    `start` and `prefix` are those of `Batch`. All that goes in or comes out is on the host.
     """
 
     def __init__(
@@ -31,41 +35,50 @@ class Transformer:
         start: int | None = None,
         prefix: Tensor | None = None,
     ) -> None:
-        self.groups, self.batch, self.device = stack.groups, len(source), source.device
+        self.groups, self.batch = stack.groups, len(source)
         self._stack, self._ops, self._search = stack, ops, search
         self._real = source != search.vocabulary.pad
-        self._member = torch.arange(stack.members, device=self.device)[:, None]
-        self._sentences = torch.arange(self.batch, device=self.device).repeat(self.groups, 1)
-        self._source_memory = self._encode(source)
+        self._group = np.arange(self.groups)[:, None]
+        self._member = np.arange(stack.members)[:, None]
+        self._sentences = np.tile(np.arange(self.batch), (self.groups, 1))  # B in unused rows
+        self._step = 0
+        self._begin_search()
+        self._keep_source(self._encode(source))
 
-        self._slots = torch.empty(self.groups, self.batch, 0, dtype=torch.int32, device=self.device)
-        self._slots_used = 0
-        first = torch.full_like(self._sentences, search.vocabulary.eos if start is None else start)
-        self._limits = Limits(search, first, prefix)
-        self._features = self._decode(first)
+        first = np.full_like(self._sentences, search.vocabulary.eos if start is None else start)
+        self._limits = Limits(search, torch.from_numpy(first), prefix)
+        self._features = self._decode(first, parents=self._sentences)
 
     def rules(self) -> StepRules:
         """For the rows' next token."""
-        return self._limits.rules(self._sentences)
+        return self._limits.rules(torch.from_numpy(self._sentences))
 
-    def advance(self, tokens: Tensor, parents: Tensor) -> None:
+    def advance(self, tokens: np.ndarray, parents: np.ndarray) -> None:
         """Replace the rows by `parents` [G, R], each followed by its token of `tokens` [G, R].
 
         Rows stay ordered by sentence. A group with fewer than R rows ends in parents of -1.
         """
-        unused, parents = parents < 0, parents.clamp(min=0)
-        self._sentences = self._sentences.gather(1, parents).masked_fill_(unused, self.batch)
-        self._slots = self._slots.gather(1, parents[..., None].expand(-1, -1, self._slots.shape[2]))
-        self._limits.advance(tokens, parents)
-        self._features = self._decode(tokens)
+        unused, parents = parents < 0, np.maximum(parents, 0)
+        self._sentences = np.where(unused, self.batch, self._sentences[self._group, parents])
+        self._step += 1
+        self._limits.advance(torch.from_numpy(tokens), torch.from_numpy(parents))
+        self._features = self._decode(tokens, parents)
 
-    def draw(self, rules: StepRules, rows: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-        output = self._stack["decoder.output_projection"]
-        return self._ops.draw(self._features, output, rules, rows, uniform)
+    def draw(
+        self, rules: StepRules, rows: np.ndarray, uniform: Tensor
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `Ops.draw`."""
+        layer = self._stack["decoder.output_projection"]
+        drawn = self._ops.draw(self._features, layer, rules, torch.from_numpy(rows), uniform)
+        return drawn[0].numpy(), drawn[1].numpy()
 
-    def extend(self, rules: StepRules, totals: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        output = self._stack["decoder.output_projection"]
-        return self._ops.extend(self._features, output, rules, totals, count)
+    def extend(
+        self, rules: StepRules, totals: np.ndarray, count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `Ops.extend`."""
+        layer = self._stack["decoder.output_projection"]
+        best = self._ops.extend(self._features, layer, rules, torch.from_numpy(totals), count)
+        return best[0].numpy(), best[1].numpy()
 
     def score(self, rules: StepRules, rows: Tensor, tokens: Tensor) -> Tensor:
         """The log of each group's mean probability [G, A] of `tokens` [A] after `rows` [A]."""
@@ -75,45 +88,52 @@ class Transformer:
         log_shares = scores.new_tensor(rules.log_shares(scores.shape[1]))
         return (scores + log_shares[:, None]).logsumexp(1)
 
-    def _encode(self, source: Tensor) -> list[Tensor]:
-        """For each decoder layer, the source's keys and values [M, B S, 2 D]."""
-        side, decoder = self._stack.architecture.encoder, self._stack.architecture.decoder
-        length = source.shape[1]
+    @abstractmethod
+    def _begin_search(self) -> None:
+        """Called before the encoder runs."""
+
+    @abstractmethod
+    def _keep_source(self, x: Tensor) -> None:
+        """Make each decoder layer's keys and values from the encoder's output x [M, B S, D]."""
+
+    @abstractmethod
+    def _begin_step(self, parents: np.ndarray) -> None:
+        """Find room for the new rows' keys and values. The first parents are the sentences."""
+
+    @abstractmethod
+    def _encoder_attention(self, h: Tensor, index: int) -> Tensor:
+        """The context [M, B S, D] of the source's tokens h [M, B S, D] in layer `index`."""
+
+    @abstractmethod
+    def _prefix_attention(self, h: Tensor, index: int) -> Tensor:
+        """The context [M, R, D] of the rows h [M, R, D] in their prefixes, which they join."""
+
+    @abstractmethod
+    def _source_attention(self, h: Tensor, index: int) -> Tensor:
+        """The context [M, R, D] of the rows h [M, R, D] in their sources."""
+
+    def _encode(self, source: Tensor) -> Tensor:
+        side = self._stack.architecture.encoder
         positions = self._real.cumsum(1) * self._real + self._search.vocabulary.pad
-        x = self._embed("encoder", side, source.reshape(1, -1), positions.view(-1))
-        sentences = self._sentences.repeat_interleave(length, dim=1)
-        attention = self._ops.source_attention(sentences, self._real, length)
+        positions = self._ops.work.send(positions.view(-1))
+        x = self._embed("encoder", side, source.numpy().reshape(1, -1), positions)
         for index in range(side.layers):
             layer = f"encoder.layers.{index}"
-            memory = self._buffer("memory", x, 2 * side.width)
-            self._attend(x, side, f"{layer}.self_attn", attention, memory, own=memory)
+            self._attend(x, side, f"{layer}.self_attn", self._encoder_attention, index)
             self._feed_forward(x, side, layer)
         self._normalise(x, side, "encoder.layer_norm")
-        return [
-            self._linear(
-                x, f"decoder.layers.{i}.encoder_attn.kv_proj", f"source{i}", 2 * decoder.width
-            )
-            for i in range(decoder.layers)
-        ]
+        return x
 
-    def _decode(self, tokens: Tensor) -> Tensor:
+    def _decode(self, tokens: np.ndarray, parents: np.ndarray) -> Tensor:
         """The features [M, R, D] that the output layer reads, after `tokens` [G, R]."""
-        stack, ops, side = self._stack, self._ops, self._stack.architecture.decoder
-        step, start = self._slots.shape[2], self._slots_used
-        end = self._slots_used = start + tokens.shape[1]
-        fresh = torch.arange(start, end, dtype=torch.int32, device=self.device)
-        self._slots = torch.cat([self._slots, fresh.expand(self.groups, -1)[..., None]], dim=2)
-        prefix = ops.prefix_attention(self._slots)
-        source = ops.source_attention(self._sentences, self._real, self._search.size)
-
-        tokens = tokens.repeat_interleave(stack.members // self.groups, dim=0)
-        position = self._search.vocabulary.pad + 1 + step
-        x = self._embed("decoder", side, tokens, slice(position, position + 1))
+        stack, side = self._stack, self._stack.architecture.decoder
+        self._begin_step(parents)
+        position = self._search.vocabulary.pad + 1 + self._step
+        x = self._embed("decoder", side, self._by_member(tokens), slice(position, position + 1))
         for index in range(side.layers):
             layer = f"decoder.layers.{index}"
-            memory = ops.work.table(f"prefix{index}", stack.members, end, 2 * side.width, start)
-            self._attend(x, side, f"{layer}.self_attn", prefix, memory, own=memory[:, start:end])
-            self._attend(x, side, f"{layer}.encoder_attn", source, self._source_memory[index])
+            self._attend(x, side, f"{layer}.self_attn", self._prefix_attention, index)
+            self._attend(x, side, f"{layer}.encoder_attn", self._source_attention, index)
             self._feed_forward(x, side, layer)
         self._normalise(x, side, "decoder.layer_norm")
         if "decoder.project_out_dim" in stack:
@@ -121,12 +141,16 @@ class Transformer:
             x = self._linear(x, "decoder.project_out_dim", "projected", width)
         return x
 
+    def _by_member(self, values: np.ndarray) -> np.ndarray:
+        """[G, R] -> [M, R]."""
+        return values.repeat(self._stack.members // self.groups, axis=0)
+
     def _embed(
-        self, name: str, side: BlockShape, tokens: Tensor, positions: Tensor | slice
+        self, name: str, side: BlockShape, tokens: np.ndarray, positions: Tensor | slice
     ) -> Tensor:
         """`tokens` [M or 1, R] -> [M, R, D]."""
         table = self._stack.table(f"{name}.embed_tokens")
-        entries = tokens + self._member * table.shape[1]
+        entries = self._ops.work.send(torch.from_numpy(tokens + self._member * table.shape[1]))
         x = F.embedding(entries, table.flatten(0, 1)).mul_(side.embedding_scale)
         if f"{name}.project_in_dim" in self._stack:
             x = self._linear(x, f"{name}.project_in_dim", "embedded", side.width)
@@ -142,16 +166,11 @@ class Transformer:
         x: Tensor,
         side: BlockShape,
         name: str,
-        attention: Attention,
-        memory: Tensor,
-        own: Tensor | None = None,
+        attention: Callable[[Tensor, int], Tensor],
+        index: int,
     ) -> None:
-        """An attention block, in place. The rows' own keys and values are first put in `own`."""
-        h = self._enter(x, side, f"{name}_layer_norm")
-        if own is not None:
-            self._ops.linear(h, self._stack[f"{name}.kv_proj"], own)
-        query = self._linear(h, f"{name}.q_proj", "query", side.width)
-        context = attention(query, memory, side.heads)
+        """An attention block, in place."""
+        context = attention(self._enter(x, side, f"{name}_layer_norm"), index)
         self._leave(x, side, f"{name}_layer_norm", context, f"{name}.out_proj")
 
     def _feed_forward(self, x: Tensor, side: BlockShape, layer: str) -> None:

@@ -12,10 +12,12 @@ from fairseq_wumbr.decoding.beam import beam_search
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
 from fairseq_wumbr.decoding.forced import score_targets
+from fairseq_wumbr.decoding.grid import GridTransformer, line_bytes
 from fairseq_wumbr.decoding.ops import Ops
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.sampling import sample
 from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.decoding.slots import SlotTransformer
 from fairseq_wumbr.decoding.stack import Architecture, Stack, Weights
 from fairseq_wumbr.decoding.streams import sample_keys
 from fairseq_wumbr.decoding.torch_ops import TorchOps
@@ -51,10 +53,15 @@ class TunedEngine:
         # Less memory than stock fairseq takes for one model with a beam of 16.
         return min(16 * max_tokens, self._ops.chunk_tokens)
 
+    def sentence_bytes(self, length: int, search: Search) -> int:
+        itemsize = self._ops.work.dtype.itemsize
+        line = max(line_bytes(g.architecture, itemsize, length, search) for g in self._groups)
+        return line * self.group_size
+
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         members = [member for group in groups for member in self._groups[group].members]
         stack = Stack(self._groups[groups[0]].architecture, members, len(groups), self._ops)
-        numbers = torch.tensor(groups, device=self._ops.work.device)
+        numbers = torch.tensor(groups)
         return LoadedGroups(partial(self._search, stack, numbers), partial(self._score, stack))
 
     def reset(self, limit: float) -> None:
@@ -67,13 +74,13 @@ class TunedEngine:
         model = self._model(stack, batch, search)
         if not search.sampling:
             return beam_search(model, search)
-        keys = sample_keys(search.seed, search.stream, groups, batch.random_keys, search.size)
+        keys = sample_keys(search.seed, search.stream, groups, batch.random_keys.cpu(), search.size)
         return sample(model, search, keys)
 
     def _score(self, stack: Stack, batch: Batch, search: Search) -> list[list[torch.Tensor]]:
         assert batch.targets is not None
-        scores = score_targets(self._model(stack, batch, search), search, batch.targets)
-        return [list(by_sentence) for by_sentence in scores.cpu()]
+        scores = score_targets(self._model(stack, batch, search), search, batch.targets.cpu())
+        return [list(by_sentence) for by_sentence in scores]
 
     def _model(self, stack: Stack, batch: Batch, search: Search) -> Transformer:
         if batch.sample and (unread := batch.sample["net_input"].keys() - INPUTS):
@@ -82,5 +89,8 @@ class TunedEngine:
                 " add --mbr-decoder stock"
             )
         # Positions count real tokens only, so columns that are all padding change nothing.
-        source = batch.source[:, (batch.source != search.vocabulary.pad).any(0)]
-        return Transformer(stack, self._ops, source, search, start=batch.start, prefix=batch.prefix)
+        source = batch.source.cpu()
+        source = source[:, (source != search.vocabulary.pad).any(0)]
+        prefix = None if batch.prefix is None else batch.prefix.cpu()
+        kind = GridTransformer if self._ops.on_grid else SlotTransformer
+        return kind(stack, self._ops, source, search, start=batch.start, prefix=prefix)

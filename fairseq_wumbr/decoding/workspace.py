@@ -21,14 +21,14 @@ class Workspace:
         size = math.prod(shape)
         if name not in self._buffers or self._buffers[name].numel() < size:
             self._buffers.pop(name, None)
-            self._allocate(name, size + size // 4)
+            self.fresh(name, size + size // 4)
         return self._buffers[name][:size].view(shape)
 
     def table(self, name: str, members: int, rows: int, columns: int, keep: int) -> Tensor:
         """A tensor [members, at least `rows`, columns] whose first `keep` rows are as they were."""
         old = self._buffers.get(name)
         if old is None or old.shape[::2] != (members, columns) or old.shape[1] < rows:
-            grown = self._allocate(name, members, rows + rows // 2, columns)
+            grown = self.fresh(name, members, rows + rows // 2, columns)
             if old is not None and keep:
                 grown[:, :keep] = old[:, :keep]
         return self._buffers[name]
@@ -36,7 +36,14 @@ class Workspace:
     def clear(self) -> None:
         self._buffers.clear()
 
-    def _allocate(self, name: str, *shape: int) -> Tensor:
+    def send(self, tensor: Tensor) -> Tensor:
+        """From the host to the device. Only from pinned memory does that not make the host wait."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def fresh(self, name: str, *shape: int) -> Tensor:
+        """A new tensor with undefined contents. The limit allows for copying from the old one."""
         held = sum(buffer.nbytes for buffer in self._buffers.values())
         if held + math.prod(shape) * self.dtype.itemsize > self.limit:
             raise MemoryError(f"the search needs more than {self.limit / 1e9:.3g} GB")

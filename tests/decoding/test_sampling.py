@@ -164,7 +164,7 @@ def test_neighbouring_streams_share_no_key():
     st.sampled_from([0.0, 0.25, 0.5, 1 - 2**-24]),
 )
 def test_inverse_cdf_lands_on_a_token_with_mass(masses, uniform):
-    scores, zero = torch.tensor([[masses]]).log(), torch.zeros(1, 1, dtype=torch.long)
+    scores, zero = torch.tensor([masses]).log(), torch.zeros(1, 1, dtype=torch.long)
     token = int(torch_ops.draw(scores, Truncation(), 0, zero, torch.tensor([[uniform]]))[0])
     cdf = np.cumsum([0.0, *masses]) / sum(masses)
     assert masses[token] > 0

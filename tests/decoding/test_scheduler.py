@@ -13,15 +13,22 @@ from fairseq_wumbr.decoding.scheduler import Scheduler
 
 
 def run(groups=3, size=8, count=40, max_tokens=12000, budget=None, kind=-1, sampling=True):
-    """The hypotheses, the bytes of the buffers, and the bytes of the weights that were kept."""
+    """The hypotheses, the most bytes in buffers, and the bytes of the weights that were kept."""
     symbols, ops = copier()[1], make_ops(kind)
     engine = engine_of([[copier(seed=group % 3)[0]] for group in range(groups)], ops)
     scheduler = Scheduler(engine, ops.work.device, max_tokens, budget)
     batch = Batch(torch.arange(count), sentences(symbols, count))
+    held, fresh = [], ops.work.fresh
+
+    def watched(*args):
+        buffer = fresh(*args)
+        held.append(sum(each.nbytes for each in ops.work._buffers.values()))
+        return buffer
+
+    ops.work.fresh = watched
     (found,) = scheduler.run(batch, [search_of(symbols, size, sampling=sampling)])
-    buffers = sum(buffer.nbytes for buffer in ops.work._buffers.values())
     kept = sum(map(len, scheduler._resident)) * engine.group_bytes
-    return [[token_lists(one) for one in each] for each in found], buffers, kept
+    return [[token_lists(one) for one in each] for each in found], max(held), kept
 
 
 @pytest.mark.parametrize("kind", [-1, "cpu"])

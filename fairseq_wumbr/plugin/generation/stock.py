@@ -37,7 +37,8 @@ class KeyedSampling(stock_search.Search):
         keys = streams.sample_keys(search.seed, search.stream, group, ids, size)[0]
         beams = torch.arange(size, device=ids.device).repeat(batch, 1)
         uniform, eos = streams.uniform(keys, step), search.vocabulary.eos
-        tokens, totals = torch_ops.draw(lprobs, search.truncation, eos, beams, uniform)
+        rows = torch.arange(batch * size, device=ids.device).view(batch, size)
+        tokens, totals = torch_ops.draw(lprobs.flatten(0, 1), search.truncation, eos, rows, uniform)
         return (totals + scores[:, :, -1] if step else totals), tokens, beams
 
 
@@ -75,6 +76,10 @@ class StockEngine:
 
     def chunk_tokens(self, max_tokens: int) -> int:
         return 5 * max_tokens  # what fairseq takes for one model with its default beam
+
+    def sentence_bytes(self, length: int, search: Search) -> int:
+        """Of a model that may be anything, only the vocabulary's part is known."""
+        return search.size * search.vocabulary.size * (12 * self.group_size + 16)
 
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         (group,) = groups
