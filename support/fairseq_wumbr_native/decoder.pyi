@@ -27,6 +27,8 @@ class _Kernels(Protocol):
     PANEL: int
     SPAN: int
     linear: _Kernel
+    quantise: _Kernel
+    dequantise: _Kernel
     norm: _Kernel
     attend: _Kernel
     draw: _Kernel

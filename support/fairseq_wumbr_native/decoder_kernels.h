@@ -2,8 +2,10 @@
 
 #include "decoder_vector.h"
 // The rest build on decoder_vector.h.
+#include "decoder_distribution.h"
 #include "decoder_layers.h"
 #include "decoder_linear.h"
+#include "decoder_quantised.h"
 #include "decoder_tokens.h"
 
 inline void define(pybind11::module_ module) {
@@ -11,6 +13,8 @@ inline void define(pybind11::module_ module) {
   module.attr("PANEL") = panel;
   module.attr("SPAN") = span;
   module.def("linear", linear, unlocked);
+  module.def("quantise", quantise, unlocked);
+  module.def("dequantise", dequantise, unlocked);
   module.def("norm", norm, unlocked);
   module.def("attend", attend, unlocked);
   module.def("draw", draw, unlocked);

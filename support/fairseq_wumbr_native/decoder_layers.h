@@ -10,57 +10,103 @@ inline float dot(const float* a, const float* b, Size n) {
 }
 
 // x and out [M, R, D], which may be the same array; gain and bias [M, 1, D].
+// A few rows take each step together, so that one's sum overlaps the wait for another's.
 void norm(View<float> x, View<float> gain, View<float> bias, View<float> out, float epsilon,
           int threads) {
-  const Size n = x.columns;
+  constexpr Size together = 8;
+  const Size n = x.columns, blocks = (x.rows + together - 1) / together;
   const std::vector<float> ones(n, 1.f);
 #pragma omp parallel for schedule(static) num_threads(threads)
-  for (Size job = 0; job < x.members * x.rows; ++job) {
-    const Size member = job / x.rows, r = job % x.rows;
-    const float *from = x.row(member, r), *g = gain.row(member, 0), *b = bias.row(member, 0);
-    float* to = out.row(member, r);
-    const float mean = dot(from, ones.data(), n) / n;
-    for (Size i = 0; i < n; ++i) to[i] = from[i] - mean;
-    const float scale = 1.f / std::sqrt(dot(to, to, n) / n + epsilon);
-    for (Size i = 0; i < n; ++i) to[i] = to[i] * scale * g[i] + b[i];
+  for (Size job = 0; job < x.members * blocks; ++job) {
+    const Size member = job / blocks, first = job % blocks * together;
+    const Size count = std::min(together, x.rows - first);
+    const float *from = x.row(member, first), *g = gain.row(member, 0), *b = bias.row(member, 0);
+    float *to = out.row(member, first), means[together], scales[together];
+    for (Size r = 0; r < count; ++r) means[r] = dot(from + r * n, ones.data(), n) / n;
+    for (Size r = 0; r < count; ++r)
+      for (Size i = 0; i < n; ++i) to[r * n + i] = from[r * n + i] - means[r];
+    for (Size r = 0; r < count; ++r)
+      scales[r] = 1.f / std::sqrt(dot(to + r * n, to + r * n, n) / n + epsilon);
+    for (Size r = 0; r < count; ++r)
+      for (Size i = 0; i < n; ++i) to[r * n + i] = to[r * n + i] * scales[r] * g[i] + b[i];
   }
 }
 
-// One head of one row: `seen` points at `count` slots, each a key and then a value of `width`.
+// The products of one head's query with `lanes` keys, each at `offset` in a slot of `seen`.
 // The usual head sizes are `fixed` at compile time, which unrolls the loops over a head.
 template <Size fixed>
-void attend_head(const float* query, const float* const* seen, Size count, Size offset, Size size,
-                 Size width, float* weights, float* out) {
-  if (fixed) size = fixed;
-  const float scale = 1.f / std::sqrt(float(size));
-  float top = -infinity;
-  store(weights + count / lanes * lanes, splat(-infinity));
-  for (Size t = 0; t < count; ++t) {
-    weights[t] = dot(query + offset, seen[t] + offset, size) * scale;
-    top = weights[t] > top ? weights[t] : top;
+inline Floats products(const float* query, const float* const* seen, Size offset, Size size) {
+  if constexpr (fixed == 0) {
+    Floats result = {};
+    for (int t = 0; t < lanes; ++t) result[t] = dot(query + offset, seen[t] + offset, size);
+    return result;
+  } else {
+    Floats sums[lanes];
+#pragma GCC unroll 16
+    for (int t = 0; t < lanes; ++t) {
+      sums[t] = Floats{};
+#pragma GCC unroll 8
+      for (Size i = 0; i < fixed; i += lanes)
+        sums[t] += load(query + offset + i) * load(seen[t] + offset + i);
+    }
+    return sums_of(sums);
   }
-  Floats mass = {};
+}
+
+// Turns a head's `count` scores into e^(score - their maximum). Returns 1 over their sum.
+inline float soften(float* weights, Size count) {
+  Ints lane = {};
+  for (int i = 0; i < lanes; ++i) lane[i] = i;
+  Floats tops = splat(-infinity), mass = {};
+  for (Size t = 0; t < count; t += lanes) {
+    const Floats scores = lane < std::int32_t(count - t) ? load(weights + t) : splat(-infinity);
+    store(weights + t, scores);
+    tops = larger(scores, tops);
+  }
+  const float top = max_of(tops);
   for (Size t = 0; t < count; t += lanes) {
     const Floats e = exponential(load(weights + t) - top);
     store(weights + t, e);
     mass += e;
   }
-  const float share = 1.f / sum_of(mass);
+  return 1.f / sum_of(mass);
+}
 
-  Size i = offset;
-  for (; i + 2 * lanes <= offset + size; i += 2 * lanes) {
-    Floats low = {}, high = {};
-    for (Size t = 0; t < count; ++t) {
-      low += weights[t] * load(seen[t] + width + i);
-      high += weights[t] * load(seen[t] + width + i + lanes);
+// One row: `seen` points at `count` slots, each a key and then a value of `width`, and is filled up
+// with copies to a multiple of `lanes`. `weights` has as much room for each head, and `shares` one.
+// All heads take a step before any takes the next, so that their waits overlap.
+template <Size fixed>
+void attend_row(const float* query, const float* const* seen, Size count, Size heads, Size width,
+                float* weights, float* shares, float* out) {
+  const Size size = fixed ? fixed : width / heads, room = round_up(count, lanes);
+  const float scale = 1.f / std::sqrt(float(size));
+  for (Size t = 0; t < count; t += lanes)
+    for (Size h = 0; h < heads; ++h)
+      store(weights + h * room + t, products<fixed>(query, seen + t, h * size, size) * scale);
+  for (Size h = 0; h < heads; ++h) shares[h] = soften(weights + h * room, count);
+
+  // Eight running sums at a time keep the processor busy. They may belong to several heads.
+  constexpr int vectors = 8;
+  Size i = 0;
+  if constexpr (fixed > 0) {
+    for (; i + vectors * lanes <= width; i += vectors * lanes) {
+      Floats sums[vectors] = {};
+      const float* own = weights + i / fixed * room;
+      for (Size t = 0; t < count; ++t)
+#pragma GCC unroll 8
+        for (int v = 0; v < vectors; ++v)
+          sums[v] += own[v * lanes / fixed * room + t] * load(seen[t] + width + i + v * lanes);
+#pragma GCC unroll 8
+      for (int v = 0; v < vectors; ++v)
+        store(out + i + v * lanes, sums[v] * shares[(i + v * lanes) / fixed]);
     }
-    store(out + i, low * share);
-    store(out + i + lanes, high * share);
   }
-  for (; i < offset + size; ++i) {
-    float sum = 0;
-    for (Size t = 0; t < count; ++t) sum += weights[t] * seen[t][width + i];
-    out[i] = sum * share;
+  for (Size h = i / size; h < heads; ++h) {
+    const Size first = h * size, last = first + size;
+    std::fill(out + first, out + last, 0.f);
+    for (Size t = 0; t < count; ++t)
+      for (Size j = first; j < last; ++j) out[j] += weights[h * room + t] * seen[t][width + j];
+    for (Size j = first; j < last; ++j) out[j] *= shares[h];
   }
 }
 
@@ -69,14 +115,14 @@ void attend_head(const float* query, const float* const* seen, Size count, Size 
 void attend(View<float> query, View<float> memory, View<std::int32_t> slots, View<float> out,
             Size heads, int threads) {
   const Size width = query.columns, size = width / heads;
-  const auto head = size == 32    ? attend_head<32>
-                    : size == 64  ? attend_head<64>
-                    : size == 128 ? attend_head<128>
-                                  : attend_head<0>;
+  const auto row = size == 32    ? attend_row<32>
+                   : size == 64  ? attend_row<64>
+                   : size == 128 ? attend_row<128>
+                                 : attend_row<0>;
 #pragma omp parallel num_threads(threads)
   {
-    std::vector<const float*> seen(slots.columns);
-    std::vector<float> weights(slots.columns + lanes);
+    std::vector<const float*> seen(slots.columns + lanes);
+    std::vector<float> weights(heads * seen.size()), shares(heads);
 #pragma omp for schedule(static)
     for (Size job = 0; job < query.members * query.rows; ++job) {
       const Size member = job / query.rows, r = job % query.rows;
@@ -84,9 +130,9 @@ void attend(View<float> query, View<float> memory, View<std::int32_t> slots, Vie
       for (Size t = 0; t < slots.columns; ++t)
         if (const Size slot = slots.row(0, r)[t]; slot >= 0)
           seen[count++] = memory.row(member, slot);
-      for (Size offset = 0; offset < width; offset += size)
-        head(query.row(member, r), seen.data(), count, offset, size, width, weights.data(),
-             out.row(member, r));
+      std::fill_n(seen.begin() + count, lanes, seen[0]);
+      row(query.row(member, r), seen.data(), count, heads, width, weights.data(), shares.data(),
+          out.row(member, r));
     }
   }
 }

@@ -1,67 +1,17 @@
 // From logits to the next tokens. Included by decoder.cpp for each instruction set.
-// `logits` is [members, rows, columns], with columns padded to a multiple of `span`. It is
-// overwritten. TorchOps in decoding/torch_ops.py is the plain statement of what happens here.
+// TorchOps in decoding/torch_ops.py is the plain statement of what happens here.
 
-constexpr Size span = 64;
-
-// Turns x into log-softmax(x / temperature) + offset. False if x holds NaN or infinity.
-inline bool log_softmax(float* x, Size columns, float offset, const Rules& rules) {
-  std::fill(x + rules.vocabulary, x + columns, -infinity);
-  const float top = max_of(x, columns), scale = 1.f / rules.temperature;
-  Floats mass = {};
-  for (Size i = 0; i < columns; i += lanes) mass += exponential((load(x + i) - top) * scale);
-  const float log_mass = std::log(sum_of(mass));
-  offset -= log_mass;
-  for (Size i = 0; i < columns; i += lanes) store(x + i, (load(x + i) - top) * scale + offset);
-  return std::isfinite(log_mass);
-}
-
-// Leaves only the token limits[0], unless that is padding, and otherwise bans the other limits.
-inline void restrict_row(float* x, Size columns, const Size* limits, Size count, Size pad) {
-  if (limits[0] == pad) {
-    for (Size i = 1; i < count; ++i) x[limits[i]] = -infinity;
-    return;
-  }
-  const float forced = x[limits[0]];
-  std::fill(x, x + columns, -infinity);
-  x[limits[0]] = forced;
-}
-
-// The log of the members' mean probability, under the rules, in the first member's row.
-inline float* log_probabilities(const View<float>& logits, Size row, const Rules& rules,
-                                const Limits& limits) {
-  float* const x = logits.row(0, row);
-  bool finite = true;
-  for (Size m = 0; m < logits.members; ++m)
-    finite &= log_softmax(logits.row(m, row), logits.columns, rules.log_shares[m], rules);
-  if (logits.members > 1) {
-    for (Size i = 0; i < logits.columns; i += lanes) {
-      Floats top = load(x + i), mass = {};
-      for (Size m = 1; m < logits.members; ++m) top = larger(top, load(logits.row(m, row) + i));
-      for (Size m = 0; m < logits.members; ++m)
-        mass += exponential(load(logits.row(m, row) + i) - top);
-      store(x + i, top + logarithm(mass));
-    }
-    std::fill(x + rules.vocabulary, x + logits.columns, -infinity);
-  }
-  const float end = finite && rules.may_end ? x[rules.eos] : -infinity;
-  if (rules.must_end || !finite) std::fill(x, x + logits.columns, -infinity);
-  x[rules.pad] = -infinity;
-  x[rules.unk] -= rules.unk_penalty;
-  x[rules.eos] = end;
-  if (limits) restrict_row(x, logits.columns, limits->row(0, row), limits->columns, rules.pad);
-  return x;
-}
-
-// The lowest log-probability that may be sampled. The best token, at `top`, always may.
-inline float truncation(const float* x, float top, const Rules& rules, std::vector<float>& heap) {
-  const float floor = std::min(top, std::log(rules.epsilon));
+// The lowest log-probability that may be sampled. The best token always may.
+inline float truncation(Distribution& next, const Rules& rules, std::vector<float>& heap) {
+  const float top = next.top(), floor = std::min(top, std::log(rules.epsilon));
   if (rules.top_k <= 0 && rules.top_p <= 0) return floor;
   // The answer is nearly always among the few best tokens, so look there first.
   for (const float lowest : {std::max(floor, top - 8), floor}) {
     heap.clear();
-    for (Size i = 0; i < rules.vocabulary; ++i)
-      if (x[i] >= lowest) heap.push_back(x[i]);
+    next.visit_above([&] { return lowest; },
+                     [&](Size token, float value) {
+                       if (value >= lowest && token < rules.vocabulary) heap.push_back(value);
+                     });
     std::make_heap(heap.begin(), heap.end());
     double mass = 0;
     for (Size taken = 1; !heap.empty(); ++taken) {
@@ -91,31 +41,28 @@ inline Size locate(const float* masses, Size n, double& target) {
 // sorted, and samples whose row is not in `logits` are left alone.
 void draw(View<float> logits, Rules rules, Limits limits, Size first_row, View<Size> rows,
           View<float> uniform, View<Size> tokens, View<float> scores, int threads) {
-  const Size *begin = rows.data, *end = begin + rows.columns, spans = logits.columns / span;
+  const Size *begin = rows.data, *end = begin + rows.columns;
+  const bool truncates = rules.top_k > 0 || rules.top_p > 0 || rules.epsilon > 0;
 #pragma omp parallel num_threads(threads)
   {
-    std::vector<float> masses(logits.columns), span_masses(spans), heap;
+    Distribution next(logits, rules, limits);
+    const std::vector<float>& masses = next.span_masses();
+    std::vector<float> heap;
 #pragma omp for schedule(static)
     for (Size r = 0; r < logits.rows; ++r) {
-      const float* x = log_probabilities(logits, r, rules, limits);
-      const float top = max_of(x, logits.columns), lowest = truncation(x, top, rules, heap);
-      double total = 0;
-      for (Size s = 0; s < spans; ++s) {
-        Floats mass = {};
-        for (Size i = s * span; i < (s + 1) * span; i += lanes) {
-          const Floats p = load(x + i) >= lowest ? exponential(load(x + i) - top) : Floats{};
-          store(masses.data() + i, p);
-          mass += p;
-        }
-        total += span_masses[s] = sum_of(mass);
-      }
+      next.read(r);
+      const float lowest = truncates ? truncation(next, rules, heap) : -infinity;
+      if (truncates) next.truncate(lowest);
+      const double total = std::accumulate(masses.begin(), masses.end(), 0.0);
       const auto samples = std::equal_range(begin, end, first_row + r);
       for (Size a = samples.first - begin; a < samples.second - begin; ++a) {
         double target = uniform.data[a] * total;
-        const Size start = locate(span_masses.data(), spans, target) * span;
-        const Size token = start + locate(masses.data() + start, span, target);
-        tokens.data[a] = top > -infinity ? token : rules.eos;
-        scores.data[a] = x[tokens.data[a]];
+        const Size s = locate(masses.data(), masses.size(), target);
+        float within[span];
+        next.token_masses(s, lowest, within);
+        const Size token = total > 0 ? s * span + locate(within, span, target) : rules.eos;
+        tokens.data[a] = token;
+        scores.data[a] = next.values(token / span)[token % span];
       }
     }
   }
@@ -137,19 +84,23 @@ void extend(View<float> logits, Rules rules, Limits limits, View<float> totals, 
             View<Size> indices, int threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
   for (Size s = 0; s < totals.rows; ++s) {
+    Distribution next(logits, rules, limits);
     std::vector<Candidate> best(scores.columns, {-infinity, 0});
     for (Size beam = 0; beam < totals.columns; ++beam) {
       const float total = totals.row(0, s)[beam];
-      const float* x = log_probabilities(logits, s * totals.columns + beam, rules, limits);
-      for (Size start = 0; start < logits.columns; start += span) {
-        if (!(max_of(x + start, span) + total > best.front().score)) continue;
-        for (Size i = start; i < start + span; ++i) {
-          if (!(x[i] + total > best.front().score)) continue;
-          std::pop_heap(best.begin(), best.end());
-          best.back() = {x[i] + total, beam * rules.vocabulary + i};
-          std::push_heap(best.begin(), best.end());
-        }
-      }
+      if (total == -infinity) continue;
+      next.read(s * totals.columns + beam);
+      // The margin is far wider than the rounding of this difference.
+      const auto lowest = [&] {
+        const float worst = best.front().score;
+        return worst - total - 1e-5f * (std::abs(worst) + std::abs(total));
+      };
+      next.visit_above(lowest, [&](Size token, float value) {
+        if (!(value + total > best.front().score)) return;
+        std::pop_heap(best.begin(), best.end());
+        best.back() = {value + total, beam * rules.vocabulary + token};
+        std::push_heap(best.begin(), best.end());
+      });
     }
     std::sort_heap(best.begin(), best.end());
     for (Size c = 0; c < scores.columns; ++c) {

@@ -40,6 +40,32 @@ inline float sum_of(Floats x) { return fold<false>(&x); }
 
 inline float max_of(Floats x) { return fold<true>(&x); }
 
+// The runs of 2 * `half` lanes in a and then in b, each with its upper half added to its lower.
+template <int half, int... lane>
+inline Floats fold_pair(Floats a, Floats b, std::integer_sequence<int, lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (lane + lane / half * half)...) +
+         __builtin_shufflevector(a, b, (lane + lane / half * half + half)...);
+#else
+  const Ints lower = {(lane + lane / half * half)...};
+  return __builtin_shuffle(a, b, lower) + __builtin_shuffle(a, b, lower + half);
+#endif
+}
+
+// Lane i of the result is sum_of(x[i]), for `lanes` vectors. Each round folds the runs of
+// 2 * `half` lanes of two vectors into one vector, so no lane is idle. x is overwritten.
+template <int half = lanes / 2>
+inline Floats sums_of(Floats* x) {
+  if constexpr (half == 0) {
+    return x[0];
+  } else {
+#pragma GCC unroll 8
+    for (int i = 0; i < half; ++i)
+      x[i] = fold_pair<half>(x[2 * i], x[2 * i + 1], std::make_integer_sequence<int, lanes>());
+    return sums_of<half / 2>(x);
+  }
+}
+
 // The maximum of n floats, where n is a multiple of 4 * lanes.
 inline float max_of(const float* x, Size n) {
   Floats top = splat(-infinity);
