@@ -12,7 +12,7 @@ _SETTINGS = ("utility", *_MODELS, "estimator", "weighting", "weights", "approxim
 _RERANKING = (*_SETTINGS, "M", "N", "refs", "v")
 
 # Fields that do not change how confidence is distributed.
-_INCIDENTAL = ("seed", "input")
+_INCIDENTAL = ("seed", "input", "precision")
 
 # What our decoder leaves out of a signature, and fairseq's log states.
 _DEFAULTS = {"temperature": "1", "lenpen": "1"}

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fairseq_wumbr.decoding.cpu_products import PRODUCTS
 from fairseq_wumbr.decoding.ops import Affine, Attention
 from fairseq_wumbr.decoding.rules import StepRules
 from fairseq_wumbr.decoding.workspace import Workspace
@@ -30,22 +30,21 @@ class CpuOps:
     chunk_tokens = 2**16
     on_grid = False
 
-    def __init__(self, work: Workspace, instruction_set: int = -1) -> None:
+    def __init__(
+        self, work: Workspace, instruction_set: int = -1, precision: str = "float32"
+    ) -> None:
         self.work = work
         self._kernels = native.SUPPORTED[instruction_set]
         self._threads = torch.get_num_threads()
+        self._products = PRODUCTS[precision](self._kernels, work, self._threads)
 
     def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """[out, in] -> [panels, in, PANEL], so that the kernel reads straight through."""
-        extra = -len(weight) % self._kernels.PANEL
-        if extra:
-            weight, bias = F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra))
-        return weight.unflatten(0, (-1, self._kernels.PANEL)).mT, bias
+        return self._products.pack(weight, bias)
 
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
     ) -> Tensor:
-        self._kernels.linear(x.numpy(), *_packed(layer), out.numpy(), relu, add, self._threads)
+        self._products.of(layer)(x.numpy(), out.numpy(), relu, add)
         return out
 
     def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
@@ -119,18 +118,13 @@ class CpuOps:
             block = ROWS_OF_A_LARGE_LAYER
         runs = math.ceil(block / together / self._threads) * self._threads
         # The other threads wait while Python runs, so the loop is kept free of torch's calls.
-        features, layer = x.numpy(), _packed(output)
+        features, product = x.numpy(), self._products.of(output)
         room = self.work.get("logits", members * min(runs * together, rows) * columns).numpy()
         for start in range(0, rows // together, runs):
             part = features[:, start * together : (start + runs) * together]
             logits = room[: members * part.shape[1] * columns].reshape(members, -1, columns)
-            self._kernels.linear(part, *layer, logits, False, False, self._threads)
+            product(part, logits, False, False)
             yield slice(start, start + runs), logits
-
-
-def _packed(layer: Affine) -> tuple[np.ndarray, np.ndarray]:
-    weight = layer.weight.numpy()
-    return weight.reshape(*weight.shape[:2], -1), layer.bias.numpy()
 
 
 def _limits(rules: StepRules) -> np.ndarray | None:

@@ -35,9 +35,12 @@ class Group:
     members: Sequence[Callable[[], Weights]]
 
 
-def best_ops(device: torch.device, dtype: torch.dtype) -> Ops:
+def best_ops(device: torch.device, dtype: torch.dtype, precision: str = "float32") -> Ops:
+    """`precision` is that of the products, for float32 weights on a CPU."""
     work = Workspace(device, dtype)
-    return CpuOps(work) if device.type == "cpu" and dtype == torch.float32 else TorchOps(work)
+    if device.type == "cpu" and dtype == torch.float32:
+        return CpuOps(work, precision=precision)
+    return TorchOps(work)
 
 
 class TunedEngine:

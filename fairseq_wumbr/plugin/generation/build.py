@@ -117,7 +117,7 @@ class Setup:
             engine = engines.stock_engine(ensemble, models, generation, blank_model, build)
         else:
             logger.info("decoding with the tuned decoder")
-            engine = engines.tuned_engine(ensemble, models)
+            engine = engines.tuned_engine(ensemble, models, str(args.mbr_precision))
         logger.info("signature: %s", signature)
 
         budget = None if args.mbr_memory is None else args.mbr_memory * 1e9
@@ -151,7 +151,7 @@ class Setup:
         references = searches * plan.references.size if plan.references else None
         check_count(searches * samples, f"{searches} searches with --beam {samples}")
         check_count(references or 0, f"{searches} searches with --mbr-reference-samples")
-        task = self._args.mbr_task
+        task, precision = self._args.mbr_task, str(self._args.mbr_precision)
         signature = build_signature(
             self._settings,
             members=searches,
@@ -161,6 +161,7 @@ class Setup:
                 "task": None if task == DEFAULT_TASK else task,
                 **self._ensemble.provenance,
                 **plan.provenance(),
+                "precision": None if precision == "float32" else precision,
                 "seed": self._args.seed,
             },
         )

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.decoding.precision import check_precision
 from fairseq_wumbr.decoding.stack import Weights
 from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
 from fairseq_wumbr.generation.ensemble import Ensemble
@@ -37,6 +38,7 @@ def why_stock(
     largest = max(s.size for s in (plan.candidates, plan.references) if s)
     unsupported = {
         "--mbr-memory": args.mbr_memory is not None,
+        "--mbr-precision": args.mbr_precision != "float32",
         "--mbr-member-weights under tok": ensemble.within is not None,
         "more hypotheses than the dictionary has symbols": (
             largest >= plan.candidates.vocabulary.size
@@ -79,7 +81,9 @@ def _names_match(layout: Mapping[str, Any], model: Any) -> bool:
     return stored == loaded
 
 
-def tuned_engine(ensemble: Ensemble, models: Sequence[Any]) -> TunedEngine:
+def tuned_engine(
+    ensemble: Ensemble, models: Sequence[Any], precision: str = "float32"
+) -> TunedEngine:
     architectures, parameter = [describe(model) for model in models], next(models[0].parameters())
 
     def weights(member: Member) -> Weights:
@@ -90,7 +94,8 @@ def tuned_engine(ensemble: Ensemble, models: Sequence[Any]) -> TunedEngine:
         Group(architectures[group[0].checkpoint], [partial(weights, member) for member in group])
         for group in ensemble.groups
     ]
-    return TunedEngine(groups, best_ops(parameter.device, parameter.dtype))
+    check_precision(precision, parameter)
+    return TunedEngine(groups, best_ops(parameter.device, parameter.dtype, precision))
 
 
 def stock_engine(

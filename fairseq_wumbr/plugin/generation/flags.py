@@ -15,6 +15,7 @@ DEFAULT_TASK = "translation"
 
 Aggregation: Any = ChoiceEnum(["seq", "tok", "hier"])
 Decoder: Any = ChoiceEnum(["auto", "stock"])
+Precision: Any = ChoiceEnum(["float32", "bfloat16", "int8"])
 
 
 def flag(default: object, text: str) -> Any:
@@ -68,6 +69,9 @@ class MbrFlags(SettingsFlags):
         False, "print a Q- line with each output's confidence, and a QW- line with its words'"
     )
     mbr_decoder: Decoder = flag("auto", "stock runs fairseq's own generator on the same members")
+    mbr_precision: Precision = flag(
+        "float32", "of the tuned decoder's matrix products on a CPU; int8 is the fastest"
+    )
     mbr_memory: Optional[float] = flag(
         None, "the most GB for the members' weights and the search's buffers together"
     )

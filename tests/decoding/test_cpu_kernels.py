@@ -1,0 +1,158 @@
+"""The CPU kernels' short cuts and reduced precisions, against the same sums in plain PyTorch."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fairseq_wumbr.decoding.cpu_ops import CpuOps
+from fairseq_wumbr.decoding.ops import Affine
+from fairseq_wumbr.decoding.rules import StepRules, Truncation, Vocabulary
+from fairseq_wumbr.decoding.workspace import Workspace
+from fairseq_wumbr_native import decoder as native
+
+INSTRUCTION_SETS = range(len(native.SUPPORTED))
+VOCABULARY = Vocabulary(size=333, pad=1, unk=3, eos=70)
+
+
+def cpu_ops(instruction_set, precision="float32"):
+    return CpuOps(Workspace(torch.device("cpu"), torch.float32), instruction_set, precision)
+
+
+def packed(ops, weights, biases):
+    weights, biases = zip(*map(ops.pack, weights, biases), strict=True)
+    return Affine(torch.stack(weights).contiguous(), torch.stack(biases)[:, None])
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("heads", "size"), [(5, 32), (3, 64), (2, 128), (2, 20)])
+def test_attention_for_each_size_of_head(instruction_set, heads, size):
+    torch.manual_seed(0)
+    query, memory = torch.randn(2, 37, heads * size), torch.randn(2, 50, 2 * heads * size)
+    # Row r sees r + 1 slots.
+    slots = torch.stack([torch.randperm(50)[:37] for _ in range(37)])
+    seen = torch.ones(37, 37, dtype=torch.bool).tril()
+    out = torch.empty_like(query)
+    arrays = query.numpy(), memory.numpy(), slots.masked_fill(~seen, -1).int().numpy(), out.numpy()
+    native.SUPPORTED[instruction_set].attend(*arrays, heads, 2)
+
+    keys, values = memory[:, slots].unflatten(-1, (2, heads, size)).permute(3, 0, 1, 4, 2, 5)
+    own = query.unflatten(-1, (heads, 1, size))
+    expected = F.scaled_dot_product_attention(own, keys, values, seen[:, None, None])
+    torch.testing.assert_close(out, expected.flatten(2))
+
+
+@st.composite
+def steps(draw):
+    """Logits [M, R, V] from flat to so sharp that floats underflow, and rules for them."""
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    members, rows = draw(st.sampled_from([1, 3])), 6
+    logits = torch.randn(members, rows, VOCABULARY.size, generator=generator)
+    logits *= draw(st.sampled_from([0.3, 4, 300]))
+    limits = None
+    if draw(st.booleans()):
+        # One row is forced, and the others lose their best tokens.
+        limits = torch.cat([torch.full((rows, 1), VOCABULARY.pad), logits[0].topk(4).indices], 1)
+        limits[0, 0] = 200
+    rules = StepRules(
+        VOCABULARY,
+        temperature=draw(st.sampled_from([1, 0.5])),
+        unk_penalty=draw(st.sampled_from([0, 2, -30])),
+        may_end=True,
+        must_end=limits is None and draw(st.booleans()),
+        truncation=draw(st.sampled_from([Truncation(), Truncation(5), Truncation(epsilon=0.02)])),
+        member_weights=None,
+        limits=None if limits is None else limits[None],
+    )
+    return logits, rules
+
+
+def plain_log_probabilities(logits, rules):
+    x = (logits.double() / rules.temperature).log_softmax(-1).logsumexp(0) - math.log(len(logits))
+    x[:, VOCABULARY.unk] -= rules.unk_penalty
+    allowed = torch.ones_like(x, dtype=torch.bool)
+    if rules.must_end:
+        allowed &= torch.arange(VOCABULARY.size) == VOCABULARY.eos
+    if rules.limits is not None:
+        allowed.scatter_(1, rules.limits[0], False)
+        allowed[0] = torch.arange(VOCABULARY.size) == rules.limits[0, 0, 0]
+    allowed[:, VOCABULARY.pad] = False
+    return x.masked_fill(~allowed, -math.inf)
+
+
+def as_output_layer(ops, logits):
+    """Features and a layer whose product is `logits`."""
+    members, rows, size = logits.shape
+    return torch.eye(rows).repeat(members, 1, 1), packed(ops, logits.mT, torch.zeros(members, size))
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(steps(), st.sampled_from(INSTRUCTION_SETS))
+def test_skipping_spans_loses_no_continuation(step, instruction_set):
+    (logits, rules), ops = step, cpu_ops(instruction_set)
+    totals = -torch.arange(6.0).view(1, 2, 3)
+    scores, indices = ops.extend(*as_output_layer(ops, logits), rules, totals, 6)
+    every = (plain_log_probabilities(logits, rules).view(1, 2, 3, -1) + totals[..., None]).flatten(
+        2
+    )
+    torch.testing.assert_close(scores, every.topk(6).values.float(), atol=1e-3, rtol=1e-5)
+    found = scores > -math.inf
+    torch.testing.assert_close(
+        scores[found], every.gather(2, indices)[found].float(), atol=1e-3, rtol=1e-5
+    )
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(steps(), st.sampled_from(INSTRUCTION_SETS))
+def test_a_draw_inverts_the_whole_distribution(step, instruction_set):
+    (logits, rules), ops = step, cpu_ops(instruction_set)
+    rows, uniform = torch.arange(6).repeat_interleave(20), torch.linspace(0.01, 0.99, 20).repeat(6)
+    tokens, scores = ops.draw(*as_output_layer(ops, logits), rules, rows[None], uniform[None])
+
+    x = plain_log_probabilities(logits, rules)
+    lowest = x.topk(rules.truncation.top_k or VOCABULARY.size).values[:, -1]
+    if rules.truncation.epsilon:
+        lowest = x.amax(1).clamp(max=math.log(rules.truncation.epsilon))
+    masses = x.masked_fill(x < lowest[:, None], -math.inf).softmax(1)
+    own, above = masses[rows, tokens[0]], masses.cumsum(1)[rows, tokens[0]]
+    assert ((own > 0) & (above - own - 1e-3 < uniform) & (uniform < above + 1e-3)).all()
+    torch.testing.assert_close(scores[0], x[rows, tokens[0]].float(), atol=1e-3, rtol=1e-5)
+
+
+def rounded(x, precision):
+    if precision == "bfloat16":
+        return x.bfloat16().float()
+    largest = x.abs().amax(-1, keepdim=True)
+    return (x * (127 / largest)).nan_to_num().round() * largest / 127
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("int8", 1e-4), ("bfloat16", 2**-8)])
+@pytest.mark.parametrize(("rows", "relu", "add"), [(1, True, False), (600, False, True)])
+def test_a_reduced_product_is_that_of_the_rounded_factors(
+    instruction_set, precision, tolerance, rows, relu, add
+):
+    torch.manual_seed(0)
+    ops = cpu_ops(instruction_set, precision)
+    # Whole numbers, so that no entry lies on the edge between two roundings.
+    x, weights = (torch.randint(-999, 1000, (2, n, 41)).float() for n in (rows, 23))
+    x[..., 0] = weights[..., 0] = 1009
+    x[1, 0], biases, before = 0, torch.randn(2, 23) * 1e6, torch.randn(2, rows, 23) * 1e6
+    out = ops.linear(x, packed(ops, weights, biases), before.clone(), relu=relu, add=add)
+
+    sums = rounded(x, precision) @ rounded(weights, precision).mT
+    expected = sums + biases[:, None]
+    expected = expected.relu() if relu else before + expected
+    assert ((out - expected).abs() <= tolerance * sums.abs() + 5).all()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_rounding_to_integers_hides_no_broken_value(bad):
+    ops, x = cpu_ops(-1, "int8"), torch.ones(1, 2, 8)
+    x[0, 1, 5] = bad
+    layer = packed(ops, torch.ones(1, 4, 8), torch.zeros(1, 4))
+    out = ops.linear(x, layer, torch.empty(1, 2, 4), relu=True)
+    assert out[0, 0].tolist() == pytest.approx([8] * 4) and out[0, 1].isnan().all()
