@@ -1,66 +1,135 @@
-"""Our decoder beside stock fairseq and CTranslate2, on the same weights, batches and threads.
+"""fairseq-generate with our decoder, beside stock fairseq and CTranslate2 on the same weights.
 
-    python benchmarks/decoding.py BIN CHECKPOINT [--sentences 1000] [--fp16]
+    python benchmarks/decoding.py BIN CHECKPOINT [--sentences 1000] [--int8] [--fp16]
 
 CHECKPOINT is an IVON checkpoint on SentencePiece data. A GPU is used if there is one.
 With --repeats the sides take turns, and each is given its median run.
 """
 
 import argparse
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from decoding_data import excerpt, printed_lines, widen
 from decoding_side import Job, Timing, measure
+from rules_system import WUMBR, run
 
-# Work -> the peer, the aggregation and the members.
-WORK = {
-    "seq": ("stock", "seq", 4),
-    "tok": ("stock", "tok", 4),
-    "one": ("ctranslate2", "seq", 0),
-}
+WORK = ("seq", "tok", "one", "rule", "wide")
 SEARCHES = ("sampling", "beam")
+# The beam and the sampled references of each recipe for a rule.
+RECIPES = ((20, 40), (8, 12))
+WIDE_VOCABULARY = 32000
+DEV_SENTENCES = 50
 HEADER = """\
-| Work | Peer | Peer's s | Our s | Ratio | Products' share | Peak MB, peer / ours | Length |
-|---|---|--:|--:|--:|--:|--:|--:|"""
+| Work | Peer | Peer, s | Ours, s | Ratio | Peak MB, peer / ours |
+|---|---|--:|--:|--:|--:|"""
 
 
-def median(timings: tuple[Timing, ...]) -> Timing:
-    return sorted(timings, key=lambda timing: timing.seconds)[len(timings) // 2]
+@dataclass(frozen=True)
+class Row:
+    work: str
+    peer_name: str
+    ours: Job
+    peer: Job
+
+
+def with_rule(job: Job, beam: int, references: int, dev: Path) -> Job:
+    """The recipe with a rule that is fitted on the test set of `dev`. Only its cost matters."""
+    search = "--mbr-reference-samples", str(references), "--sampling-epsilon", "0.02"
+    job = replace(job, size=beam, flags=search)
+    pool, printed, text = (dev / name for name in ("pool.jsonl", "printed.txt", "reference.txt"))
+    flags = (*search, "--mbr-output", str(pool))
+    measure(replace(job, data=str(dev), flags=flags, printed=str(printed)))
+    text.write_text("".join(f"{line}\n" for line in printed_lines(printed, "T")), encoding="utf-8")
+    rule = Path(job.data, f"rule{beam}.json")
+    run(WUMBR, "tune", pool, "--reference", text, "--output", rule)
+    return replace(job, flags=(*search, "--mbr-rule", str(rule)))
+
+
+def rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
+    data = excerpt(args.data, folder / "test", args.sentences)
+    precision = "float16" if args.fp16 else "float32"
+    base = Job("command", str(data), args.checkpoint, args.max_tokens, precision=precision)
+    for work in args.work:
+        if work in ("rule", "wide"):
+            yield from rule_rows(args, base, folder / work, wide=work == "wide")
+            continue
+        for search in args.search:
+            job = replace(base, sampling=search == "sampling")
+            if work == "one":
+                job = replace(job, members=0, flags=("--mbr-utility", "none"))
+                peer = replace(job, side="ctranslate2", flags=())
+                yield Row(f"one member, {search}", "CTranslate2", job, peer)
+            else:
+                job = replace(job, aggregation=work)
+                name = "stock, 4 searches" if work == "seq" else "stock ensemble"
+                yield Row(f"`{work}` {search}", name, job, replace(job, side="stock"))
+
+
+def rule_rows(args: argparse.Namespace, base: Job, folder: Path, wide: bool) -> Iterator[Row]:
+    """The mean alone under a rule, against the stock command with a beam of 5."""
+    base = replace(base, aggregation="tok", members=0, sampling=False)
+    dev = excerpt(args.data, folder / "dev", DEV_SENTENCES, "valid")
+    recipes, note = RECIPES, ""
+    if wide:
+        data = excerpt(args.data, folder / "test", args.sentences)
+        widen(dev, Path(args.checkpoint), WIDE_VOCABULARY)
+        checkpoint = widen(data, Path(args.checkpoint), WIDE_VOCABULARY)
+        base = replace(base, data=str(data), checkpoint=str(checkpoint))
+        recipes, note = RECIPES[-1:], f", vocabulary of {WIDE_VOCABULARY:,}"
+    for beam, references in recipes:
+        work = f"rule, beam {beam} with {references} references{note}"
+        stock = replace(base, aggregation=None, size=5)
+        yield Row(work, "stock command, beam 5", with_rule(base, beam, references, dev), stock)
+
+
+def in_int8(row: Row) -> Row:
+    """Stock fairseq has no int8, and stays as it is."""
+    peer = replace(row.peer, precision="int8") if row.peer.side == "ctranslate2" else row.peer
+    return Row(f"{row.work}, int8", row.peer_name, replace(row.ours, precision="int8"), peer)
+
+
+def medians(jobs: list[Job], repeats: int) -> dict[Job, Timing]:
+    turns = [[measure(job) for job in jobs] for _ in range(repeats)]
+    return {
+        job: sorted(timings, key=lambda timing: timing.seconds)[repeats // 2]
+        for job, timings in zip(jobs, zip(*turns, strict=True), strict=True)
+    }
+
+
+def print_row(row: Row, timings: dict[Job, Timing]) -> None:
+    ours, peer = timings[row.ours], timings[row.peer]
+    print(
+        f"| {row.work} | {row.peer_name} | {peer.seconds:.1f} | {ours.seconds:.1f}"
+        f" | {peer.seconds / ours.seconds:.2f}× | {peer.megabytes:,.0f} / {ours.megabytes:,.0f} |",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("data")
+    parser.add_argument("data", type=Path)
     parser.add_argument("checkpoint")
     parser.add_argument("--sentences", type=int, default=1000)
     parser.add_argument("--max-tokens", type=int, default=2048)
-    parser.add_argument("--fp16", action="store_true")
-    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    precisions = parser.add_mutually_exclusive_group()
+    precisions.add_argument("--fp16", action="store_true")
+    precisions.add_argument("--int8", action="store_true", help="each row in int8 too")
+    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     parser.add_argument("--search", nargs="+", choices=SEARCHES, default=SEARCHES)
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
 
     print(HEADER)
-    for work in args.work:
-        peer, aggregation, members = WORK[work]
-        for search in args.search:
-            job = Job("ours", args.data, args.checkpoint, args.sentences, args.max_tokens)
-            job = replace(job, aggregation=aggregation, members=members, fp16=args.fp16)
-            job = replace(
-                job, sampling=search == "sampling", flags="--mbr-utility none" * (not members)
-            )
-            turns = [(measure(job), measure(replace(job, side=peer))) for _ in range(args.repeats)]
-            ours, theirs = map(median, zip(*turns, strict=True))
-            cells = (
-                f"`{work}` {search}" if members else f"one member, {search}",
-                peer,
-                f"{theirs.seconds:.1f}",
-                f"{ours.seconds:.1f}",
-                f"{theirs.seconds / ours.seconds:.2f}×",
-                f"{ours.product_seconds / ours.seconds:.0%}",
-                f"{theirs.megabytes:,.0f} / {ours.megabytes:,.0f}",
-                f"{theirs.mean_length:.1f}",
-            )
-            print("|", " | ".join(cells), "|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for row in rows(args, Path(folder)):
+            together = [row, in_int8(row)] if args.int8 else [row]
+            jobs = dict.fromkeys(job for each in together for job in (each.ours, each.peer))
+            timings = medians(list(jobs), args.repeats)
+            for each in together:
+                print_row(each, timings)
 
 
 if __name__ == "__main__":

@@ -16,13 +16,14 @@ from tuning import MODELS, SHARED
 
 HERE = Path(__file__).parent
 NEEDS = {
-    "decoding": "multi30k/train.de",
-    "scale": "multi30k/train.de",
     "utilities": "samples1024.txt",
     "comet": "samples1024.txt",
     "peers": "samples1024.txt",
     "rerank": "tatoeba/beam10.fr",
     "training": "",
+    "scale": "multi30k/train.de",
+    "precision": "multi30k/train.de",
+    "decoding": "multi30k/train.de",
     "start-up": "",
 }
 RECIPES = {
@@ -57,6 +58,19 @@ def trained(data: Path, out: Path) -> tuple[Path, Path, Path]:
     return out / "bin", small, large
 
 
+def decode_on_cpu(data: Path, small: Path, large: Path, sentences: int) -> None:
+    """The slower the peer, the smaller the share of `sentences` that a row takes."""
+    for checkpoint, share, flags in (
+        (small, 1, "--work rule --repeats 3"),
+        (small, 4, "--work wide seq tok one --search beam --repeats 3"),
+        (small, 4, "--work seq tok one --search sampling"),
+        (large, 25, "--work rule seq one --int8 --repeats 3"),
+        (large, 25, "--work tok --search beam --int8 --repeats 3"),
+    ):
+        count = max(1, sentences // share)
+        python(HERE / "decoding.py", data, checkpoint, "--sentences", count, *flags.split())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("data", type=Path)
@@ -72,18 +86,8 @@ def main() -> None:
             )
 
     gpu = torch.cuda.is_available()
-    if {"decoding", "scale"} & set(args.only):
+    if {"decoding", "precision", "scale"} & set(args.only):
         data, small, large = trained(args.data, args.out)
-    if "decoding" in args.only:
-        script = HERE / "decoding.py"
-        if gpu:
-            flags = "--fp16", "--max-tokens", 8000, "--work", "seq", "tok"
-            python(script, data, large, "--sentences", args.sentences, *flags)
-        else:
-            python(script, data, small, "--sentences", args.sentences)
-            python(script, data, large, "--sentences", args.sentences // 10, "--work", "seq", "one")
-    if "scale" in args.only:
-        python(HERE / "decoding_scale.py", data, small, large)
     scripts = {
         "utilities": "utilities",
         "comet": "comet_utility",
@@ -95,6 +99,16 @@ def main() -> None:
             python(HERE / f"{script_name}.py", args.data)
     if "training" in args.only:
         python(HERE / "training.py", "--device", "cuda" if gpu else "cpu")
+    if "scale" in args.only:
+        python(HERE / "decoding_scale.py", data, small, large)
+    if "precision" in args.only:
+        for checkpoint in (small, large):
+            python(HERE / "decoding_precision.py", data, checkpoint, "--sentences", args.sentences)
+    if "decoding" in args.only and gpu:
+        flags = "--fp16", "--max-tokens", 8000, "--work", "seq", "tok"
+        python(HERE / "decoding.py", data, large, "--sentences", args.sentences, *flags)
+    elif "decoding" in args.only:
+        decode_on_cpu(data, small, large, args.sentences)
     if "start-up" in args.only:
         python(HERE / "start_up.py")
 

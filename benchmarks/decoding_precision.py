@@ -1,0 +1,43 @@
+"""What each --mbr-precision does to the time and the BLEU of a beam of 5 on the mean.
+
+    python benchmarks/decoding_precision.py BIN CHECKPOINT [--sentences 1000]
+
+The references are those that fairseq-generate prints, and the interval is a paired one, at 95%.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from decoding_data import excerpt, printed_lines
+from decoding_side import Job, measure
+from rules_scoring import paired_gain
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("checkpoint")
+    parser.add_argument("--sentences", type=int, default=1000)
+    args = parser.parse_args()
+
+    print("| Precision | Seconds | Same output | BLEU against float32 |\n|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as folder:
+        data = excerpt(args.data, Path(folder, "test"), args.sentences)
+        printed = data / "printed.txt"
+        job = Job("command", str(data), args.checkpoint, sampling=False, members=0, size=5)
+        job = replace(job, flags=("--mbr-utility", "none", "--cpu"), printed=str(printed))
+        outputs = {}
+        for precision in ("float32", "bfloat16", "int8"):
+            seconds = measure(replace(job, precision=precision)).seconds
+            ours = outputs[precision] = printed_lines(printed, "D")
+            exact = outputs["float32"]
+            same = sum(one == other for one, other in zip(ours, exact, strict=True)) / len(exact)
+            bleu, gain = paired_gain("bleu", [ours], [exact], printed_lines(printed, "T"))
+            cell = f"{bleu:.2f}" if precision == "float32" else gain
+            print(f"| {precision} | {seconds:.1f} | {same:.0%} | {cell} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
