@@ -19,7 +19,7 @@ from rules_system import WUMBR, run
 WORK = ("seq", "tok", "one", "rule", "wide")
 SEARCHES = ("sampling", "beam")
 # The beam and the sampled references of each recipe for a rule.
-RECIPES = ((20, 40), (8, 12))
+RECIPES = ((20, 40), (10, 8))
 WIDE_VOCABULARY = 32000
 DEV_SENTENCES = 50
 HEADER = """\

@@ -6,6 +6,7 @@ A task's own flags would exist only after `--task` has named it, and never in `-
 import argparse
 import dataclasses
 import functools
+import gc
 import os
 import signal
 import sys
@@ -68,6 +69,8 @@ def _parse(
     if given or args.task == TASK:
         if words is None:  # a command, not a program that calls fairseq
             _own_the_exit()
+            # Or each full collection would walk through all that torch and fairseq have imported.
+            gc.freeze()
         _select_task(args, given)
         parser.set_defaults(mbr_task=args.mbr_task)  # for `MbrTask.add_args`
         _check_early(args)
