@@ -37,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="where they run (default: a GPU if there is one)")
 
 
-def run(args: argparse.Namespace) -> None:
+def read_neural(args: argparse.Namespace) -> list[str]:
+    """The neural metrics to score with. Refuses flags that cannot be honoured."""
     if args.output is not None:
         check_output_name(args.output, "--output")
     neural = [] if args.neural == "none" else args.neural.split(",")
@@ -54,6 +55,11 @@ def run(args: argparse.Namespace) -> None:
     for name, is_used in used.items():
         if not is_used and getattr(args, name) != getattr(MetricOptions, name, None):
             raise WumbrError(f"{spelled(name)} has no effect with --neural {args.neural}; drop one")
+    return neural
+
+
+def run(args: argparse.Namespace) -> None:
+    neural = read_neural(args)
     manifest = find_manifest(args.folder)
     if importlib.util.find_spec("matplotlib") is None:
         raise WumbrError("a report needs matplotlib; in the checkout, run: pip install '.[plot]'")

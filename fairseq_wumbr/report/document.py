@@ -16,18 +16,35 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
+class Strong:
+    """A cell in bold."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Cell = str | Strong
+
+
+@dataclass(frozen=True)
 class Grid:
     """`alignment` has a letter for each column: l for labels, r for numbers, p for long text."""
 
+    name: str  # for LaTeX's \label
+    caption: str
     header: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[Cell]]
     alignment: str
+    cuts: Sequence[int] = ()  # the columns at which a table too wide for a page may be cut
 
 
 @dataclass(frozen=True)
 class Picture:
     name: str  # of its files, without the suffix
     description: str
+    caption: str
     svg: bytes
     pdf: bytes
 

@@ -15,6 +15,7 @@ from fairseq_wumbr.formats.lines import read_lines
 VERSION = 1
 MANIFEST = "experiment.json"
 MAX_BYTES = 2_000_000
+MAX_SENTENCES = 50_000  # what the significance test can resample
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Table:
     title: str
     rows: list[TableRow]
     plain: str | None = None  # the row's system that is a search without MBR
+    caption: str = ""  # how its systems were made
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class Experiment:
     diversity: list[Point] = field(default_factory=list)
     coverage: list[Point] = field(default_factory=list)
     scaling: list[Point] = field(default_factory=list)
+    captions: dict[str, str] = field(default_factory=dict)  # how each figure's systems were made
+    tokenize: str = "13a"
+    warnings: list[str] = field(default_factory=list)
+    hyperparameters: dict[str, str] = field(default_factory=dict)
 
     @property
     def tabled(self) -> list[str]:
@@ -135,6 +141,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
 
 
 def _check_names(experiment: Experiment) -> None:
+    from sacrebleu.metrics import BLEU  # here, so that `wumbr report --help` is quick
+
     if not (experiment.tables and all(table.rows for table in experiment.tables)):
         raise TypeError("there must be a table, and every table needs a row")
     points = [*experiment.diversity, *experiment.coverage, *experiment.scaling]
@@ -146,6 +154,8 @@ def _check_names(experiment: Experiment) -> None:
         for baseline in [table.plain, *(row.baseline for row in table.rows)]:
             if baseline not in own:
                 raise TypeError(f"the baseline {baseline} is not a row of {table.title}")
+    if experiment.tokenize not in BLEU.TOKENIZERS:
+        raise TypeError(f'"tokenize" must be one of {", ".join(BLEU.TOKENIZERS)}')
     for point in experiment.diversity:
         if point.greedy is not None and point.greedy not in experiment.greedy:
             raise TypeError(f'"greedy" has no {point.greedy}')

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fairseq_wumbr.evaluation.coverage import PERCENTS
-from fairseq_wumbr.report.document import Block, Heading, Paragraph, Picture, one_line
+from fairseq_wumbr.report.document import Block, Heading, Picture, one_line
 from fairseq_wumbr.report.experiment import Experiment, Point
 from fairseq_wumbr.report.results import CONFIDENCES, Results
 
@@ -64,33 +64,29 @@ def figures(experiment: Experiment, results: Results) -> Iterator[Block]:
         axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
 
+    def caption(name: str, shows: str) -> str:
+        """Only the experiment knows how its systems were made."""
+        return f"{experiment.title}: {shows} {experiment.captions.get(name, '')}".strip()
+
     if experiment.diversity:
+        shows = "BLEU against the diversity of the members' greedy outputs."
+        title = "Figure 1: quality against diversity"
         yield from _figure(
-            "diversity",
-            "Figure 1: quality against diversity",
-            "Sequence-level MBR with the pooled estimator. Diversity is measured between the "
-            "members' greedy outputs. The best mean has as many hypotheses as the ensembles.",
-            experiment.diversity,
-            diversity,
+            "diversity", title, caption("diversity", shows), experiment.diversity, diversity
         )
     if experiment.coverage:
+        shows = (
+            "BLEU when only the most confident inputs are answered. Solid lines rank by the mean "
+            "utility, and broken lines by the winner's expected utility."
+        )
+        title = "Figure 2: quality against coverage"
         yield from _figure(
-            "coverage",
-            "Figure 2: quality against coverage",
-            "Only the most confident inputs are answered. Solid lines rank by the mean utility, "
-            "and broken lines by the winner's expected utility.",
-            experiment.coverage,
-            coverage,
+            "coverage", title, caption("coverage", shows), experiment.coverage, coverage
         )
     if experiment.scaling:
-        yield from _figure(
-            "scaling",
-            "Figure 3: quality against M and N",
-            "Ancestral sampling, with the pooled estimator. Smaller pools are parts of larger "
-            "ones. The mixture adds runs in the order of their validation scores.",
-            experiment.scaling,
-            scaling,
-        )
+        shows = "BLEU against the size of the pool."
+        title = "Figure 3: quality against M and N"
+        yield from _figure("scaling", title, caption("scaling", shows), experiment.scaling, scaling)
 
 
 def _figure(
@@ -110,5 +106,4 @@ def _figure(
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    picture = Picture(name, title, svg.getvalue(), pdf.getvalue())
-    return [Heading(title), picture, Paragraph(caption)]
+    return [Heading(title), Picture(name, title, caption, svg.getvalue(), pdf.getvalue())]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from fairseq_wumbr.report.document import Block, Grid, Heading, Paragraph, one_line
+from fairseq_wumbr.report.document import Block, Cell, Grid, Heading, Paragraph, Strong, one_line
 
 # Some renderers ignore a backslash before these, so they become entities.
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "~": "&#126;", "$": "&#36;"}
@@ -24,9 +24,15 @@ def _block(block: Block) -> str:
         return escape(block.text)
     if isinstance(block, Grid):
         rule = "".join("|--:" if letter == "r" else "|---" for letter in block.alignment) + "|"
-        return "\n".join([_row(block.header), rule, *map(_row, block.rows)])
-    return f"![{escape(block.description)}]({block.name}.svg)"
+        body = "\n".join([_row(block.header), rule, *map(_row, block.rows)])
+    else:
+        body = f"![{escape(block.description)}]({block.name}.svg)"
+    return f"{body}\n\n{escape(block.caption)}"
 
 
-def _row(cells: Sequence[str]) -> str:
-    return f"| {' | '.join(map(escape, cells))} |"
+def _row(cells: Sequence[Cell]) -> str:
+    return f"| {' | '.join(map(_cell, cells))} |"
+
+
+def _cell(cell: Cell) -> str:
+    return f"**{escape(cell.text)}**" if isinstance(cell, Strong) else escape(cell)

@@ -4,7 +4,7 @@ import base64
 import html
 from collections.abc import Sequence
 
-from fairseq_wumbr.report.document import Block, Grid, Heading, Paragraph, one_line
+from fairseq_wumbr.report.document import Block, Cell, Grid, Heading, Paragraph, Strong, one_line
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en">
@@ -24,7 +24,8 @@ th { border-bottom: 2px solid #1b1f23 }
 tbody tr:nth-child(even) { background: #f3f5f7 }
 img { max-width: 100% }
 .l { white-space: nowrap }
-.r { text-align: right }
+.r { text-align: right; white-space: nowrap }
+.caption { font-size: 0.9em }
 .p { width: 100%; min-width: 16rem; overflow-wrap: anywhere; unicode-bidi: plaintext }
 </style>"""
 
@@ -47,12 +48,18 @@ def _block(block: Block) -> str:
     if isinstance(block, Grid):
         head = _row("th", block.header, block.alignment)
         body = "\n".join(_row("td", row, block.alignment) for row in block.rows)
-        return f"<div><table>\n<thead>{head}</thead>\n<tbody>\n{body}\n</tbody>\n</table></div>"
-    data = base64.b64encode(block.svg).decode()
-    return f'<img alt="{escape(block.description)}" src="data:image/svg+xml;base64,{data}">'
+        shown = f"<div><table>\n<thead>{head}</thead>\n<tbody>\n{body}\n</tbody>\n</table></div>"
+    else:
+        data = base64.b64encode(block.svg).decode()
+        shown = f'<img alt="{escape(block.description)}" src="data:image/svg+xml;base64,{data}">'
+    return f'{shown}\n<p class="caption">{escape(block.caption)}</p>'
 
 
-def _row(tag: str, cells: Sequence[str], alignment: str) -> str:
+def _row(tag: str, cells: Sequence[Cell], alignment: str) -> str:
     pairs = zip(cells, alignment, strict=True)
-    content = "".join(f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for cell, kind in pairs)
+    content = "".join(f'<{tag} class="{kind}">{_cell(cell)}</{tag}>' for cell, kind in pairs)
     return f"<tr>{content}</tr>"
+
+
+def _cell(cell: Cell) -> str:
+    return f"<strong>{escape(cell.text)}</strong>" if isinstance(cell, Strong) else escape(cell)

@@ -8,10 +8,10 @@ from pathlib import Path
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.coverage import curves
 from fairseq_wumbr.evaluation.diversity import diversity
-from fairseq_wumbr.evaluation.metrics import Scores, make_scorer
+from fairseq_wumbr.evaluation.metrics import Floats, Scores, make_scorer
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 from fairseq_wumbr.evaluation.signals import scored_records, signals
-from fairseq_wumbr.evaluation.significance import MAX_RESAMPLED_LINES, paired_bootstrap
+from fairseq_wumbr.evaluation.significance import paired_bootstrap
 from fairseq_wumbr.evaluation.systems import (
     SystemOutput,
     check_aligned,
@@ -19,12 +19,13 @@ from fairseq_wumbr.evaluation.systems import (
     read_aligned,
     read_system,
 )
+from fairseq_wumbr.formats.leftovers import SAMPLE, find_unspaced_script
 from fairseq_wumbr.formats.lines import read_lines
-from fairseq_wumbr.report.experiment import Experiment
+from fairseq_wumbr.report.experiment import MAX_SENTENCES, Experiment
+from fairseq_wumbr.report.intervals import RESAMPLES, interval, resampled
 
 logger = logging.getLogger(__name__)
 
-RESAMPLES = 1000
 NEURAL = ("comet", "labse")
 CONFIDENCES = ("mean", "best")
 TOKENISED = "tokenised_bleu"
@@ -51,6 +52,13 @@ class Results:
     diversity: dict[str, float] = field(default_factory=dict)
     # [system][confidence]: BLEU at a coverage of 1%, 2%, ... 100%
     coverage: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    # [metric][system]: half the width of the 95% interval, for the tables' systems
+    intervals: dict[str, dict[str, float]] = field(default_factory=dict)
+    # [metric][baseline][system]: the 95% interval of the system's score less the baseline's
+    difference_intervals: dict[str, dict[str, dict[str, tuple[float, float]]]] = field(
+        default_factory=dict
+    )
+    warnings: list[str] = field(default_factory=list)
 
 
 def read_texts(experiment: Experiment, folder: Path) -> Texts:
@@ -72,8 +80,15 @@ def measure(
 ) -> Results:
     """The `neural` metrics score the tables' systems, on at most `neural_sentences` sentences."""
     size = len(texts.references)
-    results = Results(size, min(size, neural_sentences or size))
-    options = replace(options, lowercase=experiment.lowercase)
+    results = Results(size, min(size, neural_sentences or size), warnings=[*experiment.warnings])
+    options = replace(options, lowercase=experiment.lowercase, tokenize=experiment.tokenize)
+    script = find_unspaced_script(texts.references[:SAMPLE])
+    if script and experiment.tokenize == "13a":
+        results.warnings.append(
+            f"the references are {script} with no spaces between words, so BLEU finds hardly any "
+            'matches; set "tokenize" in experiment.json to zh or char'
+        )
+        logger.warning("%s", results.warnings[-1])
     whole = SystemOutput(str(folder / experiment.reference), texts.references)
 
     lexical = {}
@@ -81,7 +96,8 @@ def measure(
         scorer = make_scorer(metric, [texts.references], None, options)
         scores = scorer([texts.outputs[name] for name in names])
         lexical[metric] = _record(results, metric, names, scores)
-        _test_pairs(results, experiment, lexical[metric], metric)
+        resamples = _record_intervals(results, experiment, metric, lexical[metric])
+        _test_pairs(results, experiment, metric, lexical[metric], resamples)
     if experiment.tokenised_reference:
         _score_tokenised(results, experiment, folder, whole, options)
 
@@ -110,8 +126,8 @@ def measure(
 def _whole(path: Path) -> SystemOutput:
     """The reference, as the file that the others must match."""
     lines = list(read_lines(path))
-    if not 0 < len(lines) <= (most := MAX_RESAMPLED_LINES // RESAMPLES):
-        raise WumbrError(f"{path} has {len(lines):,} lines; a report takes 1 to {most:,}")
+    if not 0 < len(lines) <= MAX_SENTENCES:
+        raise WumbrError(f"{path} has {len(lines):,} lines; a report takes 1 to {MAX_SENTENCES:,}")
     return SystemOutput(str(path), lines)
 
 
@@ -124,8 +140,25 @@ def _record(
     return by_name
 
 
+def _record_intervals(
+    results: Results, experiment: Experiment, metric: str, scores: dict[str, Scores]
+) -> dict[str, Floats]:
+    """Returns the resampled scores of the tables' systems."""
+    tabled = {name: scores[name] for name in experiment.tabled if name in scores}
+    resamples = resampled(tabled) if tabled else {}
+    results.intervals[metric] = {}
+    for name, values in resamples.items():
+        low, high = interval(values)
+        results.intervals[metric][name] = (high - low) / 2
+    return resamples
+
+
 def _test_pairs(
-    results: Results, experiment: Experiment, scores: dict[str, Scores], metric: str
+    results: Results,
+    experiment: Experiment,
+    metric: str,
+    scores: dict[str, Scores],
+    resamples: dict[str, Floats],
 ) -> None:
     rivals: dict[str, dict[str, None]] = {}
     for table in experiment.tables:
@@ -133,12 +166,15 @@ def _test_pairs(
             for baseline in (row.baseline, table.plain):
                 if baseline is not None and baseline != row.system:
                     rivals.setdefault(baseline, {})[row.system] = None
-    results.p_values[metric] = {}
+    results.p_values[metric], results.difference_intervals[metric] = {}, {}
     for baseline, names in rivals.items():
         systems = [scores[name] for name in (baseline, *names)]
         outcomes, results.signatures["bootstrap"] = paired_bootstrap(systems, RESAMPLES)
         p_values = (each.p_value for each in outcomes if each.p_value is not None)
         results.p_values[metric][baseline] = dict(zip(names, p_values, strict=True))
+        results.difference_intervals[metric][baseline] = {
+            name: interval(resamples[name] - resamples[baseline]) for name in names
+        }
 
 
 def _score_tokenised(
@@ -157,9 +193,10 @@ def _score_tokenised(
         warner = logging.getLogger("sacrebleu")
         was, warner.disabled = warner.disabled, True
         try:
-            _record(results, TOKENISED, list(paths), scorer(outputs))
+            scores = _record(results, TOKENISED, list(paths), scorer(outputs))
         finally:
             warner.disabled = was
+        _record_intervals(results, experiment, TOKENISED, scores)
 
 
 def _score_neural(
@@ -177,4 +214,5 @@ def _score_neural(
         return
     names = experiment.tabled
     logger.info("scoring %d systems with %s", len(names), METRICS[metric])
-    _record(results, metric, names, scorer([spaced(texts.outputs[name]) for name in names]))
+    scores = scorer([spaced(texts.outputs[name]) for name in names])
+    _record_intervals(results, experiment, metric, _record(results, metric, names, scores))

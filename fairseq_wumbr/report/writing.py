@@ -9,11 +9,11 @@ from pathlib import Path
 from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import MetricOptions
-from fairseq_wumbr.report import tables
+from fairseq_wumbr.report import sections, tables
 from fairseq_wumbr.report.document import Picture
 from fairseq_wumbr.report.experiment import load_experiment
 from fairseq_wumbr.report.figures import figures
-from fairseq_wumbr.report.latex import to_latex
+from fairseq_wumbr.report.latex import tables_to_paste, to_latex
 from fairseq_wumbr.report.markdown import to_markdown
 from fairseq_wumbr.report.page import to_html
 from fairseq_wumbr.report.results import measure, read_texts
@@ -41,17 +41,19 @@ def write_report(
 
         results = measure(experiment, manifest.parent, texts, options, neural, neural_sentences)
         blocks = [
-            *tables.introduction(experiment, results),
+            *sections.introduction(experiment, results),
             *tables.quality(experiment, results),
             *tables.significance(experiment, results),
             *tables.hallucination(experiment, results),
             *figures(experiment, results),
-            *tables.examples(experiment, texts),
-            *tables.signatures(experiment, results),
+            *sections.examples(experiment, texts),
+            *sections.hyperparameters(experiment),
+            *sections.signatures(experiment, results),
         ]
         files = {
             "report.md": to_markdown(blocks).encode(),
             "report.tex": to_latex(blocks).encode(),
+            "tables.tex": tables_to_paste(blocks).encode(),
             "report.html": to_html(blocks).encode(),
             "results.json": json.dumps({"version": RESULTS_VERSION, **asdict(results)}).encode(),
         }

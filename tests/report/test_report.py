@@ -8,12 +8,14 @@ import shutil
 import unicodedata
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 import sacrebleu
+from command_rig import wumbr
 from harness import run
 from sacrebleu.significance import PairedTest
 
-from fairseq_wumbr.report.latex import _PRINTABLE
+from fairseq_wumbr.report.latex_text import PRINTABLE
 
 MARKUP = (
     '</td></table><script>document.title="run"</script><img src=x onerror="document.title=1"> '
@@ -58,6 +60,9 @@ def write_experiment(folder, special=MARKUP):
     manifest = {
         "version": 1,
         "title": "A <i>test</i> & 100%",
+        "warnings": ["train/a: <b>not</b> learned_"],
+        "hyperparameters": {"IVON": "--lr 0.15 --adam-betas (0.9,0.98)"},
+        "captions": {"scaling": "Made by hand."},
         "source": "source.txt",
         "reference": "reference.txt",
         "tokenised_reference": "mean.txt",
@@ -80,6 +85,7 @@ def write_experiment(folder, special=MARKUP):
             {
                 "title": "Beam search",
                 "plain": "plain",
+                "caption": "The utility is <b>chrF</b>.",
                 "rows": [
                     {"label": "[no] MBR", "system": "plain"},
                     {"label": "mean", "system": "mean", "example": True},
@@ -139,6 +145,8 @@ def test_numbers_are_sacrebleus(made):
         assert list(results["scores"][name].values()) == pytest.approx([t.score for t in tested])
         p_values = list(results["p_values"][name]["plain"].values())
         assert p_values == pytest.approx([t.p_value for t in tested[1:]], abs=0.002)
+        intervals = list(results["intervals"][name].values())
+        assert intervals == pytest.approx([t.ci for t in tested], abs=1e-3)
 
     def bleu(outputs, references):
         return sacrebleu.corpus_bleu(outputs, [references]).score
@@ -156,21 +164,84 @@ def test_numbers_are_sacrebleus(made):
 def test_tables_hold_the_numbers_the_costs_and_the_papers_figures(made):
     output, _ = made
     results = json.loads((output / "results.json").read_text())
-    bleu, chrf = results["scores"]["bleu"], results["scores"]["chrf"]
+    bleu = results["scores"]["bleu"]
     text = (output / "report.md").read_text(encoding="utf-8")
     assert "| System | BLEU | Paper's BLEU | Tokenised BLEU | chrF | Comparisons | Wall s |" in text
-    assert f"| mean | {bleu['mean']:.2f} | 33.69 |  | {chrf['mean']:.2f} |  |  |" in text
-    assert (
-        f"| mixture | {bleu['mixture']:.2f} |  |  | {chrf['mixture']:.2f} | 1,600 | ≈12 |" in text
-    )
+
+    def cell(metric, system):
+        return (
+            f"{results['scores'][metric][system]:.2f} ± {results['intervals'][metric][system]:.2f}"
+        )
+
+    plain = text.replace("**", "")
+    assert f"| mean | {cell('bleu', 'mean')} | 33.69 |  | {cell('chrf', 'mean')} |  |  |" in plain
+    assert f"| mixture | {cell('bleu', 'mixture')} |  |  | " in plain
+    assert " | 1,600 | ≈12 |" in text
+    winners = [
+        cell(name, max(scores, key=scores.get)) for name, scores in results["scores"].items()
+    ]
+    assert sorted(re.findall(r"\*\*([\d. ±]+)\*\*", text)) == sorted(winners)
+    latex = (output / "tables.tex").read_text(encoding="utf-8").replace(r"$\pm$", "±")
+    assert sorted(re.findall(r"\\textbf{(.*?)}", latex)) == sorted(winners)
     p_value = results["p_values"]["bleu"]["mean"]["mixture"]
-    assert f"| mixture | mean | {bleu['mixture'] - bleu['mean']:+.2f} | {p_value:.3f} |" in text
+    low, high = results["difference_intervals"]["bleu"]["mean"]["mixture"]
+    gain = rf"{bleu['mixture'] - bleu['mean']:+.2f} \[{low:+.2f}, {high:+.2f}\]"
+    assert f"| mixture | mean | {gain} | {p_value:.3f} |" in text
     assert "There are no COMET scores" in text
+    assert "## Warnings\n\ntrain/a: &lt;b&gt;not&lt;/b&gt; learned" in text
+    assert "| IVON | --lr 0.15 --adam-betas (0.9,0.98) |" in text
+
+
+def test_the_interval_of_a_difference_is_that_of_sacrebleu_on_resampled_text(made):
+    output, texts = made
+    metric, gains = sacrebleu.BLEU(references=[texts["reference"]]), []
+    rows = {name: metric._extract_corpus_statistics(texts[name], None) for name in texts}
+    for lines in np.random.default_rng(12345).choice(SIZE, (1000, SIZE)):
+        mean, plain = (
+            metric._aggregate_and_compute([rows[name][line] for line in lines]).score
+            for name in ("mean", "plain")
+        )
+        gains.append(mean - plain)
+    results = json.loads((output / "results.json").read_text())
+    found = results["difference_intervals"]["bleu"]["plain"]["mean"]
+    assert found == pytest.approx(np.percentile(gains, [2.5, 97.5]), abs=0.05)
+
+
+def test_captions_claim_only_what_is_so(made, tmp_path):
+    text = (made[0] / "report.md").read_text(encoding="utf-8")
+    assert "The utility is &lt;b&gt;chrF" in text and "size of the pool. Made by hand." in text
+    assert "Comparisons are the utility's" in text
+    assert not re.search("as many comparisons|effective beam|Ancestral|tokenizer", text)
+
+    # The least that a file of version 1 holds.
+    write_lines(
+        tmp_path / "reference.txt", references := ["我们今天去公园散步。", "他喜欢喝绿茶。"]
+    )
+    write_lines(tmp_path / "a.txt", outputs := ["我们今天去公园跑步。", "他喜欢喝红茶。"])
+    rows = [{"label": "a", "system": "a"}, {"label": "b", "system": "b", "baseline": "a"}]
+    manifest = {"version": 1, "title": "T", "source": "a.txt", "reference": "reference.txt"}
+    manifest["systems"] = {name: {"output": "a.txt", "comparisons": 8} for name in "ab"}
+    manifest["tables"] = [{"title": "Two", "rows": rows}]
+
+    def written():
+        (tmp_path / "experiment.json").write_text(json.dumps(manifest))
+        warnings = wumbr("report", tmp_path, "--neural", "none").warnings
+        return warnings, (tmp_path / "report/report.md").read_text(encoding="utf-8")
+
+    warnings, text = written()
+    assert "are Chinese" in warnings[0] and "are Chinese" in text
+    assert "The baseline makes as many comparisons." in text and "Times" not in text
+    manifest["tokenize"] = "zh"
+    warnings, text = written()
+    assert not warnings and "BLEU uses the tokenizer zh." in text
+    score = sacrebleu.corpus_bleu(outputs, [references], tokenize="zh").score
+    assert text.count(f"| **{score:.2f} ±") == 2
 
 
 def check_markup_is_text(page):
     assert sum(cell.endswith(MARKUP) for cell in page.cells) == 3
-    assert not {"script", "i", "b", "strong", "code", "a"} & set(page.tags)
+    assert not {"script", "i", "b", "code", "a"} & set(page.tags)
+    assert page.tags.count("strong") == 3  # the best scores
     assert page.tags.count("img") == 3
 
 
@@ -210,6 +281,7 @@ def edit(old, new, name="experiment.json"):
         (lambda folder: (folder / "mean.txt").unlink(), [], "mean.txt: No such file"),
         (edit("{", ""), [], "is not valid JSON"),
         (edit('"version": 1', '"version": 2'), [], 'must have "version": 1'),
+        (edit('"version"', '"tokenize": "cn", "version"'), [], '"tokenize" must be one of'),
         (edit('"output"', '"out"'), [], "systems.plain.output is missing"),
         (edit("12.3", '"long"'), [], "systems.mixture.seconds must be a number"),
         (edit("12.3", "NaN"), [], "must be finite"),
@@ -252,24 +324,55 @@ def test_a_model_that_loads_gets_a_table_and_one_that_does_not_a_note(tmp_path):
     results = json.loads((folder / "report/results.json").read_text())
     assert results["scores"]["labse"]["mean"] == pytest.approx(expected, abs=0.01)
     text = (folder / "report/report.md").read_text(encoding="utf-8")
-    assert f"| mean | {results['scores']['labse']['mean']:.2f} |\n" in text
+    assert re.search(rf"\| mean \| \**{results['scores']['labse']['mean']:.2f} ± ", text)
+    assert f"The embedding model is {model}, on 4 evenly" in text
     assert "There are no COMET scores: cannot load" in text
     assert "over 4 evenly spaced sentences" in text
 
 
-@pytest.mark.slow
-def test_latex_compiles_and_shows_markup_as_text(tmp_path):
+def compiled(path):
+    """The log, and the text of the PDF without its spaces."""
     if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
         pytest.skip("needs LaTeX: install texlive-latex-base, lmodern and poppler-utils")
+    flags = ["-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape"]
+    log = run("pdflatex", *flags, path.name, cwd=path.parent, errors="replace").stdout
+    return log, re.sub(r"\s", "", run("pdftotext", "-raw", path.with_suffix(".pdf"), "-").stdout)
+
+
+@pytest.mark.slow
+def test_latex_compiles_and_shows_markup_as_text(tmp_path):
     special = (
-        f"{MARKUP} 中 ⁇ \x07 {unicodedata.normalize('NFD', 'ü')} {' '.join(sorted(_PRINTABLE))}"
+        f"{MARKUP} 中 ⁇ \x07 {unicodedata.normalize('NFD', 'ü')} {' '.join(sorted(PRINTABLE))}"
     )
     write_experiment(folder := tmp_path / "e", special + " long" * 3000)
     report(folder)
-    flags = ["-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape"]
-    run("pdflatex", *flags, "report.tex", cwd=folder / "report", errors="replace")
-    shown = run("pdftotext", "-raw", folder / "report/report.pdf", "-").stdout
-    assert re.sub(r"\s", "", f"{MARKUP} [U+4E2D]") in re.sub(r"\s", "", shown)
+    assert re.sub(r"\s", "", f"{MARKUP} [U+4E2D]") in compiled(folder / "report/report.tex")[1]
+
+    # The whole body needs nothing of our preamble.
+    text = (folder / "report/report.tex").read_text(encoding="utf-8")
+    paper = folder / "report/paper.tex"
+    body = text[text.index(r"\begin{document}") :]
+    paper.write_text(rf"\documentclass{{article}}\usepackage{{graphicx}}{body}", encoding="utf-8")
+    assert "[U+4E2D]" in compiled(paper)[1]
+
+
+@pytest.mark.slow
+def test_tables_fit_a_plain_article_with_no_package(tmp_path):
+    write_experiment(folder := tmp_path / "e", '„ą“ "x" 中')
+    edit('"[no] MBR"', '"long run, tok, no MBR, N = 20"')(folder)
+    edit('"A <i>test</i> & 100%"', '"«Þ» 中文 & 100%"')(folder)
+    report(folder)
+    tables = (folder / "report/tables.tex").read_text(encoding="utf-8")
+    paper = tmp_path / "paper.tex"
+    paper.write_text(
+        f"\\documentclass{{article}}\\begin{{document}}\n{tables}\\end{{document}}", "utf-8"
+    )
+    log, shown = compiled(paper)
+    assert "Overfull" not in log and "too large" not in log
+    results = json.loads((folder / "report/results.json").read_text())
+    for scores in results["scores"].values():
+        assert all(f"{score:.2f}±" in shown for score in scores.values())
+    assert "1,600" in shown and "Table1:" in shown and "Continued." in shown
 
 
 @pytest.mark.slow
