@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE = $(wildcard support/fairseq_wumbr_native/*.cpp support/fairseq_wumbr_native/*.h)
 
-.PHONY: install demo test lint test-slow test-gpu test-conda benchmark
+.PHONY: install demo test lint test-slow test-gpu test-conda benchmark bundle
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,9 @@ test-conda: $(CONDA_ENV)/.installed
 
 benchmark: $(VENV)/.benchmark-peers
 	$(BIN)/python benchmarks/run.py "$(WUMBR_DATA)" $(FLAGS)
+
+bundle:
+	$(PYTHON) support/bundle/build.py --data "$(WUMBR_DATA)"
 
 # pip 24.1 and later reject the metadata of omegaconf 2.0, which fairseq needs.
 $(VENV)/.installed: setup.py constraints.txt $(NATIVE)
