@@ -1,22 +1,16 @@
-"""BERTScore's F1 (Zhang et al. 2020), scaled to 100, without idf weights or a baseline.
-
-Each token is matched with the token of the other text that has the highest cosine. Precision is
-the mean of those cosines over the candidate's tokens, and recall over the reference's.
-"""
+"""BERTScore's F1 (Zhang et al. 2020), scaled to 100, without idf weights or a baseline."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.encoding import EmbeddingCache, batches_by_length, in_groups
-from fairseq_wumbr.utilities.onednn import linear
 from fairseq_wumbr.utilities.pretrained import as_scores, choose_device, finite, loading, prepare
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
+from fairseq_wumbr.utilities.token_matching import Tokens, f1_matrix
 
 # The layer that agreed best with people, as BERTScore's authors report it.
 LAYERS = {
@@ -29,18 +23,6 @@ LAYERS = {
     "xlm-roberta-base": 9,
     "xlm-roberta-large": 17,
 }
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """One text, or several of them side by side, padded with zeros."""
-
-    vectors: Tensor  # [tokens, D] or [tokens, texts, D], of unit length
-    weights: Tensor  # [tokens] or [tokens, texts]; the marks of start and end have none
-
-    @property
-    def nbytes(self) -> int:
-        return self.vectors.nbytes
 
 
 class BertScore:
@@ -61,7 +43,7 @@ class BertScore:
             for each in group:
                 candidates = [tokens[text] for text in each.candidates]
                 references = [tokens[text] for text in each.references]
-                matrices.append(as_scores(self._matrix(candidates, references)))
+                matrices.append(as_scores(f1_matrix(candidates, references)))
         return matrices
 
     def _encode(self, texts: list[str]) -> Iterator[tuple[str, Tokens]]:
@@ -78,32 +60,6 @@ class BertScore:
                 vectors = torch.nn.functional.normalize(own[: len(ids[index])])
                 counted = vectors.new_tensor([each not in marks for each in ids[index]])
                 yield texts[index], Tokens(vectors, counted / counted.sum().clamp(min=1))
-
-    def _matrix(self, candidates: list[Tokens], references: list[Tokens]) -> Tensor:
-        matrix = torch.empty(len(candidates), len(references), device=self._device)
-        tiles = list(self._tiles(references))
-        for rows, left in self._tiles(candidates):
-            matrix[rows[:, None], torch.cat([columns for columns, _ in tiles])] = torch.cat(
-                [_f1(left, right) for _, right in tiles], dim=1
-            )
-        return matrix
-
-    def _tiles(self, texts: list[Tokens]) -> Iterator[tuple[Tensor, Tokens]]:
-        """Texts of like length side by side, with their indices."""
-        for batch in batches_by_length([len(each.weights) for each in texts], self._device):
-            vectors = pad_sequence([texts[index].vectors for index in batch])
-            weights = pad_sequence([texts[index].weights for index in batch])
-            yield torch.tensor(batch, device=self._device), Tokens(vectors, weights)
-
-
-def _f1(candidates: Tokens, references: Tokens) -> Tensor:
-    """[C, R], from vectors [S, C, D] and [T, R, D]."""
-    cosines = linear(candidates.vectors.flatten(0, 1), references.vectors.flatten(0, 1))
-    cosines = cosines.view(*candidates.weights.shape, *references.weights.shape)  # [S, C, T, R]
-    # Padding has a cosine of 0. With that floor everywhere, no score depends on its tile.
-    precision = (cosines.amax(2).clamp_(min=0) * candidates.weights[..., None]).sum(0)
-    recall = (cosines.amax(0).clamp_(min=0) * references.weights).sum(1)
-    return (2 * precision * recall / (precision + recall)).nan_to_num_(0)
 
 
 def _name_and_layer(model: str) -> tuple[str, int]:

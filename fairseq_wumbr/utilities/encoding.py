@@ -71,9 +71,11 @@ def in_groups(
         yield group, list(texts)
 
 
-def batches_by_length(lengths: Sequence[int], device: torch.device) -> Iterator[list[int]]:
-    """Indices in batches of like length, each within `BATCH_TOKENS` when padded, or of one."""
-    budget = BATCH_TOKENS["cpu" if device.type == "cpu" else "accelerator"]
+def batches_by_length(
+    lengths: Sequence[int], device: torch.device, times: int = 1
+) -> Iterator[list[int]]:
+    """Indices in batches of like length: of one, or within `times` × `BATCH_TOKENS` when padded."""
+    budget = times * BATCH_TOKENS["cpu" if device.type == "cpu" else "accelerator"]
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
         if batch and (len(batch) + 1) * lengths[index] > budget:

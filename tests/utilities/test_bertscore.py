@@ -42,6 +42,8 @@ def test_scores_equal_the_packages_however_they_are_batched(folder, monkeypatch,
         ours = matrix(f"{folder}:{layer}")
     assert sum(sizes) == len({*CANDIDATES, *REFERENCES})
     np.testing.assert_allclose(ours, oracle(folder, layer, CANDIDATES, REFERENCES), atol=1e-3)
+    few = matrix(f"{folder}:{layer}", CANDIDATES[3:5])  # fewer than the references
+    np.testing.assert_allclose(few, ours[3:5], atol=1e-3)
 
 
 def test_half_precision_is_close(folder):
