@@ -3,6 +3,7 @@
 Where lower is better, the sign is turned.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from enum import Enum
@@ -30,7 +31,10 @@ class _Adapter:
     @torch.inference_mode()
     def _call(self, method: Callable[..., torch.Tensor], *arguments: object) -> Matrix:
         try:
-            values = method(*arguments).double().cpu().numpy()
+            with warnings.catch_warnings():
+                # Of how mbrs pads BLEURT's input, which it has truncated already.
+                warnings.filterwarnings("ignore", message="`max_length` is ignored")
+                values = method(*arguments).double().cpu().numpy()
         except ValueError as error:  # such as MetricX-24's, when it has no source
             raise WumbrError(f"mbrs:{self._name} failed: {first_line(error)}") from None
         if not np.isfinite(values).all():
@@ -74,9 +78,32 @@ def load_mbrs(
             if on_cpu or half not in defaults:
                 raise WumbrError(f"mbrs cannot run it in {precision} here; use float32")
             values[half] = True
-        metric = kind(kind.Config(**values | _parse_config(config, defaults)))
+        own = kind.Config(**values | _parse_config(config, defaults))
+        _mend_sentencepiece()
+        try:
+            metric = kind(own)
+        except KeyError as error:  # BLEURT and MetricX look their model up in a table
+            if error.args != (getattr(own, "model", None),):
+                raise
+            raise WumbrError(f"mbrs does not know {own.model}; give its name on the hub") from None
     adapter = MbrsScorer if isinstance(metric, MetricReferenceless) else MbrsUtility
     return adapter(name, metric)
+
+
+def _mend_sentencepiece() -> None:
+    """MetricX's tokenizer reads sentencepiece's format with protobuf.
+
+    Recent sentencepiece describes it for protobuf 5 and later, but mbrs installs COMET, which holds
+    protobuf at 4. transformers ships a description that works there.
+    """
+    import sentencepiece
+
+    try:
+        from sentencepiece import sentencepiece_model_pb2
+    except ImportError:
+        from transformers.utils import sentencepiece_model_pb2_new as sentencepiece_model_pb2
+
+        sentencepiece.sentencepiece_model_pb2 = sentencepiece_model_pb2
 
 
 def _parse_config(config: str | None, defaults: dict[str, Any]) -> dict[str, Any]:

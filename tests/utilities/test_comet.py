@@ -6,12 +6,11 @@ import os
 import shutil
 import sys
 from itertools import chain, product
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import yaml
+from comet_rig import build, cached_on_the_hub, save_encoder
 from encoder_rig import batch_sizes
 
 from fairseq_wumbr.cli.main import main
@@ -35,7 +34,6 @@ SOURCE = "Ein Hund rennt über die Wiese."
 LONG = "A dog runs, and " * 20
 CANDIDATES = ["A dog runs.", "", "一只狗跑过草地。", LONG + "stops.", "a <pad> b </s> c", "Dogs"]
 REFERENCES = ["Dogs", LONG + "barks.", "A dog is running across the meadow.", " "]
-PIECES = 8000
 TOLERANCE = {"atol": 1e-3, "rtol": 0}  # on a scale of 100, in single precision
 
 # The settings of Unbabel/wmt22-comet-da, but for the sizes.
@@ -44,57 +42,7 @@ COMET_22 = {"layer": "mix", "layer_transformation": "sparsemax", "layer_norm": F
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
-    from huggingface_hub import hf_hub_download
-    from transformers import XLMRobertaConfig
-
-    # Only the commonest pieces: each model that is built would take a second to load them all.
-    folder = tmp_path_factory.mktemp("encoder")
-    path = hf_hub_download("FacebookAI/xlm-roberta-base", "tokenizer.json")
-    tokenizer = json.loads(Path(path).read_bytes())
-    del tokenizer["model"]["vocab"][PIECES - 1 : -1]
-    tokenizer["added_tokens"][-1]["id"] = PIECES - 1  # <mask>
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    XLMRobertaConfig(
-        vocab_size=PIECES,
-        hidden_size=8,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=66,  # so that LONG is truncated
-        initializer_range=0.5,
-    ).save_pretrained(folder)
-    return folder
-
-
-def build(folder, encoder, kind="regression_metric", **settings):
-    """Make a model, and save it as COMET-22 is: by Lightning 1.8, with a stale buffer."""
-    from comet.models import str2model
-
-    torch.manual_seed(0)
-    if kind != "ranking_metric":
-        settings["hidden_sizes"] = [12, 6]
-    model = str2model[kind](
-        encoder_model="XLM-RoBERTa",
-        pretrained_model=str(encoder),
-        load_pretrained_weights=False,
-        **settings,
-    )
-    if model.layerwise_attention:
-        for weight in model.layerwise_attention.scalar_parameters:
-            weight.data.normal_()
-    hparams = {**model.hparams, "class_identifier": kind}
-    del hparams["load_pretrained_weights"], hparams["local_files_only"]
-    stale = {"encoder.model.embeddings.position_ids": torch.arange(66)[None]}
-    checkpoint = {
-        "pytorch-lightning_version": "1.8.3.post1",
-        "state_dict": {**model.state_dict(), **stale},
-        "hparams_name": "kwargs",
-        "hyper_parameters": hparams,
-    }
-    (folder / "checkpoints").mkdir(parents=True)
-    torch.save(checkpoint, folder / "checkpoints/model.ckpt")
-    (folder / "hparams.yaml").write_text(yaml.safe_dump(hparams))
-    return model
+    return save_encoder(tmp_path_factory.mktemp("encoder"))
 
 
 @pytest.fixture(scope="module")
@@ -281,25 +229,11 @@ def test_evaluate_gives_the_mean_over_sentences_and_references(
 
 
 def test_a_hub_name_is_found_in_the_cache(folder, oracle, tmp_path, monkeypatch):
-    from huggingface_hub import constants
-
-    repository = tmp_path / "models--lab--comet"
-    (repository / "refs").mkdir(parents=True)
-    (repository / "refs/main").write_text(40 * "a")
-    shutil.copytree(folder, repository / "snapshots" / (40 * "a"), copy_function=os.symlink)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    # Sessions made earlier do not know that we are offline.
-    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", offline)
+    cached = cached_on_the_hub("lab/comet", tmp_path, monkeypatch)
+    shutil.copytree(folder, cached, copy_function=os.symlink)
     assert_equals_predict(Comet("lab/comet"), oracle, [Comparison(CANDIDATES, ["Dogs"], SOURCE)])
     with pytest.raises(WumbrError, match=r"COMET model lab/absent: there is no such file"):
         Comet("lab/absent")
-
-
-def offline(*_args, **_kwargs):
-    from huggingface_hub.errors import OfflineModeIsEnabled
-
-    raise OfflineModeIsEnabled
 
 
 def test_old_callback_state_and_the_softmax_mark_load_as_in_comet(copy, comet):
