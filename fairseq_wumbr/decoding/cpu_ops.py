@@ -44,12 +44,11 @@ class CpuOps:
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
     ) -> Tensor:
-        self._products.of(layer)(x.numpy(), out.numpy(), relu, add)
+        self._products.multiply(x.numpy(), layer, out.numpy(), relu, add)
         return out
 
     def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
-        arrays = x.numpy(), layer.weight.numpy(), layer.bias.numpy(), out.numpy()
-        self._kernels.norm(*arrays, epsilon, self._threads)
+        self._kernels.norm(x.numpy(), *layer.arrays, out.numpy(), epsilon, self._threads)
         return out
 
     def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
@@ -118,12 +117,12 @@ class CpuOps:
             block = ROWS_OF_A_LARGE_LAYER
         runs = math.ceil(block / together / self._threads) * self._threads
         # The other threads wait while Python runs, so the loop is kept free of torch's calls.
-        features, product = x.numpy(), self._products.of(output)
+        features = x.numpy()
         room = self.work.get("logits", members * min(runs * together, rows) * columns).numpy()
         for start in range(0, rows // together, runs):
             part = features[:, start * together : (start + runs) * together]
             logits = room[: members * part.shape[1] * columns].reshape(members, -1, columns)
-            product(part, logits, False, False)
+            self._products.multiply(part, output, logits, False, False)
             yield slice(start, start + runs), logits
 
 

@@ -7,8 +7,10 @@ being one prefix of one sentence; A live samples; K beams; D model width; V voca
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from fairseq_wumbr.decoding.rules import StepRules
@@ -24,6 +26,11 @@ class Affine:
 
     weight: Tensor
     bias: Tensor
+
+    @cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """For the CPU's kernels: the same memory, with three axes each."""
+        return self.weight.flatten(2).numpy(), self.bias.flatten(2).numpy()
 
 
 class Ops(Protocol):

@@ -60,12 +60,17 @@ class Stack:
                         len(members), *tensor.shape, device=ops.work.device, dtype=dtype
                     )
                 self._tensors[name][index] = tensor
+        modules = [name.removesuffix(".bias") for name in self._tensors if name.endswith(".bias")]
+        self._layers = {
+            module: Affine(self._tensors[f"{module}.weight"], self._tensors[f"{module}.bias"])
+            for module in modules
+        }
 
     def __contains__(self, module: str) -> bool:
         return f"{module}.weight" in self._tensors
 
     def __getitem__(self, module: str) -> Affine:
-        return Affine(self._tensors[f"{module}.weight"], self._tensors[f"{module}.bias"])
+        return self._layers[module]
 
     def table(self, module: str) -> Tensor:
         """An embedding table [M, entries, D]."""

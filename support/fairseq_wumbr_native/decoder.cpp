@@ -1,5 +1,5 @@
 // The CPU kernels of the tuned decoder, compiled once for each instruction set.
-// decoding/cpu_ops.py is their only caller, and answers for the shapes that it passes.
+// Only decoding/cpu_ops.py and cpu_products.py call them, and those answer for the shapes.
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>

@@ -28,7 +28,8 @@ class _Kernels(Protocol):
     SPAN: int
     linear: _Kernel
     quantise: _Kernel
-    dequantise: _Kernel
+    finish_int8: _Kernel
+    finish_bfloat16: _Kernel
     norm: _Kernel
     attend: _Kernel
     draw: _Kernel

@@ -14,7 +14,8 @@ inline void define(pybind11::module_ module) {
   module.attr("SPAN") = span;
   module.def("linear", linear, unlocked);
   module.def("quantise", quantise, unlocked);
-  module.def("dequantise", dequantise, unlocked);
+  module.def("finish_int8", finish_int8, unlocked);
+  module.def("finish_bfloat16", finish_bfloat16, unlocked);
   module.def("norm", norm, unlocked);
   module.def("attend", attend, unlocked);
   module.def("draw", draw, unlocked);

@@ -1,10 +1,16 @@
-// The way into and out of a product of 8-bit integers, which torch computes.
+// The way into and out of a product in int8 or bfloat16, which torch computes.
 // Included by decoder.cpp for each instruction set.
 
 inline std::int32_t bits_of(float x) {
   std::int32_t bits;
   std::memcpy(&bits, &x, sizeof bits);
   return bits;
+}
+
+inline float float_of(std::int32_t bits) {
+  float x;
+  std::memcpy(&x, &bits, sizeof x);
+  return x;
 }
 
 // Rounds each row of x [R, n] to multiples of its scale [R], which maps its largest entry to 127.
@@ -19,28 +25,41 @@ void quantise(View<float> x, View<std::int8_t> out, View<float> scales, int thre
     // Without their signs, floats are ordered as their bits are, with infinity and NaN on top.
     std::int32_t highest = 0;
     for (Size i = 0; i < n; ++i) highest = std::max(highest, bits_of(from[i]) & 0x7fffffff);
-    float largest;
-    std::memcpy(&largest, &highest, sizeof largest);
+    const float largest = float_of(highest);
     const float factor = largest > 1e-30f ? 127 / largest : 0.f;
     for (Size i = 0; i < n; ++i) to[i] = std::int8_t(bits_of(from[i] * factor + rounder));
     scales.data[r] = std::isfinite(largest) ? largest / 127 : NAN;
   }
 }
 
-// out [R, columns] = sums [R, n] * row_scales [R] * column_scales [n] + bias [n], with n <= columns.
-// With `add`, the result is added to `out`.
-void dequantise(View<std::int32_t> sums, View<float> row_scales, View<float> column_scales,
-                View<float> bias, View<float> out, bool relu, bool add, int threads) {
-  const Size n = sums.columns;
-#pragma omp parallel for schedule(static) num_threads(threads)
-  for (Size r = 0; r < sums.rows; ++r) {
-    const std::int32_t* from = sums.row(0, r);
-    const float scale = row_scales.data[r], *scales = column_scales.data, *offsets = bias.data;
-    float* __restrict to = out.row(0, r);
-    for (Size i = 0; i < n; ++i) {
-      float y = from[i] * (scale * scales[i]) + offsets[i];
+// Writes value(r, i) + bias[i] to the first columns of out [R, columns], or with `add` adds it.
+template <class Value>
+inline void finish(Value value, View<float> bias, View<float> out, bool relu, bool add,
+                   int threads) {
+#pragma omp parallel for schedule(static) num_threads(threads) firstprivate(value, bias, relu, add)
+  for (Size r = 0; r < out.rows; ++r) {
+    float* const to = out.row(0, r);
+#pragma omp simd
+    for (Size i = 0; i < bias.columns; ++i) {
+      float y = value(r, i) + bias.data[i];
       if (relu) y = y < 0 ? 0.f : y;
       to[i] = add ? to[i] + y : y;
     }
   }
+}
+
+// From the integer sums [R, n], the scales of their rows [R] and those of their columns [n].
+void finish_int8(View<std::int32_t> sums, View<float> row_scales, View<float> column_scales,
+                 View<float> bias, View<float> out, bool relu, bool add, int threads) {
+  const auto value = [=](Size r, Size i) {
+    return sums.row(0, r)[i] * (row_scales.data[r] * column_scales.data[i]);
+  };
+  finish(value, bias, out, relu, add, threads);
+}
+
+// From the bits of the sums [R, n], which are the upper halves of floats.
+void finish_bfloat16(View<std::int16_t> sums, View<float> bias, View<float> out, bool relu,
+                     bool add, int threads) {
+  const auto value = [=](Size r, Size i) { return float_of(sums.row(0, r)[i] * 65536); };
+  finish(value, bias, out, relu, add, threads);
 }

@@ -131,7 +131,7 @@ def rounded(x, precision):
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize(("precision", "tolerance"), [("int8", 1e-4), ("bfloat16", 2**-8)])
-@pytest.mark.parametrize(("rows", "relu", "add"), [(1, True, False), (600, False, True)])
+@pytest.mark.parametrize(("rows", "relu", "add"), [(1, True, False), (1100, False, True)])
 def test_a_reduced_product_is_that_of_the_rounded_factors(
     instruction_set, precision, tolerance, rows, relu, add
 ):
