@@ -82,7 +82,7 @@ class Engine(Protocol):
     stacked_groups: int
 
     def chunk_tokens(self, max_tokens: int) -> int:
-        """The most source tokens times hypotheses times members to search at once on a CPU."""
+        """The most source tokens times hypotheses times members to search at once."""
 
     def sentence_bytes(self, length: int, search: Search) -> int:
         """About the most of a GPU's memory that one group takes for a source of `length`."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.decoding.chunks import ChunkSizes, free_bytes
 from fairseq_wumbr.decoding.engine import Batch, Engine
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.search_result import SearchResult
@@ -36,13 +37,10 @@ class Scheduler:
         self, engine: Engine, device: torch.device, max_tokens: int, budget: float | None = None
     ) -> None:
         self._engine = engine
-        self._chunk_tokens = engine.chunk_tokens(max_tokens)
-        if budget is not None:
-            allowance = budget / 2
-        elif device.type == "cuda":
-            allowance = torch.cuda.mem_get_info(device)[0] / 2
-        else:
+        if budget is None and device.type != "cuda":
             allowance = DEFAULT_WEIGHT_BYTES
+        else:
+            allowance = min(budget or math.inf, free_bytes(device)) / 2
         fitting = min(engine.groups, max(1, int(allowance // engine.group_bytes)))
         self._limit = (budget or math.inf) - fitting * engine.group_bytes
         if self._limit <= 0:
@@ -51,18 +49,21 @@ class Scheduler:
                 " --mbr-memory, or use --mbr-aggregation seq, which needs one member at a time"
             )
         engine.reset(self._limit)
+        self._sizes = ChunkSizes(engine, device, max_tokens, self._limit)
 
-        size = min(engine.stacked_groups, fitting)
-        self._stacks = [range(engine.groups)[i : i + size] for i in range(0, engine.groups, size)]
-        kept = len(self._stacks) if fitting == engine.groups else fitting // size - 1
-        if kept < len(self._stacks):
+        # Computing weights costs far more than stacking saves, so one place serves all the others.
+        kept = fitting if fitting == engine.groups else fitting - 1
+        if kept < engine.groups:
             logger.info(
                 "the weights of %d of the %d searches stay in memory; the others are computed again"
                 " for each batch (see --mbr-memory)",
-                kept * size,
+                kept,
                 engine.groups,
             )
-        self._resident = {stack: engine.load(stack) for stack in self._stacks[:kept]}
+        size = engine.stacked_groups
+        stacks = [range(kept)[i : i + size] for i in range(0, kept, size)]
+        self._resident = {stack: engine.load(stack) for stack in stacks}
+        self._stacks = stacks + [range(i, i + 1) for i in range(kept, engine.groups)]
 
     @torch.no_grad()
     def run(self, batch: Batch, searches: Sequence[Search]) -> list[list[list[SearchResult]]]:
@@ -95,8 +96,7 @@ class Scheduler:
         rows = search.size * groups * self._engine.group_size
         failed_alone = False
         while waiting:
-            cost = rows * lengths[waiting[0]]
-            chunk = waiting[: max(1, self._chunk_tokens // cost)]
+            chunk = waiting[: self._sizes.next(groups, lengths[waiting[0]], search)]
             found = _unless_out_of_memory(work, batch[chunk], search)
             if found is None:
                 # A lone sentence gets a second try, with the buffers of earlier chunks freed.
@@ -108,10 +108,11 @@ class Scheduler:
                         f" --max-len-b{budget}"
                     )
                 failed_alone = len(chunk) == 1
-                self._chunk_tokens = min(self._chunk_tokens, len(chunk) * cost // 2)
+                self._sizes.failed(len(chunk))
                 self._engine.reset(self._limit)
                 logger.info("out of memory with %d sentences at once; splitting", len(chunk))
                 continue
+            self._sizes.fitted()
             for by_sentence in found:
                 for sentence, one in zip(chunk, by_sentence, strict=True):
                     result[sentence].append(one)

@@ -89,8 +89,13 @@ class TorchOps:
         members, vocabulary = len(x), rules.vocabulary
         scores = self._member_log_probabilities(x, output, rules)
         if members > groups:
-            log_shares = self.work.send(torch.tensor(rules.log_shares(members // groups)))
-            scores = _log_sum(scores.unflatten(0, (groups, -1)).add_(log_shares[:, None, None]))
+            scores = scores.unflatten(0, (groups, -1))
+            log_shares = rules.log_shares(members // groups)
+            if rules.member_weights is None:
+                scores = _log_sum(scores).add_(log_shares[0])
+            else:
+                scores.add_(self.work.send(torch.tensor(log_shares))[:, None, None])
+                scores = _log_sum(scores)
         scores.nan_to_num_(nan=-math.inf, neginf=-math.inf)
         scores[..., vocabulary.pad].fill_(-math.inf)
         if rules.unk_penalty:

@@ -53,6 +53,8 @@ class TunedEngine:
         self.stacked_groups = max(1, ops.stacked_members // self.group_size) if alike else 1
 
     def chunk_tokens(self, max_tokens: int) -> int:
+        if self._ops.work.device.type == "cuda":
+            return self._ops.chunk_tokens  # the free memory decides
         # Less memory than stock fairseq takes for one model with a beam of 16.
         return min(16 * max_tokens, self._ops.chunk_tokens)
 
