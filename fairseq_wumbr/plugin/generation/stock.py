@@ -1,5 +1,6 @@
 """fairseq's own generator on our members, as an engine for the scheduler."""
 
+import itertools
 import math
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -116,7 +117,7 @@ class StockEngine:
             if search.sampling:
                 shuffler = np.random.default_rng([search.seed % 2**64, group, sentence])
                 hypotheses = [hypotheses[i] for i in shuffler.permutation(len(hypotheses))]
-            found.append(_found([h for h in hypotheses if h["score"].isfinite()], search))
+            found.append(_found(hypotheses, search))
         return [found]
 
 
@@ -165,6 +166,10 @@ def _forget_beam_size(models: list[Any]) -> None:
 
 
 def _found(hypotheses: list[dict[str, Any]], search: Search) -> SearchResult:
+    """Those with a finite score."""
+    scores = np.array(torch.stack([h["score"] for h in hypotheses]).tolist() if hypotheses else [])
+    finite = np.isfinite(scores)
+    hypotheses = list(itertools.compress(hypotheses, finite))
     if not hypotheses:
         nothing = np.empty(0)
         return SearchResult(nothing, nothing, nothing, nothing, nothing)
@@ -177,7 +182,7 @@ def _found(hypotheses: list[dict[str, Any]], search: Search) -> SearchResult:
         tokens,
         token_scores,
         np.array([len(h["tokens"]) for h in hypotheses]),
-        np.array([float(h["score"]) for h in hypotheses]),
+        scores[finite],
         without_unk_penalty(totals, tokens == search.vocabulary.unk, search),
         [h["alignment"] for h in hypotheses],
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from fairseq import utils
 from fairseq.data.iterators import EpochBatchIterator
+from torch import Tensor
 
 from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
@@ -133,10 +134,18 @@ class TaskWrapper:
 
     def inference_step(self, generator: Any, models: object, sample: Any, **forced: Any) -> Any:
         """For the next batch of the iterator that `get_batch_iterator` gave."""
+        # fairseq prints from these a token at a time, and on a GPU would wait four times for each.
+        # They are fetched before the next batch's search can start, and swapped in after ours.
+        printed = sample["net_input"].get("src_tokens"), sample.get("target"), sample.get("id")
+        copies = [(each, each.cpu()) for each in printed if isinstance(each, Tensor)]
         ids = self._batches.take(sample)
         if ids is None:
-            return [self.decoder.generator.nothing()]
-        return self.decoder.step(sample, ids, self._answer, **forced)
+            answer = [self.decoder.generator.nothing()]
+        else:
+            answer = self.decoder.step(sample, ids, self._answer, **forced)
+        for tensor, on_host in copies:
+            tensor.data = on_host  # fairseq-interactive reads its own name for it, not `sample`
+        return answer
 
     def _answer(self, batch: Batch) -> list[Printed]:
         recorder = self._recorder
