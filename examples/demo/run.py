@@ -35,7 +35,7 @@ TRAIN = """
     --no-epoch-checkpoints --disable-validation --num-workers 0 --log-format json --log-interval 10
 """
 DECODE = "--user-dir fairseq_wumbr --remove-bpe sentencepiece --num-workers 0 --quiet"
-MEAN = "--mbr-aggregation seq --posterior-samples 0"
+MEAN = "--mbr-aggregation tok --posterior-samples 0"
 BEAM = f"{MEAN} --beam 5 --mbr-utility none"
 PAPER = "--mbr-aggregation seq --sampling --beam 20 --nbest 20"
 SEARCH = f"{MEAN} --beam 20 --mbr-reference-samples 40 --sampling-epsilon 0.02"
@@ -155,13 +155,16 @@ def main() -> None:
     say("Learning subwords and binarising")
     if status := subprocess.run([sys.executable, STAGES / "binarize.py", raw, args.out]).returncode:
         sys.exit(status)
+    # For the commands of the README and the tutorial, which need the text before it was split.
+    shutil.copyfile(raw / "val.en", args.out / "dev.en")
+    shutil.copyfile(raw / f"{TEST}.en", args.out / "test.en")
     say("Training with IVON")
     checkpoint = train(args.out / "bin", args.out / "model", args.updates or UPDATES[corpus])
 
     say("Tuning a rule on the validation set")
     dev, rule = args.out / "dev.jsonl", args.out / "rule.json"
     decode(checkpoint, f"{SEARCH} --gen-subset valid", dev)
-    wumbr("tune", dev, "--reference", raw / "val.en", "--output", rule)
+    wumbr("tune", dev, "--reference", args.out / "dev.en", "--output", rule)
 
     references, rows = list(read_lines(raw / f"{TEST}.en")), []
     methods = {
@@ -181,6 +184,7 @@ def main() -> None:
     print(f"\nDone in {time.perf_counter() - start:.0f} s. The model and pools are in {args.out}.")
     explain = "wumbr", "explain", pool, "--rule", rule, "--html", args.out / "check.html"
     print(f"To see why each line won: {shlex.join(map(str, explain))}")
+    print("docs/tutorial.md goes on from here.")
 
 
 if __name__ == "__main__":

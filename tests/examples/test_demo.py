@@ -2,10 +2,12 @@
 
 import gzip
 import re
+import shlex
 import sys
 
 import pytest
 from harness import ROOT, run
+from manual_rig import DOCS, PAGES, blocks, follow
 
 FETCH = ROOT / "examples" / "stages" / "fetch_multi30k.py"
 
@@ -29,13 +31,33 @@ def test_offline_the_demo_says_so_and_prints_its_table(demo):
 
 def test_the_python_examples_in_the_docs_run(demo, monkeypatch, capsys):
     monkeypatch.chdir(demo[0])
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    examples = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    examples = [example for page in PAGES for example in blocks(page, "python")]
     assert len(examples) >= 4
     for example in examples:
         exec(example, {})
     assert "A dog runs on the beach." in capsys.readouterr().out
+
+
+def test_the_tutorial_shows_the_command_that_the_demo_trains_with(demo):
+    (shown,) = (each for each in blocks(DOCS / "tutorial.md", "sh") if "fairseq-train" in each)
+    (command,) = re.findall(r"^\$ (fairseq-train .*)", demo[1], re.MULTILINE)
+    command = command.replace("--max-update 20", "--max-update 800")
+    assert shlex.split(shown.replace("\\\n", "")) == shlex.split(command)
+
+
+def test_the_tutorial_runs(demo):
+    """The page's words and numbers come from Multi30k, so only their layout can be compared."""
+    steps = follow(DOCS / "tutorial.md", demo[0])
+    labels = re.compile(
+        r"^(?:id 0: \D+|  source |  output |coverage .*|predicted |random |feature +weight"
+        r"|INFO: the threshold \D+)",
+        re.MULTILINE,
+    )
+    for step in steps:
+        assert bool(step.printed) == bool(step.shown), step.command
+        shown, printed = (labels.findall(text) for text in (step.shown, step.printed))
+        assert "".join(printed).split() == "".join(shown).split(), step.command
+    assert "--abstain threshold.json" in steps[-1].command
 
 
 def test_multi30k_is_kept_only_with_the_right_checksum(data_dir, tmp_path):

@@ -1,0 +1,113 @@
+"""Writes commands.md from the declarations of the flags.
+
+Run `python docs/write_commands.py` after changing a flag or its help.
+"""
+
+import argparse
+import importlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from fairseq.dataclass.utils import gen_parser_from_dataclass
+
+from fairseq_wumbr.cli.main import COMMANDS
+from fairseq_wumbr.mbr.settings import OPTIONS
+from fairseq_wumbr.plugin.generation.flags import MbrFlags
+from fairseq_wumbr.plugin.training.optimizer import IVONConfig
+
+PAGE = Path(__file__).with_name("commands.md")
+OPENING = """\
+# Commands
+
+Every flag, with the text that `--help` prints. [Concepts](concepts.md) defines the terms, and each
+command links to a guide with examples. `python docs/write_commands.py` writes this page from the
+flags' declarations, so change those and not this file.
+"""
+# A command that shares more flags than this with an earlier one points there.
+MOST_REPEATED = 4
+GUIDES = {
+    "rerank": "rerank.md",
+    "tune": "tune.md",
+    "explain": "explain.md",
+    "evaluate": "evaluate.md",
+    "abstain": "abstain.md",
+    "merge": "rerank.md#join-shards",
+    "inspect": "posteriors.md",
+    "export": "posteriors.md",
+    "report": "reproduce.md",
+    "user-dir": "install.md",
+}
+
+
+def fairseq_parser(command: str, description: str, flags: object) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(command, description=description)
+    gen_parser_from_dataclass(parser, flags)
+    # argparse has no public list of a parser's arguments.
+    for action in parser._actions:
+        option = OPTIONS.get(action.dest.removeprefix("mbr_"))
+        action.metavar = None if action.choices else (option and option.metavar) or "VALUE"
+    return parser
+
+
+def parsers() -> Iterator[tuple[argparse.ArgumentParser, str]]:
+    """Each command with its guide."""
+    about = "our flags, which need `--user-dir fairseq_wumbr --optimizer ivon`"
+    yield fairseq_parser("fairseq-train", about, IVONConfig()), "train.md"
+    about = "our flags, which need `--user-dir fairseq_wumbr` and `--mbr-aggregation`"
+    names = "fairseq-generate and fairseq-interactive"
+    yield fairseq_parser(names, about, MbrFlags()), "decode.md"
+    for name, summary in COMMANDS.items():
+        parser = argparse.ArgumentParser(f"wumbr {name}", description=summary)
+        importlib.import_module(f"fairseq_wumbr.cli.{name.replace('-', '_')}").add_arguments(parser)
+        groups = [each for each in parser._actions if isinstance(each, argparse._SubParsersAction)]
+        for command in groups[0].choices.values() if groups else [parser]:
+            yield command, GUIDES[name]
+
+
+def row(action: argparse.Action) -> str:
+    value = action.metavar or action.dest.upper()
+    if action.choices and not action.metavar:
+        value = "{" + ",".join(map(str, action.choices)) + "}"
+    forms = {0: "", "?": f"[{value}]", "+": f"{value}...", "*": f"[{value}...]"}
+    usage = f"{', '.join(action.option_strings)} {forms.get(action.nargs, value)}".strip()
+    text = (action.help or "") % vars(action)
+    if action.required and action.option_strings:
+        text += " (required)"
+    text = re.sub(r"([|*<\[])", r"\\\1", text)  # what Markdown would take for its own
+    text = re.sub(r"(?<!\S)--[a-z][a-z-]*", r"`\g<0>`", text)
+    return f"| `{usage}` | {text} |"
+
+
+def section(parser: argparse.ArgumentParser, guide: str, described: dict[str, str]) -> list[str]:
+    """`described` maps each row so far to the first command that had it."""
+    actions = [a for a in parser._actions if a.dest != "help" and a.help != argparse.SUPPRESS]
+    actions.sort(key=lambda action: bool(action.option_strings))
+    by_command: dict[str, list[argparse.Action]] = {}
+    for action in actions:
+        if action.option_strings:
+            by_command.setdefault(described.setdefault(row(action), parser.prog), []).append(action)
+
+    pointers = []
+    for command, shared in by_command.items():
+        if command != parser.prog and len(shared) > MOST_REPEATED:
+            names = ", ".join(f"`{max(each.option_strings, key=len)}`" for each in shared)
+            pointers.append(f"As in [`{command}`](#{command.replace(' ', '-')}): {names}.\n")
+            actions = [action for action in actions if action not in shared]
+
+    about = parser.description or ""
+    parts = [f"## {parser.prog}\n\n{about[0].upper()}{about[1:]}. [Guide]({guide}).\n"]
+    if actions:
+        parts.append("\n".join(["| Argument | Meaning |", "|---|---|", *map(row, actions), ""]))
+    return parts + pointers
+
+
+def page() -> str:
+    parts, described = [OPENING], {}
+    for parser, guide in parsers():
+        parts += section(parser, guide, described)
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
