@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from fairseq_wumbr.mbr.approximation_names import Approximation
 from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.expectation import expectations
-from fairseq_wumbr.utilities.lexical import Chrf
 from fairseq_wumbr.utilities.protocol import Matrix, Utility
 
 Indices = NDArray[np.intp]
@@ -30,15 +29,15 @@ class Approximated:
 
 
 def approximate(
-    how: Approximation, utility: Utility, estimate: Estimate, threads: int | None
+    how: Approximation, utility: Utility, estimate: Estimate, chrf: Utility
 ) -> Approximated:
-    """Under the pooled estimator. `threads` is for chrF."""
+    """Under the pooled estimator. `chrf` draws up a shortlist."""
     pairs = _Pairs(utility, estimate)
     if how.name == "prune":
         utilities = _prune(pairs, how.size)
     else:
-        (chrf,) = expectations(Chrf(threads=threads), [estimate])
-        utilities = _shortlist(pairs, how.size, estimate.scores(chrf))
+        (expected,) = expectations(chrf, [estimate])
+        utilities = _shortlist(pairs, how.size, estimate.scores(expected))
     return Approximated(utilities, pairs.count)
 
 

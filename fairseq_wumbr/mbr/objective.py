@@ -17,6 +17,7 @@ from fairseq_wumbr.mbr.measures import Measure
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities.building import build_utility
 from fairseq_wumbr.utilities.catalogue import BuildOptions
+from fairseq_wumbr.utilities.names import Term
 from fairseq_wumbr.utilities.protocol import Matrix
 
 
@@ -43,7 +44,7 @@ class Objective:
         self._scorers = [each for each in measures if each.is_scorer]
         self._terms = [each.term for each in measures if not each.is_scorer]
         self._utility = build_utility(self._terms, options, flag) if self._terms else None
-        self._approximation, self._threads = settings.approximation, options.threads
+        self._approximation, self._options = settings.approximation, options
         if self._approximation and self._scorers:
             raise WumbrError(
                 f"{settings.flag('approximate')} cannot serve the scorer "
@@ -78,7 +79,8 @@ class Objective:
         elif self._approximation:
             # Pool by pool, so that a pool's embeddings are still remembered in its later rounds.
             how, utility = self._approximation, self._utility
-            found = (approximate(how, utility, each, self._threads) for each in estimates)
+            chrf = build_utility([Term("chrf")], self._options, "chrf")  # built once, and kept
+            found = (approximate(how, utility, each, chrf) for each in estimates)
             valuations = [Valuation(each.utilities, each.pairs) for each in found]
         else:
             kept = [empty_matrix(each) if matrices else None for each in estimates]
