@@ -1,10 +1,20 @@
 """The flags that say how another tool laid out its output. See docs/other-tools.md."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
 
 from fairseq_wumbr.cli.command_line import remember_command
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.formats.read_options import ReadOptions
+
+FORMATS = ("pool", "fairseq", "nbest", "text", "columns", "json")
+_REFERENCE_FLAG_NEEDS = {
+    "reference_format": "reference",
+    "reference_field": "reference",
+    "reference_id_field": "reference_field",
+    "reference_separator": "reference_field",
+}
 
 
 def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -> None:
@@ -17,7 +27,7 @@ def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -
     ).add_argument
     add(
         "--format",
-        choices=("pool", "fairseq", "nbest", "text", "columns", "json"),
+        choices=FORMATS,
         help="the format of each FILE (default: told from its content); text takes every line as "
         "it stands",
     )
@@ -54,6 +64,28 @@ def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -
         choices=("2", "e"),
         help="of a fairseq log's scores (default: told from its messages; e up to fairseq 0.9)",
     )
+
+
+def add_reference_layout_arguments(add: Callable[..., object]) -> None:
+    """`add` is `add_argument` of the group that has `--reference`."""
+    add(
+        "--reference-format",
+        choices=FORMATS,
+        help="their format (default: told from the content); text takes every line as it stands",
+    )
+    add(
+        "--reference-field",
+        metavar="FIELD",
+        help="the column or JSON path that holds the references; A,B names several",
+    )
+    add("--reference-id-field", metavar="FIELD", help="their id, by which files are matched")
+    add("--reference-separator", metavar="TEXT", help="between their columns (default: tab or |||)")
+
+
+def check_reference_layout(args: argparse.Namespace) -> None:
+    for name, needed in _REFERENCE_FLAG_NEEDS.items():
+        if getattr(args, name) and not getattr(args, needed):
+            raise WumbrError(f"{spelled(name)} needs {spelled(needed)}; add it, or drop the flag")
 
 
 def read_options(args: argparse.Namespace) -> ReadOptions:

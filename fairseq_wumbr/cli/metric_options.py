@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Collection
 
 from fairseq_wumbr.cli.command_line import remember_command
+from fairseq_wumbr.cli.layout_flags import add_reference_layout_arguments, check_reference_layout
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 
@@ -14,12 +15,6 @@ _USED_BY = {
     "comet_model": {"comet"},
     "labse_model": {"labse"},
     "device": {"comet", "labse"},
-}
-_NEEDS = {
-    "reference_format": "reference",
-    "reference_field": "reference",
-    "reference_id_field": "reference_field",
-    "reference_separator": "reference_field",
 }
 
 
@@ -34,18 +29,7 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REF",
         help="reference translations, one on each line; repeat the flag for several",
     )
-    add(
-        "--reference-format",
-        choices=("pool", "fairseq", "nbest", "text", "columns", "json"),
-        help="their format (default: told from the content); text takes every line as it stands",
-    )
-    add(
-        "--reference-field",
-        metavar="FIELD",
-        help="the column or JSON path that holds the references; A,B names several",
-    )
-    add("--reference-id-field", metavar="FIELD", help="their id, by which files are matched")
-    add("--reference-separator", metavar="TEXT", help="between their columns (default: tab or |||)")
+    add_reference_layout_arguments(add)
     add(
         "--source",
         metavar="FILE",
@@ -76,9 +60,7 @@ def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> Metric
                 f"{spelled(name)} applies only to {', '.join(sorted(users))}; "
                 "ask for such a metric, or drop the flag"
             )
-    for name, needed in _NEEDS.items():
-        if getattr(args, name) and not getattr(args, needed):
-            raise WumbrError(f"{spelled(name)} needs {spelled(needed)}; add it, or drop the flag")
+    check_reference_layout(args)
     for metric in metrics:
         if metric not in ("labse", "diversity") and not args.reference:
             raise WumbrError(f"the metric {metric} needs references: give --reference")

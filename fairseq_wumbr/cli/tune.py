@@ -3,6 +3,7 @@
 import argparse
 
 from fairseq_wumbr.cli.input_flags import add_hardware_arguments, add_input_arguments
+from fairseq_wumbr.cli.layout_flags import add_reference_layout_arguments
 from fairseq_wumbr.cli.settings_flags import add_settings_arguments
 from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES
 from fairseq_wumbr.mbr.settings import RULE_OPTIONS
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REF",
         help="the dev set's translations, one on each line; repeat the flag for several",
     )
+    add_reference_layout_arguments(add)
     add("--output", required=True, metavar="RULE", help="the rule file to write")
     add(
         "--metric",

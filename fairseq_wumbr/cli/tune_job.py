@@ -3,10 +3,12 @@
 import argparse
 from collections.abc import Iterator, Sequence
 
+from fairseq_wumbr.cli.layout_flags import check_reference_layout
 from fairseq_wumbr.cli.reading import checked_sentences, input_options
+from fairseq_wumbr.cli.scoring_inputs import read_references
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.evaluation.systems import SystemOutput, read_aligned
+from fairseq_wumbr.evaluation.systems import SystemOutput
 from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.formats.lines import display_name
 from fairseq_wumbr.formats.printing import print_lines
@@ -22,6 +24,7 @@ MAX_HYPOTHESES = 2_000_000
 
 
 def tune_files(args: argparse.Namespace) -> None:
+    check_reference_layout(args)
     aim = parse_aim(args.metric)
     features = None if args.features is None else parse_features(args.features, "--features")
     settings = _settings(args, features or (), aim)
@@ -33,9 +36,8 @@ def tune_files(args: argparse.Namespace) -> None:
     build = settings.build_options(args.threads, args.device)
     with atomic_path(args.output) as temporary:
         sentences = list(_limited(checked_sentences(options, settings)))
-        firsts = [sentence.pool.hypotheses[0].text for sentence in sentences]
-        system = SystemOutput(display_name(args.files[0]), firsts)
-        rows = zip(*(read_aligned(path, system) for path in args.reference), strict=True)
+        system = _as_system(display_name(args.files[0]), sentences)
+        rows = zip(*read_references(args, system), strict=True)
         pairs = [pair for pair in zip(sentences, rows, strict=True) if not pair[0].skipped]
         if not pairs:
             raise WumbrError(f"every sentence of {system.name} was skipped; decode a dev set")
@@ -54,6 +56,13 @@ def _settings(args: argparse.Namespace, features: Sequence[str], aim: Aim) -> Se
     # Naming the metrics here lets --tokenize and --comet-model serve them alone.
     used = tuple(dict.fromkeys([*features, "bleu", *aim]))
     return Settings.from_flags({**vars(args), "features": used}, "--")
+
+
+def _as_system(name: str, sentences: Sequence[Sentence]) -> SystemOutput:
+    """What the references are matched with: by id where both have ids, or else by position."""
+    firsts = [sentence.pool.hypotheses[0].text for sentence in sentences]
+    ids = [each.original_id for each in sentences if each.original_id is not None]
+    return SystemOutput(name, firsts, ids=ids if len(ids) == len(sentences) else None)
 
 
 def _limited(sentences: Iterator[Sentence]) -> Iterator[Sentence]:

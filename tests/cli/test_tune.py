@@ -222,3 +222,53 @@ def test_the_default_features_suit_the_input_and_the_aim(wumbr, origin, flags, e
     rule = read_json("rule")
     assert set(rule["weights"]) - {"repeats"} == expected
     assert "score" in rule["confidence"]["weights"]
+
+
+def test_references_may_be_columns_that_are_matched_by_id(wumbr):
+    references = write_nbest("dev")
+    others = [" ".join(reversed(line.split())) for line in references]
+    write("other.ref", others)
+    wumbr(f"{TUNE} --reference other.ref")
+    expected = read_json("rule")["weights"]
+
+    rows = [f"s{i}\t{a}\t{b}" for i, (a, b) in enumerate(zip(references, others, strict=True))]
+    write("refs.tsv", rows)
+    wumbr("tune dev --reference refs.tsv --reference-field 2,3 --output columns")
+    assert read_json("columns")["weights"] == expected
+
+    entries = (line.split(" ||| ") for line in Path("dev").read_text().splitlines())
+    write("dev.tsv", [f"s{entry[0]}\t{entry[1]}" for entry in entries])
+    write("reversed.tsv", rows[::-1])
+    tune = "tune dev.tsv --id-field 1 --text-field 2 --reference-field 2"
+    wumbr(f"{tune} --reference refs.tsv --output by_position")
+    wumbr(f"{tune} --reference reversed.tsv --reference-id-field 1 --output by_id")
+    assert read_json("by_id") == read_json("by_position")
+
+    with pytest.raises(SystemExit, match=r"run:\n  wumbr tune dev .* --reference-field"):
+        wumbr("tune dev --reference refs.tsv --output rule")
+    with pytest.raises(SystemExit, match="--reference-id-field needs --reference-field"):
+        wumbr(f"{TUNE} --reference-id-field 1")
+
+
+def test_a_second_rule_weighs_a_scorer_among_the_best_of_a_first(wumbr, monkeypatch):
+    references = write_nbest("dev")
+    write("sources", references)  # so that a scorer can see what is right
+    Path("peek.py").write_text(
+        "def shared(candidates, source):\n"
+        "    assert len(candidates) <= 3\n"
+        "    return [len(set(each.split()) & set(source.split())) for each in candidates]\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    write_rule("first", {"score": 1.0})
+    write("best", wumbr("rerank dev --rule first --nbest 3 --print nbest"))
+    flags = "--source sources --features score,length,peek:shared"
+    wumbr(f"tune best --reference dev.ref {flags} --output second")
+    first, second = (
+        wumbr("rerank dev --rule first"),
+        wumbr("rerank best --source sources --rule second"),
+    )
+    assert bleu(second, references) > bleu(first, references) + 1
+    # The first rule is the second's baseline, in its choices and so in its length.
+    baseline = read_json("second")["fit"]["scores"]["the top of the list"]
+    assert baseline["bleu"] == round(bleu(first, references), 2)
+    assert words(second) == pytest.approx(words(first), rel=0.01)
