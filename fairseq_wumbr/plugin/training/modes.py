@@ -3,7 +3,7 @@
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
+from fairseq_wumbr.plugin.training import auto_ess
 
 _SHARDS = "it splits the weights or the optimizer between ranks; train data-parallel instead"
 _DRIFTS = "it lets each rank keep weights of its own, and so a posterior of its own"
@@ -68,7 +68,7 @@ def check_modes(cfg: Any) -> None:
             "--no-save-optimizer-state",
             "the posterior is in that state; `wumbr export` makes smaller files afterwards",
         )
-    Hyperparameters.from_mapping(cfg.optimizer)
+    auto_ess.hyperparameters(cfg.optimizer)
     if cfg.optimizer.mc_samples < 1:
         raise WumbrError(f"IVON needs --mc-samples to be 1 or more, not {cfg.optimizer.mc_samples}")
 

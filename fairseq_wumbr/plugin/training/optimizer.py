@@ -14,6 +14,7 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.optim import FairseqOptimizer, register_optimizer
 from omegaconf import II
 
+from fairseq_wumbr.plugin.training import auto_ess
 from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.ivon import IVON
 
@@ -24,8 +25,11 @@ def _option(default: float, text: str) -> Any:
 
 @dataclass
 class IVONConfig(FairseqDataclass):
-    ess: float = _option(
-        Hyperparameters.ess, "effective sample size; a larger one means less noise"
+    ess: Any = _option(  # noqa: RUF009
+        Hyperparameters.ess,
+        "effective sample size; a larger one means less noise. auto takes"
+        f" {auto_ess.DEFAULT_RATIO:g} times the training set's target tokens, and auto:R takes R"
+        " times",
     )
     hess_init: float = _option(Hyperparameters.hess_init, "the Hessian diagonal's initial value")
     beta1: float = _option(Hyperparameters.beta1, "decay of the gradient's running mean")
@@ -51,11 +55,11 @@ class FairseqIVON(FairseqOptimizer):
 
     def __init__(self, cfg: Any, params: Iterable[torch.Tensor]) -> None:
         super().__init__(cfg)
-        self._optimizer = IVON(params, cfg.lr[0], Hyperparameters.from_mapping(cfg))
+        self._optimizer = IVON(params, cfg.lr[0], auto_ess.hyperparameters(cfg))
 
     @property
     def optimizer_config(self) -> dict[str, float]:
-        return {"lr": self.cfg.lr[0], **asdict(Hyperparameters.from_mapping(self.cfg))}
+        return {"lr": self.cfg.lr[0], **asdict(auto_ess.hyperparameters(self.cfg))}
 
     @property
     def supports_flat_params(self) -> bool:

@@ -11,7 +11,7 @@ from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.memory import is_out_of_memory
 from fairseq_wumbr.plugin.dictionaries import changed_side, task_dictionaries
 from fairseq_wumbr.plugin.loading import admit_checkpoint, misfit
-from fairseq_wumbr.plugin.training import patience
+from fairseq_wumbr.plugin.training import auto_ess, patience
 from fairseq_wumbr.plugin.training.finished import stop_if_finished
 from fairseq_wumbr.plugin.training.model_changes import check_model
 from fairseq_wumbr.posterior.checkpoint import blaming, learned_state
@@ -43,6 +43,8 @@ def load_checkpoint(
     with blaming(filename):
         if resuming:
             _check_resumable(trainer, state)
+            saved_ess = float(state["last_optimizer_state"]["settings"]["ess"])
+            auto_ess.keep_saved(trainer.cfg.optimizer, saved_ess)
         if resuming and not reset_lr_scheduler:
             _check_scheduler(trainer, state)
         if exists:

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.plugin.training import (
+    auto_ess,
     draws,
     failures,
     mistakes,
@@ -68,8 +69,10 @@ def _attach(trainer: Any) -> None:
         setattr(owner, method, partial(wrapper, trainer, stock))
 
     shadow_patches.freeze_shadows(trainer.get_model())
+    auto_ess.store_as_number(trainer.cfg.optimizer)
+    wrap(trainer, "get_train_iterator", auto_ess.derive)
     wrap(trainer, "_build_optimizer", _build_optimizer)
-    wrap(trainer, "train_step", failures.explained_step)
+    wrap(trainer, "train_step", _train_step)
     wrap(trainer, "valid_step", failures.explained_step)
     wrap(trainer, "zero_grad", draws.discard_draws)
     wrap(trainer.task, "train_step", draws.sampled_train_step)
@@ -87,6 +90,11 @@ def _data_parallel(module: Any, **options: Any) -> DistributedDataParallel:
     if next(module.parameters()).is_cpu:
         options |= {"device_ids": None, "output_device": None}
     return DistributedDataParallel(module, **options)
+
+
+def _train_step(trainer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    auto_ess.require_derived(trainer.cfg.optimizer)
+    return failures.explained_step(trainer, step, *args, **kwargs)
 
 
 def _build_optimizer(trainer: Any, build: Callable[[], None]) -> None:

@@ -12,6 +12,8 @@ corpus, output = map(Path, sys.argv[1:])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 results = {}
+# All ranks' together, with one end token for each sentence.
+TARGET_TOKENS = len((corpus / "train.src-tgt.tgt").read_text().split()) + 104
 
 trainers = []
 begin_epoch = Trainer.begin_epoch
@@ -20,8 +22,9 @@ Trainer.begin_epoch = lambda trainer, epoch: (trainers.append(trainer), begin_ep
 
 def translate(name, backend, updates):
     flags = f"{IVON} --update-freq 2 --mc-samples 2 --ddp-backend {backend} --max-update {updates}"
-    train(corpus, output / name, flags)
+    train(corpus, output / name, f"{flags} --ess auto:10000")
     results[name] = snapshot(trainers[-1])
+    assert trainers[-1].optimizer.optimizer.settings.ess == 10000 * TARGET_TOKENS
     dist.barrier()
 
 
