@@ -23,6 +23,7 @@ from fairseq_wumbr.posterior.diagnostics import (
     thin,
     warn_of_doubts,
 )
+from fairseq_wumbr.posterior.draw_check import DrawCheck
 from fairseq_wumbr.posterior.gaussian import Posterior
 from fairseq_wumbr.posterior.learned import LearnedState
 
@@ -47,7 +48,7 @@ class Report:
     settings: dict[str, float]
     initial_share: float | None
 
-    def to_json(self) -> str:
+    def to_json(self, check: DrawCheck | None = None) -> str:
         rows = [{"name": r.name, "weights": r.weights, **asdict(r.summary)} for r in self.rows]
         record = {
             "version": REPORT_VERSION,
@@ -57,9 +58,11 @@ class Report:
             "quantiles": QUANTILES,
             "rows": [_finite(row) for row in rows],
         }
+        if check:
+            record["validation"] = check.to_record()
         return json.dumps(record, indent=2)
 
-    def to_table(self) -> str:
+    def to_table(self, check: DrawCheck | None = None) -> str:
         lines = []
         if self.updates is not None:
             flags = " ".join(f"{spelled(name)} {value:g}" for name, value in self.settings.items())
@@ -75,6 +78,8 @@ class Report:
         for name, *numbers in table:
             aligned = map(str.rjust, numbers, widths[1:])
             lines.append("  ".join([name.ljust(widths[0]), *aligned]))
+        if check:
+            lines += ["", check.to_table()]
         return "\n".join(lines).lstrip("\n")
 
 
