@@ -19,6 +19,7 @@ WORDS = {
     "draußen": "outside",
     "<b>": "<b>",
 }
+CHINESE = dict(zip(WORDS, ["狗", "女人", "看见", "红色", "球", "玩", "外面", "，"], strict=True))
 TEST_SIZE = 24
 
 TINY = {
@@ -44,20 +45,29 @@ BARE = {
     "aggregations": "seq",
     "figures": "",
     "adam_flags": "",
+    "extras": "",
 }
 
 
-def write_toy_corpus(folder):
-    """A word-for-word language pair, in Multi30k's file names."""
+def write_toy_corpus(folder, splits=("train", "val", "test_2016_flickr"), target="en"):
+    """A word-for-word language pair, by default in Multi30k's file names."""
     rng = random.Random(0)
     folder.mkdir(parents=True)
-    for name, size in (("train", 600), ("val", 20), ("test_2016_flickr", TEST_SIZE)):
+    table, space, stop = (CHINESE, "", "。") if target == "zh" else (WORDS, " ", ".")
+    for name, size in zip(splits, (600, 20, TEST_SIZE), strict=True):
         sources = [rng.choices(list(WORDS), k=rng.randint(4, 7)) for _ in range(size)]
-        targets = [[WORDS[word] for word in words] for words in sources]
-        for language, lines in (("de", sources), ("en", targets)):
-            text = "".join(" ".join(words) + ".\n" for words in lines)
+        sides = {
+            "de": [" ".join(words) + "." for words in sources],
+            target: [space.join(table[word] for word in words) + stop for words in sources],
+        }
+        for language, lines in sides.items():
+            text = "".join(f"{line}\n" for line in lines)
             (folder / f"{name}.{language}").write_text(text, encoding="utf-8")
     return folder
+
+
+def write_own_corpus(folder, target="en"):
+    return write_toy_corpus(folder, ("train", "valid", "test"), target)
 
 
 def command(corpus, work, data, settings, *flags):

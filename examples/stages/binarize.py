@@ -50,11 +50,15 @@ def binarize(raw: Path, out: Path, splits: Sequence[str], pieces: int) -> Path:
         for language, lines in sides.items():
             encoded = "".join(" ".join(line) + "\n" for line in encoder.encode(lines, out_type=str))
             (out / f"{name}.{language}").write_text(encoded, encoding="utf-8")
+    return preprocess(out, LANGUAGES, splits)
 
+
+def preprocess(out: Path, languages: Sequence[str], splits: Sequence[str]) -> Path:
+    """Makes `out/bin` of the pieces in `out`, with one dictionary for both languages."""
     partial, final = out / "bin.partial", out / "bin"
     shutil.rmtree(partial, ignore_errors=True)
     command = [sys.executable, "-m", "fairseq_cli.preprocess", "--joined-dictionary"]
-    command += ["-s", LANGUAGES[0], "-t", LANGUAGES[1], "--destdir", partial.name]
+    command += ["-s", languages[0], "-t", languages[1], "--destdir", partial.name]
     command += ["--trainpref", splits[0], "--validpref", splits[1]]
     command += ["--testpref", ",".join(splits[2:])]
     done = subprocess.run(command, cwd=out, capture_output=True, encoding="utf-8")

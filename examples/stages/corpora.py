@@ -1,6 +1,10 @@
 """What the stages know about each corpus."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+
+# A user's own corpus, which own_corpus.py describes.
+CUSTOM = "custom"
 
 
 @dataclass(frozen=True)
@@ -11,8 +15,15 @@ class Corpus:
     # The address of each archive, and the files in it that are used.
     archives: dict[str, tuple[str, ...]]
     # How fairseq-generate turns subwords back into plain text.
-    detokenize: str = "--remove-bpe --tokenizer moses"
+    detokenize: tuple[str, ...] = ("--remove-bpe", "--tokenizer", "moses")
     lowercased: bool = False
+    # The validation set's plain references, if there are any, as a task's folder sees them.
+    valid_reference: str | None = None
+    tokenize: str = "13a"  # sacreBLEU's tokenizer
+    # The rest is for a user's corpus. `files` has its paths, by the names that they get in raw/.
+    binarised: bool = False
+    files: dict[str, Path] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
 
 def _sides(*patterns: str) -> tuple[str, ...]:
@@ -41,7 +52,14 @@ _FAIRSEQ = "https://dl.fbaipublicfiles.com/fairseq/data"
 _WMT17 = "https://data.statmt.org/wmt17/translation-task"
 
 CORPORA = {
-    "multi30k": Corpus("Multi30k German to English", "de", "en", {}, "--remove-bpe sentencepiece"),
+    "multi30k": Corpus(
+        "Multi30k German to English",
+        "de",
+        "en",
+        {},
+        ("--remove-bpe", "sentencepiece"),
+        valid_reference="in/fetch/raw/val.en",
+    ),
     "iwslt14": Corpus(
         "IWSLT14 German to English",
         "de",

@@ -8,21 +8,25 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from captions import RULE_REFERENCES, search_title, table_caption
 from settings import ExperimentConfig
 
 Layout = list[dict[str, Any]]
 
-SEARCH_TITLES = {"sampling": "Ancestral sampling", "beam": "Beam search"}
+# The posteriors that are one set of weights, and their labels.
+SINGLE = {"mean": "best mean", "adam": "Adam", "average": "averaged epochs", "long": "long run"}
 
 
 @dataclass(frozen=True)
 class Decoding:
     search: str  # sampling or beam
-    posterior: str  # mean, adam, unimodal, snapshot or mixture
+    posterior: str  # one of SINGLE, or unimodal, snapshot, mixture or adams
     aggregation: str  # seq or tok
     members: int
     samples: int
     temperature: float = 1
+    references: int = 0  # samples that the candidates are compared with, if not with each other
+    dev: bool = False  # of the sentences that a rule is tuned on, not of the test set
 
     @property
     def searches(self) -> int:
@@ -31,11 +35,15 @@ class Decoding:
     @property
     def name(self) -> str:
         parts = [self.search]
-        if self.posterior not in ("mean", "adam"):
+        if self.posterior not in SINGLE:
             parts.append(self.aggregation)
         parts += [self.posterior, f"M{self.members}", f"N{self.samples}"]
         if self.temperature != 1:
             parts.append(f"T{self.temperature:g}")
+        if self.references:
+            parts.append(f"R{self.references}")
+        if self.dev:
+            parts.append("dev")
         return "-".join(parts)
 
 
@@ -43,19 +51,29 @@ class Decoding:
 class Selection:
     pool: Decoding
     used: Decoding  # the part of the pool that is kept: its first members, and their first samples
-    estimator: str = "pooled"  # or blocks, or none for the search's own first choice
+    estimator: str = "pooled"  # or blocks, rule, or none for the search's own first choice
 
     @property
     def name(self) -> str:
-        return self.used.name + {"pooled": "", "blocks": "-blocks", "none": "-top"}[self.estimator]
+        suffixes = {"pooled": "", "blocks": "-blocks", "none": "-top", "rule": "-rule"}
+        return self.used.name + suffixes[self.estimator]
+
+    @property
+    def dev(self) -> Decoding:
+        """What its rule is tuned on."""
+        return replace(self.used, dev=True)
 
     @property
     def label(self) -> str:
         used = self.used
-        single = {"mean": "best mean", "adam": "Adam"}.get(used.posterior)
+        single = SINGLE.get(used.posterior)
         name = single or f"{used.aggregation}, {used.posterior}"
+        if used.posterior == "adams":
+            name = "Adam ensemble"
         if self.estimator == "none":
             return f"{name}, no MBR"
+        if self.estimator == "rule":
+            return f"{name}, tuned rule"
         if single:
             return f"{name}, N = {used.samples}"
         return f"{name}, {self.estimator}" if used.aggregation == "seq" else name
@@ -66,7 +84,7 @@ class Design:
 
     def __init__(self, settings: ExperimentConfig) -> None:
         self._settings = settings
-        self._m, self._n = len(settings.seeds), settings.samples
+        self._m, self._n = settings.members, settings.samples
         self.systems: dict[str, Selection] = {}
         self.greedy: dict[str, Decoding] = {}
         self.layout = {
@@ -75,6 +93,13 @@ class Design:
             "coverage": self._coverage() if 2 in settings.figures else [],
             "scaling": self._scaling() if 3 in settings.figures else [],
         }
+
+    @property
+    def pools(self) -> dict[str, Decoding]:
+        """Every decoding, by its name."""
+        pools = [system.pool for system in self.systems.values()]
+        pools += [system.dev for system in self.systems.values() if system.estimator == "rule"]
+        return {pool.name: pool for pool in pools} | self.greedy
 
     def _add(self, system: Selection) -> str:
         """The first pool that offers a system keeps it."""
@@ -101,7 +126,7 @@ class Design:
         plain = replace(means["tok"], estimator="none")
 
         rows: list[tuple[Selection, Selection | None]] = []
-        if settings.adam_flags:
+        if settings.adam_members:
             pool = Decoding(search, "adam", "seq", 1, n)
             if search == "beam":
                 rows.append((Selection(pool, pool, "none"), plain))
@@ -120,8 +145,13 @@ class Design:
                     rows.append((system, means["tok"]))
                 if search == "beam" and posterior == "mixture":
                     rows += [(replace(system, estimator="none"), plain)]
+        rows += self._extras(search, [system for system, _ in rows])
+        shown = {system.estimator for system, _ in rows}
+        for system, _ in rows:
+            shown |= {system.used.posterior, system.used.aggregation}
         return {
-            "title": SEARCH_TITLES[search],
+            "title": search_title(settings, search),
+            "caption": table_caption(settings, search, shown),
             "plain": self._add(plain) if search == "beam" else None,
             "rows": [
                 {
@@ -129,11 +159,40 @@ class Design:
                     "system": self._add(system),
                     "baseline": baseline and self._add(baseline),
                     "example": system in (plain, means["tok"])
-                    or (system.used.members > 1 and system.estimator == "pooled"),
+                    or (system.used.members > 1 and system.estimator == "pooled")
+                    or system.estimator == "rule",
                 }
                 for system, baseline in rows
             ],
         }
+
+    def _extras(self, search: str, tabled: list[Selection]) -> list[tuple[Selection, Selection]]:
+        """What a reader will ask to see beside the paper's rows, each with its baseline."""
+        settings, n = self._settings, self._n
+        mean, mixture = self._mean(search, n), self._ensemble(search, "mixture", "tok")
+        # The Adam ensemble and the long run cost as much to train as the mixture.
+        rival = mixture if mixture in tabled else mean
+        others = {
+            "average": (Decoding(search, "average", "seq", 1, n), mean),
+            "long_run": (Decoding(search, "long", "seq", 1, n), rival),
+            "adam_ensemble": (Decoding(search, "adams", "tok", settings.adam_members, n), rival),
+        }
+        rows = []
+        for extra, (pool, baseline) in others.items():
+            if settings.has_extra(extra):
+                if search == "beam":
+                    rows.append(
+                        (Selection(pool, pool, "none"), replace(baseline, estimator="none"))
+                    )
+                rows.append((Selection(pool, pool), baseline))
+        if settings.has_extra("rule"):
+            for system in dict.fromkeys([mean, rival]):
+                if search == "beam":
+                    pool = replace(system.pool, references=RULE_REFERENCES * n)
+                    rows.append((Selection(pool, pool, "rule"), replace(system, estimator="none")))
+                elif system == mean:
+                    rows.append((replace(system, estimator="rule"), system))
+        return rows
 
     def _temperatures(self, search: str) -> list[float]:
         swept = search in self._settings.sweep_searches
@@ -143,7 +202,7 @@ class Design:
         points: Layout = []
         for search in self._settings.searches:
             mean = self._mean(search, self._m * self._n)
-            panel = SEARCH_TITLES[search]
+            panel = search_title(self._settings, search)
             points.append({"panel": panel, "series": "best mean", "system": self._add(mean)})
             for posterior in self._settings.posteriors:
                 for temperature in self._temperatures(search) if posterior == "unimodal" else [1]:
@@ -174,7 +233,7 @@ class Design:
 
     def _coverage(self) -> Layout:
         curves = [
-            (SEARCH_TITLES[search], series, system)
+            (search_title(self._settings, search), series, system)
             for search in self._settings.searches
             for series, system in self._families(search).items()
         ]
@@ -182,7 +241,7 @@ class Design:
         if len(temperatures) > 1 and "unimodal" in self._settings.posteriors:
             curves += [
                 (
-                    "Beam search, unimodal",
+                    f"{search_title(self._settings, 'beam')}, unimodal",
                     f"T = {t:g}",
                     self._ensemble("beam", "unimodal", "seq", t),
                 )

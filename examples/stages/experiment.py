@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from plan import POOL
+from hyperparameters import describe_runs
+from log_warnings import read_warnings, summarise
+from plan import POOL, RULE
 from tasks import DONE, LOG, STDOUT
 
 from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
+from fairseq_wumbr.formats.rule_file import load_rule
 from fairseq_wumbr.report.experiment import MANIFEST, VERSION
 
 INPUTS, FILES = Path("in"), Path("files")
@@ -61,16 +64,29 @@ def describe(name: str, recipe: dict[str, Any]) -> dict[str, Any]:
     return system
 
 
+def describe_training(tasks: Sequence[str]) -> dict[str, str]:
+    """The hyperparameters of the runs, and the weights of the rules."""
+    runs = [task for task in tasks if task.startswith(("train/", "extend/"))]
+    rows = describe_runs({task.partition("/")[2]: INPUTS / task for task in runs})
+    for task in tasks:
+        if task.startswith("tune/"):
+            weights = load_rule(INPUTS / task / RULE).weights.items()
+            name = task.removeprefix("tune/").removesuffix("-rule")
+            rows[f"Rule for {name}"] = ", ".join(f"{key} {value:g}" for key, value in weights)
+    return rows
+
+
 @exit_on_error()
 def main(path: str) -> None:
     recipe = json.loads(Path(path).read_text(encoding="utf-8"))
     FILES.mkdir()
-    chosen = [
-        (INPUTS / task / "chosen.txt").read_text("utf-8").strip() for task in recipe["chosen"]
-    ]
+    chosen = [INPUTS / task / "chosen.txt" for task in recipe["tasks"]]
+    notes = [path.read_text("utf-8").strip() for path in chosen if path.exists()]
+    if "choose/adam" in recipe["tasks"]:
+        notes.append("The rows named Adam are of the best of the Adam runs.")
+    warnings = summarise({task: read_warnings(INPUTS / task / LOG) for task in recipe["tasks"]})
     data, tokenised = INPUTS / "prepare", "reference.tokenised.txt"
     systems = {name: describe(name, each) for name, each in recipe["systems"].items()}
-    notes = recipe["notes"] + chosen
     if any("seconds" not in system for system in systems.values()):
         notes.append("Rows whose decoding was stopped and resumed have no times.")
     manifest = {
@@ -78,6 +94,10 @@ def main(path: str) -> None:
         "title": recipe["title"],
         "notes": notes,
         "lowercase": recipe["lowercase"],
+        "tokenize": recipe["tokenize"],
+        "warnings": [*recipe["warnings"], *warnings],
+        "hyperparameters": describe_training(recipe["tasks"]) | recipe["hyperparameters"],
+        "captions": recipe["captions"],
         "source": keep(data / "source.txt", "source.txt"),
         "reference": keep(data / "reference.txt", "reference.txt"),
         "tokenised_reference": keep(data / tokenised, tokenised),

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from log_warnings import warn
 from tasks import Attempt, Task, Workspace
 
 from fairseq_wumbr.core.errors import WumbrError
@@ -46,6 +47,7 @@ def run_tasks(workspace: Workspace, tasks: Sequence[Task], slots: Sequence[Slot]
     waiting, free = list(tasks), list(slots)
     running: dict[int, tuple[Attempt, Slot]] = {}
     failures: list[str] = []
+    warned: set[str] = set()
     try:
         while running or (waiting and not failures):
             ready = next((task for task in waiting if workspace.folder(task)), None)
@@ -72,6 +74,10 @@ def run_tasks(workspace: Workspace, tasks: Sequence[Task], slots: Sequence[Slot]
             else:
                 left = len(waiting) + len(running)
                 print(f"finished {attempt.task.name} in {seconds:.0f} s; {left} to go", flush=True)
+                for message in workspace.warnings(attempt.task):
+                    if message not in warned:
+                        warned.add(message)
+                        warn(f"{attempt.task.name}: {message}")
     finally:
         for attempt, _ in running.values():
             attempt.process.terminate()

@@ -7,8 +7,12 @@ import signal
 import sys
 from pathlib import Path
 
+from corpora import CUSTOM, Corpus
 from local import make_slots, run_tasks
-from plan import GPU_STAGES, STAGES, plan_tasks
+from log_warnings import summarise, warn
+from own_corpus import find_corpus
+from plan import STAGES, plan_tasks
+from rehearse import rehearse_once
 from settings import ExperimentConfig, load_settings
 from slurm import refuse_while_queued, submit
 from tasks import Task, Workspace
@@ -25,8 +29,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run.sh", description=__doc__)
     add = parser.add_argument
     add("settings", type=Path, help=argparse.SUPPRESS)
-    add("--work", type=Path, metavar="DIR", help="where everything goes (default: runs/CORPUS)")
-    add("--data", type=Path, metavar="DIR", help="a local copy of the data, instead of a download")
+    add("--work", type=Path, metavar="DIR", help="where everything goes (default: in runs/)")
+    add("--data", type=Path, metavar="DIR", help="your corpus, or a local copy of a public one")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="change a setting")
     add("--until", choices=STAGES, default=STAGES[-1], help="stop after this stage")
     add("--status", action="store_true", help="list the tasks and their folders; run nothing")
@@ -41,9 +45,11 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def check_packages(settings: ExperimentConfig) -> None:
+def check_packages(corpus: Corpus) -> None:
     """Now, and not after days of training."""
-    subwords = ["sentencepiece"] if settings.corpus == "multi30k" else ["sacremoses", "subword_nmt"]
+    subwords = ["sacremoses", "subword_nmt"] if corpus.archives else ["sentencepiece"]
+    if corpus.binarised:
+        subwords = ["sacremoses"] if "moses" in corpus.detokenize else []
     for package in ("matplotlib", *subwords):
         if importlib.util.find_spec(package) is None:
             raise WumbrError(
@@ -58,18 +64,40 @@ def print_status(workspace: Workspace, tasks: list[Task]) -> None:
         print(f"{state:8}{folder or workspace.root / task.name}")
 
 
+def print_warnings(workspace: Workspace, corpus: Corpus) -> None:
+    """Those of finished tasks, which may have run under Slurm, or days ago."""
+    found = {name: workspace.warnings(task) for name, task in workspace.tasks.items()}
+    for line in (*corpus.warnings, *summarise(found)):
+        warn(line)
+
+
+def slurm_flags(settings: ExperimentConfig, tasks: list[Task]) -> dict[str, tuple[str, ...]]:
+    """For each stage, whose tasks are one job array."""
+    flags = dict.fromkeys(STAGES, settings.slurm_flags)
+    for stage in {task.stage for task in tasks if task.gpu}:
+        flags[stage] += settings.slurm_gpu_flags
+    return flags
+
+
 def run(args: argparse.Namespace) -> None:
     settings = load_settings(args.settings, args.set)
-    root = args.work or Path("runs", settings.corpus)
-    workspace = Workspace(root, plan_tasks(settings, args.data, args.settings.parent / "paper.csv"))
+    planned = plan_tasks(settings, args.data, args.settings.parent / "paper.csv")
+    corpus = find_corpus(settings, args.data)
+    name = f"{corpus.source}-{corpus.target}" if settings.corpus == CUSTOM else settings.corpus
+    root = args.work or Path("runs", name)
+    workspace = Workspace(root, planned)
     stages = STAGES[: STAGES.index(args.until) + 1]
-    tasks = [task for task in workspace.tasks.values() if task.stage in stages]
+    tasks = [task for task in planned if task.stage in stages]
     if args.status:
         print_status(workspace, tasks)
+        print_warnings(workspace, corpus)
         return
-    check_packages(settings)
+    check_packages(corpus)
     refuse_while_queued(root)
+    if "train" in stages:
+        rehearse_once(settings, corpus, workspace)
     workspace.point_at_results()
+    print_warnings(workspace, corpus)
     if args.slurm:
         # Compute nodes often cannot reach the internet.
         run_tasks(workspace, [task for task in tasks if task.stage == "fetch"], [{}])
@@ -77,11 +105,7 @@ def run(args: argparse.Namespace) -> None:
     todo = [task for task in tasks if not workspace.is_done(task)]
     print(f"{len(tasks) - len(todo)} of {len(tasks)} tasks are done already", flush=True)
     if args.slurm and todo:
-        flags = {
-            stage: settings.slurm_flags + settings.slurm_gpu_flags * (stage in GPU_STAGES)
-            for stage in STAGES
-        }
-        submit(workspace, todo, flags)
+        submit(workspace, todo, slurm_flags(settings, todo))
         return
     run_tasks(workspace, todo, make_slots(args.jobs, args.threads))
     if "report" in stages:

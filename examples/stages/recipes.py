@@ -14,6 +14,7 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from corpora import IWSLT14_TESTS, IWSLT14_TRAIN, WMT14_TEST, WMT14_TRAIN
+from own_data import MAX_LINE_CHARACTERS, SPLITS
 from sacremoses import MosesPunctNormalizer, MosesTokenizer
 from subword_nmt.apply_bpe import BPE
 from subword_nmt.learn_bpe import learn_bpe
@@ -23,9 +24,6 @@ from fairseq_wumbr.formats.lines import read_lines
 
 Pair = tuple[str, str]  # source, target
 
-SPLITS = ("train", "valid", "test")
-# Crawled text has very long lines. They are read, and dropped later for their length.
-MAX_LINE_CHARACTERS = 1_000_000
 _TALK_METADATA = re.compile("<url>|<talkid>|<keywords>")
 _TALK_TAGS = re.compile("</?(?:title|description)>")
 _SEGMENT_TAGS = re.compile(r'<seg id="\d*">|</seg>')

@@ -3,13 +3,14 @@
 import configparser
 import difflib
 import math
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from corpora import CORPORA
+from corpora import CORPORA, CUSTOM
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.lines import read_lines
@@ -18,12 +19,13 @@ Words = tuple[str, ...]
 
 SECTION = "experiment"
 CHOICES = {
-    "corpus": tuple(CORPORA),
+    "corpus": (*CORPORA, CUSTOM),
     "searches": ("sampling", "beam"),
     "sweep_searches": ("sampling", "beam"),
     "posteriors": ("unimodal", "snapshot", "mixture"),
     "aggregations": ("seq", "tok"),
     "figures": (1, 2, 3),
+    "extras": ("rule", "average", "adam_ensemble", "long_run"),
 }
 # The least and the most that a number may be, where that is not 0 and a million.
 RANGES = {
@@ -33,7 +35,14 @@ RANGES = {
     "scaling_samples": (1, 1024),
     "scaling_members": (1, 1024),
     "shards": (1, 1000),
+    "average_epochs": (2, 100),
+    "tune_sentences": (1, 1_000_000),
 }
+ONLY_CUSTOM = ("source", "target", "runs", "adam_runs", "plain_text", "detokenize_flags")
+ONLY_TRAINING = (
+    *("subwords", "model_flags", "train_flags", "ivon_flags", "adam_flags"),
+    *("max_epoch", "patience"),
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,39 @@ class ExperimentConfig:
     report_flags: Words = ()
     slurm_flags: Words = ()
     slurm_gpu_flags: Words = ()
+    extras: Words = ()
+    average_epochs: int = 5
+    tune_sentences: int = 2000
+    tune_flags: Words = ()
+    sampling_flags: Words = ()
+    title: str = ""
+    tokenize: str = ""
+    source: str = ""
+    target: str = ""
+    runs: Words = ()
+    adam_runs: Words = ()
+    plain_text: str = ""
+    detokenize_flags: Words = ()
+
+    @property
+    def members(self) -> int:
+        """M. A single trained run gives as many draws or snapshots as there are seeds."""
+        return len(self.runs) if len(self.runs) > 1 else len(self.seeds)
+
+    @property
+    def adam_members(self) -> int:
+        """How many Adam runs there are."""
+        if self.runs:
+            return len(self.adam_runs)
+        if not self.adam_flags:
+            return 0
+        return len(self.seeds) if "adam_ensemble" in self.extras else 1
+
+    def has_extra(self, name: str) -> bool:
+        """Whether it is asked for, and the runs that it needs are trained or given."""
+        if name == "adam_ensemble" and self.adam_members < 2:
+            return False
+        return name in self.extras and not (name == "long_run" and self.runs)
 
 
 def load_settings(path: Path, overrides: Sequence[str]) -> ExperimentConfig:
@@ -86,6 +128,10 @@ def load_settings(path: Path, overrides: Sequence[str]) -> ExperimentConfig:
         if field.default is MISSING and field.name not in values:
             raise WumbrError(f"{path} must set {field.name}")
     settings = ExperimentConfig(**values)
+    for name in (override.partition("=")[0] for override in overrides):
+        if settings.runs and name in ONLY_TRAINING:
+            raise WumbrError(f"--set {name} has no effect, since runs are trained already; drop it")
+    _check_corpus(settings)
     _check_together(settings)
     return settings
 
@@ -115,16 +161,43 @@ def _parse(name: str, text: str, where: str) -> Any:
     return tuple(items) if is_list else items[0]
 
 
+def _check_corpus(settings: ExperimentConfig) -> None:
+    if settings.corpus != CUSTOM:
+        for name in ONLY_CUSTOM:
+            if getattr(settings, name):
+                raise WumbrError(f"{name} is a setting of examples/custom/run.sh; use that")
+        return
+    for name in ("source", "target"):
+        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,30}", getattr(settings, name), re.ASCII):
+            raise WumbrError(
+                f"{name} must be the ending of that language's files, in letters, digits, - and _; "
+                f"for train.de, give --set {name}=de"
+            )
+    if settings.source.lower() == settings.target.lower():
+        raise WumbrError("source and target are the same; name the files' two endings")
+    if settings.adam_runs and not settings.runs:
+        raise WumbrError("adam_runs are the baselines of runs; set runs too")
+
+
 def _check_together(settings: ExperimentConfig) -> None:
-    members = len(settings.seeds)
+    members = settings.members
     if not 2 <= members <= 32:
-        raise WumbrError("seeds must list 2 to 32 seeds: their number is M, the ensemble's size")
+        what = (
+            "runs must list 1 to 32 runs" if settings.runs[1:] else "seeds must list 2 to 32 seeds"
+        )
+        raise WumbrError(f"{what}: their number is M, the ensemble's size")
+    if 0 in settings.temperatures:
+        raise WumbrError("temperatures must be above 0; the best mean stands for 0")
+    if settings.sampling_flags and "sampling" not in settings.searches:
+        raise WumbrError("sampling_flags has no effect; add sampling to searches, or drop it")
+    if settings.tune_flags and "rule" not in settings.extras:
+        raise WumbrError("tune_flags has no effect; add rule to extras, or drop it")
     if not settings.searches:
         raise WumbrError("searches is empty; name sampling, beam or both")
     if 3 in settings.figures and "sampling" not in settings.searches:
         raise WumbrError("figure 3 is made from samples; add sampling to searches, or drop it")
     epochs = settings.max_epoch - max(settings.first_snapshot_epoch, 1) + 1
-    if "snapshot" in settings.posteriors and epochs < members:
+    if "snapshot" in settings.posteriors and epochs < members and not settings.runs:
         raise WumbrError(
             f"{members} snapshots do not fit between first_snapshot_epoch and max_epoch; change "
             "one of them, or drop snapshot from posteriors"

@@ -21,6 +21,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from log_warnings import read_warnings
+
 from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.core.errors import WumbrError
 
@@ -39,6 +41,7 @@ class Task:
     resumes: bool = False  # the command can use what a killed attempt left behind
     editable: bool = False  # users write its outputs again by hand, and theirs count as done
     keeps: Sequence[str] = ()  # without `resumes`, the files that outlast a killed attempt
+    gpu: bool = False  # under Slurm, it asks for one
 
     @property
     def stage(self) -> str:
@@ -85,6 +88,10 @@ class Workspace:
             except (OSError, ValueError):
                 pass
         return task.name in self._finished
+
+    def warnings(self, task: Task) -> list[str]:
+        """Those in the log of a task that is done."""
+        return read_warnings(self._finished[task.name][0] / LOG) if self.is_done(task) else []
 
     def point_at_results(self) -> None:
         """Make each task's link name its finished folder, and remove a link to a stale one."""

@@ -3,13 +3,18 @@
 Takes fairseq-train's arguments. Writes each epoch's validation score to `run.json`, and links
 `best.pt` to the best epoch. fairseq renames an epoch's checkpoint into place, but copies
 checkpoint_last.pt and checkpoint_best.pt, which a kill can cut short. So neither is used.
+
+`--as-long-as DIR` is ours: repeated, it trains for as many epochs as those runs did together.
 """
 
 import argparse
-import json
 import math
 import sys
 from pathlib import Path
+
+from carry_on import inherit_epochs
+from log_warnings import warn
+from run_files import Run, saved_epochs
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
@@ -17,8 +22,8 @@ from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 def read_scores() -> dict[int, float]:
     """The validation score of each saved epoch, in order."""
-    epochs = sorted(int(path.stem[10:]) for path in Path().glob("checkpoint[0-9]*.pt"))
-    scores = {e: read_checkpoint(f"checkpoint{e}.pt")["extra_state"]["val_loss"] for e in epochs}
+    epochs = saved_epochs(Path()).items()
+    scores = {epoch: read_checkpoint(path)["extra_state"]["val_loss"] for epoch, path in epochs}
     for epoch, score in scores.items():
         if score is None or not math.isfinite(score):
             raise WumbrError(
@@ -47,10 +52,22 @@ def main() -> None:
     parser.add_argument("--patience", type=int, default=-1)
     parser.add_argument("--best-checkpoint-metric", dest="metric", default="loss")
     parser.add_argument("--maximize-best-checkpoint-metric", dest="maximize", action="store_true")
+    parser.add_argument("--max-epoch", type=int, default=0)
     args, _ = parser.parse_known_args()
+    ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    ours.add_argument("--as-long-as", dest="runs", type=Path, action="append", default=[])
+    long, sys.argv[1:] = ours.parse_known_args()
+    if long.runs:
+        args.max_epoch = sum(max(Run.read(folder).scores) for folder in long.runs)
+        sys.argv += ["--max-epoch", str(args.max_epoch)]
 
+    if not saved_epochs(Path()):
+        # The folders of this task under other settings lie beside this one.
+        siblings = Path("..").glob(f"{Path.cwd().name.partition('.')[0]}.*")
+        inherit_epochs(Path(), [*sorted(siblings), *long.runs], args.max_epoch)
     scores = read_scores()
-    if not scores or best_epoch(scores, args.maximize, args.patience)[1] is None:
+    out_of_patience = scores and best_epoch(scores, args.maximize, args.patience)[1] is not None
+    if not (out_of_patience or args.max_epoch in scores):
         from fairseq_cli.train import cli_main
 
         sys.argv += ["--save-dir", ".", "--no-last-checkpoints", "--distributed-world-size", "1"]
@@ -61,18 +78,13 @@ def main() -> None:
         scores = read_scores()
     if not scores:
         raise WumbrError("training stopped within its first epoch; limit it with max_epoch alone")
+    if long.runs and max(scores) < args.max_epoch:
+        warn(f"a limit in train_flags stopped it after {max(scores)} of {args.max_epoch} epochs")
 
     best, last = best_epoch(scores, args.maximize, args.patience)
-    for name in ("best.pt", "checkpoint_best.pt"):
-        Path(name).unlink(missing_ok=True)
-    Path("best.pt").symlink_to(f"checkpoint{best}.pt")
-    run = {
-        "metric": args.metric,
-        "maximize": args.maximize,
-        "best": best,
-        "scores": {epoch: score for epoch, score in scores.items() if epoch <= (last or epoch)},
-    }
-    Path("run.json").write_text(json.dumps(run, indent=1))
+    Path("checkpoint_best.pt").unlink(missing_ok=True)
+    counted = [(epoch, score) for epoch, score in scores.items() if epoch <= (last or epoch)]
+    Run(args.metric, args.maximize, best, dict(counted)).write()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The Multi30k pipeline in miniature, from raw text to the report. It is killed once on the way."""
+"""The pipeline in miniature, from a user's raw text to the report. It is killed on the way."""
 
 import json
 import os
@@ -18,13 +18,22 @@ from pipeline_rig import (
     pipeline,
     unfinished,
     wait_until,
+    write_own_corpus,
     write_toy_corpus,
 )
+
+from fairseq_wumbr.formats.pool_file import read_pool_file
+from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 # Each fairseq process takes seconds to start, so one test holds the run and all its checks.
 SETTINGS = {
     **TINY,
-    "temperatures": "",
+    "source": "de",
+    "target": "zh",
+    "posteriors": "unimodal snapshot mixture",
+    "extras": "rule average long_run",
+    "average_epochs": 2,
+    "figures": "1 2 3",
     "scaling_members": 2,
     "scaling_samples": 4,
     "searches": "sampling",
@@ -32,9 +41,12 @@ SETTINGS = {
 
 
 def test_from_raw_text_to_the_report(tmp_path):
-    data = write_toy_corpus(tmp_path / "raw data")
+    data = write_own_corpus(tmp_path / "raw data", "zh")
+    for language, line in (("de", "Hund."), ("zh", "")):
+        with (data / f"train.{language}").open("a") as file:
+            file.write(f"{line}\n")
     work = tmp_path / "my runs: $HOME's"
-    job = ("multi30k", work, data, SETTINGS)
+    job = ("custom", work, data, SETTINGS)
 
     killed = subprocess.Popen(command(*job, "--jobs", 1), start_new_session=True)
     try:
@@ -45,12 +57,15 @@ def test_from_raw_text_to_the_report(tmp_path):
     assert "train/ivon-1" in unfinished(*job)
     first_epoch = (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns
 
-    printed = pipeline(*job, "--jobs", 1).stdout
+    result = pipeline(*job, "--jobs", 1)
+    printed = result.stdout
     assert "started  train/ivon-1" in printed
     assert "started  prepare" not in printed
     assert (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns == first_epoch
 
     check_scores(work, data)
+    check_extras(work)
+    check_words(work, result.stderr)
     check_a_report_made_by_hand_stays(job, work / "report")
     check_members(work)
     check_budgets(work)
@@ -59,20 +74,56 @@ def test_from_raw_text_to_the_report(tmp_path):
 
 def check_scores(work, data):
     results = json.loads((work / "report/results.json").read_text())
-    references = lines_of(data / "test_2016_flickr.en")
+    bleu = sacrebleu.BLEU(tokenize="zh", references=[lines_of(data / "test.zh")])
     for name, score in results["scores"]["bleu"].items():
         outputs = lines_of(work / "rerank" / name / "stdout.txt")
-        assert score == pytest.approx(sacrebleu.corpus_bleu(outputs, [references]).score)
+        assert score == pytest.approx(bleu.corpus_score(outputs, None).score)
     # The models have learned enough for a misaligned line to show.
     outputs = lines_of(work / "rerank/sampling-mean-M1-N8/stdout.txt")
-    shifted = sacrebleu.corpus_bleu(outputs[1:] + outputs[:1], [references]).score
+    shifted = bleu.corpus_score(outputs[1:] + outputs[:1], None).score
     assert results["scores"]["bleu"]["sampling-mean-M1-N8"] > 2 * shifted
+    assert "，" in "".join(outputs) and "," not in "".join(outputs)
+    assert "|tok:zh|" in (work / "rerank/sampling-mean-M1-N8/log.txt").read_text()
     mixture = results["scores"]["bleu"]["sampling-seq-mixture-M2-N4"]
     report = (work / "report/report.md").read_text(encoding="utf-8")
-    assert f"| seq, mixture, pooled | {mixture:.2f} |" in report
+    assert f"| seq, mixture, pooled | {mixture:.2f} ±" in report.replace("**", "")
     for figure in ("diversity", "coverage", "scaling"):
         assert f"({figure}.svg)" in report
         assert (work / f"report/{figure}.pdf").read_bytes().startswith(b"%PDF")
+
+
+def check_extras(work):
+    # The long run took over the first seed's epochs, and trained only the rest.
+    long, seed = work / "extend/long", work / "train/ivon-1"
+    assert list(json.loads((long / "run.json").read_text())["scores"]) == list("12345678")
+    assert (long / "checkpoint4.pt").samefile(seed / "checkpoint4.pt")
+    own_log = (long / "log.txt").read_text().partition("that was the log of")[2]
+    assert re.findall(r"begin training epoch (\d+)", own_log) == list("5678")
+
+    best = (work / "choose/runs/1.pt").resolve()
+    before = best.with_name(f"checkpoint{int(best.stem[10:]) - 1}.pt")
+    mean, *two = (read_checkpoint(p)["model"] for p in (work / "choose/average/1.pt", best, before))
+    name = "decoder.layers.0.fc1.weight"
+    assert mean[name].allclose((two[0][name] + two[1][name]) / 2)
+    assert not mean[name].allclose(two[0][name])
+
+    dev = read_pool_file(work / "decode/sampling-mean-M1-N4-dev/pool.jsonl.gz")
+    assert [record.pool.source for record in dev] == lines_of(work / "fetch/raw/valid.de")
+    assert "|rule:" in (work / "rerank/sampling-mean-M1-N4-rule/log.txt").read_text()
+
+
+def check_words(work, stderr):
+    report = (work / "report/report.md").read_text(encoding="utf-8")
+    assert report.startswith("# de to zh\n")
+    for label in ("best mean, tuned rule", "averaged epochs, N = 4", "long run, N = 4"):
+        assert f"\n| {label} | " in report
+    assert "prepare: 1 of 601 training pairs are left out" in stderr
+    assert "prepare: 1 of 601 training pairs are left out" in report
+    assert "optimizer ivon, lr 0.6, ess " in report and "beta2 0.99," in report
+    assert "Rule for sampling-mean-M1-N4" in report
+    logged = re.search(r"num. trained: ([\d,]+)", (work / "train/ivon-1/log.txt").read_text())
+    # fairseq 0.12.2 also counts an unused copy of the encoder layer's six matrices and biases.
+    assert f"{int(logged[1].replace(',', '')) - 6 * (32 * 32 + 32):,} parameters" in report
 
 
 def check_a_report_made_by_hand_stays(job, folder):
@@ -110,7 +161,9 @@ def check_budgets(work):
     assert pairs["seq, mixture, pooled"] == (8**2, 8**2)
     assert pairs["seq, mixture, blocks"] == (2 * 4**2, 6**2)
     # Three rows and a curve's points come from one run of the best mean.
-    assert len([path for path in work.glob("decode/sampling-mean-*") if path.is_symlink()]) == 1
+    assert (
+        len([path for path in work.glob("decode/sampling-mean-*[0-9]") if path.is_symlink()]) == 1
+    )
 
 
 def check_what_changes_redo(job):
@@ -118,6 +171,7 @@ def check_what_changes_redo(job):
         return unfinished(*job[:3], {**SETTINGS, **changes})
 
     assert stages(report_flags="--neural labse") == {"report"}
+    assert stages(title="Mine") == {"experiment", "report"}
     redone = stages(rerank_flags="--utility chrf")
     assert {name.partition("/")[0] for name in redone} == {"rerank", "experiment", "report"}
     redone = stages(adam_flags="--lr 0.001")

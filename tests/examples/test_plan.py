@@ -10,6 +10,7 @@ from pipeline_rig import EXAMPLES, pipeline, write_toy_corpus
 
 # isort: split
 from design import Design
+from pipeline import slurm_flags
 from plan import plan_tasks
 from settings import ExperimentConfig, load_settings
 from train import best_epoch
@@ -73,6 +74,7 @@ def test_every_baseline_has_the_budget_of_its_row(corpus):
         return by_estimator.get(system.estimator, 0)
 
     rows = [row for table in design.layout["tables"] for row in table["rows"] if row["baseline"]]
+    rows = [row for row in rows if not row["system"].endswith("-rule")]
     assert all(budget(row["system"]) == budget(row["baseline"]) for row in rows)
     assert {budget(row["system"]) for row in rows} == {0, 400, 1600, 6400}
 
@@ -101,6 +103,65 @@ def test_tasks_follow_their_inputs_and_no_pool_is_decoded_twice():
         assert set(task.inputs.values()) <= {earlier.name for earlier in tasks[:place]}
     decodings = [(*task.command, task.inputs["models"]) for task in tasks if task.stage == "decode"]
     assert len(set(decodings)) == len(decodings) == 3 * sum(t.stage == "merge" for t in tasks)
+
+
+def recipe(*overrides):
+    tasks = plan_tasks(shipped("multi30k", *overrides), None, EXAMPLES / "none.csv")
+    return json.loads(tasks[-2].files["recipe.json"])
+
+
+def test_the_extra_rows_have_baselines_that_cost_as_much_to_train():
+    rows = recipe()["layout"]["tables"][1]["rows"]
+    labels = {row["system"]: row["label"] for row in rows}
+    assert {row["label"]: labels[row["baseline"]] for row in rows[-8:]} == {
+        "averaged epochs, no MBR": "best mean, no MBR",
+        "averaged epochs, N = 20": "best mean, N = 20",
+        "long run, no MBR": "tok, mixture, no MBR",
+        "long run, N = 20": "tok, mixture",
+        "Adam ensemble, no MBR": "tok, mixture, no MBR",
+        "Adam ensemble": "tok, mixture",
+        "best mean, tuned rule": "best mean, no MBR",
+        "tok, mixture, tuned rule": "tok, mixture, no MBR",
+    }
+
+
+def test_captions_follow_the_settings():
+    usual = json.dumps(recipe())
+    changed = ["sampling_flags=--sampling-epsilon 0.02", "rerank_flags=--utility chrf"]
+    other = json.dumps(recipe(*changed, "posteriors=unimodal", "extras="))
+    for words in ("Ancestral", "utility is BLEU", "The mixture", "Snapshot is", "long run", "rule"):
+        assert words in usual and words not in other
+    assert "Epsilon sampling" in other and "utility is chrF" in other
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], {"report"}),
+        (["rerank_flags=--utility bleu:1,comet:1", "report_flags=--neural none"], {"rerank"}),
+        (["rerank_flags=--utility comet --device cpu"], {"report"}),
+        (["rerank_flags=--utility mine:f --device cuda"], {"rerank", "report"}),
+        (["tune_flags=--features chrf,similarity"], {"tune", "rerank", "report"}),
+    ],
+)
+def test_stages_with_a_neural_model_ask_slurm_for_a_gpu(overrides, expected):
+    settings = shipped("wmt14", *overrides)
+    flags = slurm_flags(settings, plan_tasks(settings, None, EXAMPLES / "none.csv"))
+    found = {stage for stage, words in flags.items() if words == ("--gres", "gpu:1")}
+    assert found == {"train", "extend", "decode", *expected}
+
+
+@pytest.mark.parametrize("corpus", CORPORA[1:])
+def test_post_norm_models_follow_the_manuals_advice(corpus):
+    settings = shipped(corpus)
+    ivon, adam = (
+        float(flags[flags.index("--lr") + 1])
+        for flags in (settings.ivon_flags, settings.adam_flags)
+    )
+    assert ivon == pytest.approx(7 * adam)
+    advice = " ".join(settings.ivon_flags[2:])
+    manual = (ROOT / "docs/train.md").read_text(encoding="utf-8")
+    assert advice in re.sub(r" \\\n\+ +", " ", manual)
 
 
 @pytest.mark.parametrize(("flags", "resumes"), [("", True), ("--retain-dropout", False)])

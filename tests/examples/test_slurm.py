@@ -141,3 +141,12 @@ def test_a_refused_submission_leaves_nothing_in_the_queue(cluster, tmp_path):
     assert "submitted prepare" in result.stdout
     assert "invalid partition" in result.stderr.lower()
     assert queue() == []
+
+
+@pytest.mark.slow
+def test_reranking_with_a_model_gets_the_gpu_flags(cluster, tmp_path):
+    settings = {**TINY, **BARE, "slurm_flags": "--hold", "slurm_gpu_flags": "--comment gpu"}
+    settings["rerank_flags"] = "--utility operator:add --device cuda"
+    pipeline("multi30k", tmp_path / "work", write_toy_corpus(tmp_path / "raw"), settings, "--slurm")
+    marked = {job for job in ask("squeue", "--noheader", "--format=%j:%k") if job.endswith(":gpu")}
+    assert marked == {"wumbr-train:gpu", "wumbr-decode:gpu", "wumbr-rerank:gpu"}

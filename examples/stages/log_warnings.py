@@ -1,0 +1,48 @@
+"""The warnings in tasks' logs, for the terminal and the report."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+# As `wumbr` and the stages write one, and as fairseq's commands do.
+_WARNING = re.compile(r"(?:WARNING: |[-\d :]+ \| WARNING \| \S+ \| )(.+)")
+_OF_AN_EPOCH = re.compile(r".*?(checkpoint\d+\.pt): (.+)")
+# Of a pool with one hypothesis, which Figure 3 has on purpose.
+_EXPECTED = "or a search that returns several hypotheses"
+# Of each task's warnings, so many are passed on, each up to so many characters.
+MOST_WARNINGS, MOST_CHARACTERS = 5, 500
+
+
+def warn(message: str) -> None:
+    print(f"WARNING: {message}", file=sys.stderr, flush=True)
+
+
+def read_warnings(log: Path) -> list[str]:
+    """Each once. Training warns of each epoch that it saves, but only the best one's counts."""
+    best = (log.parent / "best.pt").resolve().name
+    found: dict[str, None] = {}
+    if log.is_file():
+        with log.open(encoding="utf-8", errors="replace") as lines:
+            for warning in filter(None, map(_WARNING.match, lines)):
+                if warning[1].endswith(_EXPECTED):
+                    continue
+                epoch = _OF_AN_EPOCH.match(warning[1])
+                if epoch is None or epoch[1] == best:
+                    found[(epoch[2] if epoch else warning[1])[:MOST_CHARACTERS]] = None
+    if len(found) > MOST_WARNINGS:
+        return [*list(found)[:MOST_WARNINGS], "there are more warnings in the log"]
+    return list(found)
+
+
+def summarise(warnings: Mapping[str, Sequence[str]]) -> list[str]:
+    """From each task's warnings to one line for each message, which names its tasks."""
+    tasks: dict[str, list[str]] = {}
+    for task, messages in warnings.items():
+        for message in messages:
+            tasks.setdefault(message, []).append(task)
+    lines = []
+    for message, names in tasks.items():
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+        lines.append(f"{', '.join(names[:4])}{more}: {message}")
+    return lines
