@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 
@@ -107,7 +109,7 @@ def _units(size: Any, by_sentence: bool) -> int:
         return sum(_units(each, by_sentence) for each in size.values())
     if by_sentence:
         return 1
-    return int(size[-1] if isinstance(size, tuple | list) else size)
+    return int(np.ravel(size)[-1])
 
 
 def _collated_units(batch: Any, by_sentence: bool) -> int:
