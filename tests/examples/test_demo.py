@@ -4,6 +4,7 @@ import gzip
 import re
 import shlex
 import sys
+from string import Template
 
 import pytest
 from harness import ROOT, run
@@ -43,6 +44,19 @@ def test_the_tutorial_shows_the_command_that_the_demo_trains_with(demo):
     (command,) = re.findall(r"^\$ (fairseq-train .*)", demo[1], re.MULTILINE)
     command = command.replace("--max-update 20", "--max-update 800")
     assert shlex.split(shown.replace("\\\n", "")) == shlex.split(command)
+
+
+def test_the_tutorial_shows_the_flags_that_the_demo_decodes_its_dev_set_with(demo):
+    page = (DOCS / "tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")
+    variables = dict(re.findall(r'^\$ (\w+)="(.*)"', page, re.MULTILINE))
+    (shown,) = (each for each in blocks(DOCS / "tutorial.md", "sh") if "--gen-subset" in each)
+    (command,) = re.findall(r"^\$ (fairseq-generate .*--gen-subset.*)", demo[1], re.MULTILINE)
+    command = command.replace("runs/demo/", "").replace(" --num-workers 0 --quiet", "")
+
+    def flags(text):
+        return sorted(" ".join(text.split()).split(" --"))
+
+    assert flags(Template(shown).substitute(variables)) == flags(command)
 
 
 def test_the_tutorial_runs(demo):
