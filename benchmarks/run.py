@@ -21,6 +21,7 @@ NEEDS = {
     "peers": "samples1024.txt",
     "rerank": "tatoeba/beam10.fr",
     "training": "",
+    "launches": "",
     "scale": "multi30k/train.de",
     "precision": "multi30k/train.de",
     "decoding": "multi30k/train.de",
@@ -99,6 +100,8 @@ def main() -> None:
             python(HERE / f"{script_name}.py", args.data)
     if "training" in args.only:
         python(HERE / "training.py", "--device", "cuda" if gpu else "cpu")
+    if "launches" in args.only:
+        python(HERE / "simulated_gpu_counts.py")
     if "scale" in args.only:
         python(HERE / "decoding_scale.py", data, small, large)
     if "precision" in args.only:
