@@ -1,6 +1,6 @@
 """What each approximation of MBR with BERTScore costs and keeps, beside those of mbrs.
 
-    python benchmarks/approximation.py POOL [--plot FIGURE] [--peer-pools 2]
+    python benchmarks/approximation.py POOL [--plot FIGURE] [--peer-pools 2] [--no-peers]
 
 POOL is a pool file with 1,024 samples for each source. Its first 256 make the smaller pools. The
 gain is the winner's exact expected utility less that of a random hypothesis, summed over the pools
@@ -33,6 +33,8 @@ from fairseq_wumbr.utilities.protocol import Comparison
 MODEL, LAYER = "sentence-transformers/all-MiniLM-L6-v2", 6
 SIZES, ORDERS = (256, 1024), 4
 OURS = ["prune:4", "prune:8", "prune:16", "shortlist:32", "shortlist:64", "shortlist:128"]
+# These read the tokens, so the exact matrix cannot stand in for the model.
+AGGREGATIONS = ["aggregate:16", "aggregate:64", "aggregate:256"]
 PEERS = {
     "mbrs pruning, alpha 0.99": (DecoderPruningMBR, {"alpha": 0.99}),
     "mbrs pruning, alpha 0.8": (DecoderPruningMBR, {"alpha": 0.8}),
@@ -88,13 +90,14 @@ def peer_choice(name, metric, texts):
 class Benchmark:
     """`sums[size, method]` adds up the gains and the times, each beside exact MBR's."""
 
-    def __init__(self):
+    def __init__(self, peers):
+        self._peers = peers
         self._model = {"bertscore_model": f"{MODEL}:{LAYER}"}
         self._options = Settings("bertscore", **self._model).build_options(1, "cpu")
         self._objective("exact")
         self._bertscore = self._options.built["bertscore"]
         config = MetricBERTScore.Config(model_type=MODEL, num_layers=LAYER, cpu=True)
-        self._peer = EncodedBertScore(config)
+        self._peer = EncodedBertScore(config) if peers else None
         self.sums = defaultdict(Counter)
         self.confidence = defaultdict(list)
 
@@ -104,12 +107,20 @@ class Benchmark:
         self._forget()
         encoder, _ = timed(lambda: self._bertscore.matrices([Comparison(distinct, distinct[:1])]))
         exact, (matrix,) = timed(lambda: self._bertscore.matrices([Comparison(distinct, distinct)]))
-        self._add_gains(texts, Table(distinct, matrix))
+        table = Table(distinct, matrix)
+        self._add_gains(texts, table)
 
-        times = {name: (self._time(name, texts), encoder) for name in OURS}
-        if time_peers:
+        times = {name: (self._timed(name, texts)[0], encoder) for name in OURS}
+        gains = table(distinct, texts, None).mean(axis=1)
+        gains -= table(texts, texts, None).mean()
+        for name in AGGREGATIONS:  # which draw nothing, so one order will do
+            seconds, (valuation,) = self._timed(name, texts)
+            times[name] = seconds, encoder
+            gain = gains[valuation.utilities.argmax()]
+            self.sums[len(texts), name].update(gain=gain, exact_gain=gains.max())
+        if time_peers and self._peers:
             own_encoder, _ = timed(partial(self._peer.prepare, texts))
-            for name in PEERS:
+            for name in self._peers:
                 times[name] = timed(partial(peer_choice, name, self._peer, texts))[0], own_encoder
         for name, (pairs, encoding_time) in times.items():
             self.sums[len(texts), name].update(
@@ -126,7 +137,7 @@ class Benchmark:
             gains = np.array(exact.utilities) - np.mean(exact.utilities)
             decisions = {name: rerank(order, utility=table, approximate=name) for name in OURS}
             winners = {name: each.ranking[0] for name, each in decisions.items()}
-            winners |= {name: peer_choice(name, table, order) for name in PEERS}
+            winners |= {name: peer_choice(name, table, order) for name in self._peers}
             for name, winner in winners.items():
                 self.sums[len(texts), name].update(gain=gains[winner], exact_gain=gains.max())
             for name, each in decisions.items():
@@ -138,13 +149,13 @@ class Benchmark:
     def _objective(self, name):
         return Objective(Settings("bertscore", approximate=name, **self._model), self._options)
 
-    def _time(self, name, texts):
+    def _timed(self, name, texts):
         pool, objective = Pool(0, list(map(Hypothesis, texts))), self._objective(name)
-        return timed(lambda: objective.values([Estimate(pool, Settings())], matrices=False))[0]
+        return timed(lambda: objective.values([Estimate(pool, Settings())], matrices=False))
 
     def _whole_time(self, name, texts):
         self._forget()
-        return self._time(name, texts)
+        return self._timed(name, texts)[0]
 
     def _forget(self):
         """With no room, the next string pushes all other embeddings out."""
@@ -159,7 +170,8 @@ def results(sums):
     return 100 * sums["gain"] / sums["exact_gain"], *ratios
 
 
-def plot(benchmark, path):
+def plot(measured, path):
+    """`measured[size, method]` has the `results`."""
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
@@ -167,9 +179,11 @@ def plot(benchmark, path):
         2, 2, figsize=(8, 6), sharex=True, sharey=True, layout="constrained"
     )
     for size, row in zip(SIZES, grid, strict=True):
-        for family in ("prune", "shortlist", "mbrs pruning", "mbrs low rank"):
-            names = [name for name in [*OURS, *PEERS] if name.startswith(family)]
-            kept, *ratios = np.array([results(benchmark.sums[size, name]) for name in names]).T
+        for family in ("prune", "shortlist", "aggregate", "mbrs pruning", "mbrs low rank"):
+            names = [name for own, name in measured if own == size and name.startswith(family)]
+            if not names:
+                continue
+            kept, *ratios = np.array([measured[size, name] for name in names]).T
             for axes, ratio, part in zip(row, ratios, ("pairs alone", "whole"), strict=True):
                 axes.semilogx(1 / ratio, kept, "o-", label=family)
                 axes.set_xlabel(f"time over exact MBR's, {part}")
@@ -184,8 +198,10 @@ def main():
     parser.add_argument("pool")
     parser.add_argument("--plot", help="a figure to write")
     parser.add_argument("--peer-pools", type=int, default=2)
+    parser.add_argument("--no-peers", action="store_true", help="leave mbrs's decoders out")
     args = parser.parse_args()
-    benchmark = Benchmark()
+    peers = [] if args.no_peers else list(PEERS)
+    benchmark = Benchmark(peers)
     for number, record in enumerate(read_pool_file(args.pool)):
         texts = [each.text for each in record.pool.hypotheses]
         for size in SIZES:
@@ -193,14 +209,16 @@ def main():
 
     print("| Pool | Method | Gain kept | Pairs alone | Whole | Error of `best`, `mean` |")
     print("|--:|---|--:|--:|--:|--:|")
+    measured = {}
     for size in SIZES:
-        for name in [*OURS, *PEERS]:
-            cells = "{:.1f}% | {:.2f}× | {:.2f}×".format(*results(benchmark.sums[size, name]))
+        for name in [*OURS, *AGGREGATIONS, *peers]:
+            measured[size, name] = results(benchmark.sums[size, name])
+            cells = "{:.1f}% | {:.2f}× | {:.2f}×".format(*measured[size, name])
             errors = benchmark.confidence[size, name]
             error = "{:.1f}, {:.1f}".format(*np.abs(errors).mean(axis=0)) if errors else ""
             print(f"| {size:,} | {name} | {cells} | {error} |")
     if args.plot:
-        plot(benchmark, args.plot)
+        plot(measured, args.plot)
 
 
 if __name__ == "__main__":

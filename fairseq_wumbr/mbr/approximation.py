@@ -1,9 +1,11 @@
 """Expected utility from few pairs, for one large pool.
 
-The good candidates get most of the pairs. The others get rough values, which keep them behind.
+Under `prune` and `shortlist`, the good candidates get most of the pairs. The others get rough
+values, which keep them behind.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from fairseq_wumbr.mbr.approximation_names import Approximation
 from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.expectation import expectations
-from fairseq_wumbr.utilities.protocol import Matrix, Utility
+from fairseq_wumbr.utilities.protocol import Aggregating, Matrix, Utility
 
 Indices = NDArray[np.intp]
 
@@ -20,6 +22,8 @@ SEED = 0
 THINNING = 5
 GROWTH = 4
 FINALISTS = 8
+# A reference's weight that a model's float32 might round to 0.
+NEGLIGIBLE = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,8 @@ def approximate(
     how: Approximation, utility: Utility, estimate: Estimate, chrf: Utility
 ) -> Approximated:
     """Under the pooled estimator. `chrf` draws up a shortlist."""
+    if how.name == "aggregate":
+        return _aggregate(cast(Aggregating, utility), estimate, how.size)
     pairs = _Pairs(utility, estimate)
     if how.name == "prune":
         utilities = _prune(pairs, how.size)
@@ -39,6 +45,14 @@ def approximate(
         (expected,) = expectations(chrf, [estimate])
         utilities = _shortlist(pairs, how.size, estimate.scores(expected))
     return Approximated(utilities, pairs.count)
+
+
+def _aggregate(utility: Aggregating, estimate: Estimate, size: int) -> Approximated:
+    """Each candidate meets one reference, into which the utility merges them all."""
+    rows, weights = range(len(estimate.candidates.texts)), estimate.reference_weights()
+    columns = np.flatnonzero(weights > NEGLIGIBLE)
+    comparison = estimate.comparison(rows, columns.tolist())
+    return Approximated(utility.aggregated(comparison, weights[columns], size), len(rows))
 
 
 def _prune(pairs: "_Pairs", draws: int) -> Matrix:

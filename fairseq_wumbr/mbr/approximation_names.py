@@ -6,7 +6,7 @@ from fairseq_wumbr.core.errors import WumbrError
 
 EXACT = "exact"
 # Each with its default size, which `approximation.py` explains.
-SIZES = {"prune": 8, "shortlist": 128}
+SIZES = {"prune": 8, "shortlist": 128, "aggregate": 64}
 MAX_SIZE = 1024
 
 
@@ -29,6 +29,6 @@ def parse_approximation(text: str, flag: str) -> Approximation | None:
     if name in SIZES and size.isdecimal() and len(size) < 10 and 2 <= int(size) <= MAX_SIZE:
         return Approximation(name, int(size))
     raise WumbrError(
-        f"{flag} takes {EXACT}, {' or '.join(SIZES)}, and a size from 2 to {MAX_SIZE} as in "
+        f"{flag} takes {EXACT}, {', '.join(SIZES)}, and a size from 2 to {MAX_SIZE} as in "
         f"shortlist:64, not {text!r}"
     )

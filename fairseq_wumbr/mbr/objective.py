@@ -18,7 +18,7 @@ from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities.building import build_utility
 from fairseq_wumbr.utilities.catalogue import BuildOptions
 from fairseq_wumbr.utilities.names import Term
-from fairseq_wumbr.utilities.protocol import Matrix
+from fairseq_wumbr.utilities.protocol import Aggregating, Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +49,12 @@ class Objective:
             raise WumbrError(
                 f"{settings.flag('approximate')} cannot serve the scorer "
                 f"{self._scorers[0].term.name}, which compares no pairs; drop one of them"
+            )
+        merges = self._approximation and self._approximation.name == "aggregate"
+        if merges and not isinstance(self._utility, Aggregating):
+            raise WumbrError(
+                f"{settings.flag('approximate')} aggregate serves only {flag} bertscore, alone "
+                "and without a weight; use prune or shortlist"
             )
         if self._utility is None and settings.rule is None:
             # Only now is it known whether a user's function reads references.

@@ -180,8 +180,9 @@ class Settings:
     )
     approximate: str = _option(
         EXACT,
-        "for a costly utility on large pools: prune scores fewer pairs, and shortlist or "
-        "shortlist:K also encodes fewer strings (default: exact)",
+        "for a costly utility on large pools: prune scores fewer pairs, shortlist or "
+        "shortlist:K also encodes fewer strings, and aggregate merges bertscore's references "
+        "(default: exact)",
         metavar="NAME",
         in_rule=False,
     )

@@ -10,6 +10,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.encoding import EmbeddingCache, batches_by_length, in_groups
 from fairseq_wumbr.utilities.pretrained import as_scores, choose_device, finite, loading, prepare
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
+from fairseq_wumbr.utilities.token_aggregation import aggregated_f1
 from fairseq_wumbr.utilities.token_matching import Tokens, f1_matrix
 
 # The layer that agreed best with people, as BERTScore's authors report it.
@@ -46,6 +47,15 @@ class BertScore:
                 matrices.append(as_scores(f1_matrix(candidates, references)))
         return matrices
 
+    @torch.inference_mode()
+    def aggregated(self, comparison: Comparison, shares: Matrix, size: int) -> Matrix:
+        tokens = self._embed(comparison.texts)
+        candidates = references = [tokens[text] for text in comparison.references]
+        if comparison.candidates != comparison.references:
+            candidates = [tokens[text] for text in comparison.candidates]
+        own = torch.tensor(shares, dtype=torch.float32, device=self._device)
+        return as_scores(aggregated_f1(candidates, references, own, size))
+
     def _encode(self, texts: list[str]) -> Iterator[tuple[str, Tokens]]:
         tokenizer = self._tokenizer
         ids = tokenizer([text.strip() for text in texts], truncation=True)["input_ids"]
@@ -59,7 +69,10 @@ class BertScore:
             for index, own in zip(batch, finite(states), strict=True):
                 vectors = torch.nn.functional.normalize(own[: len(ids[index])])
                 counted = vectors.new_tensor([each not in marks for each in ids[index]])
-                yield texts[index], Tokens(vectors, counted / counted.sum().clamp(min=1))
+                yield (
+                    texts[index],
+                    Tokens(vectors, counted / counted.sum().clamp(min=1), ids[index]),
+                )
 
 
 def _name_and_layer(model: str) -> tuple[str, int]:

@@ -41,6 +41,15 @@ class Utility(Protocol):
 
 
 @runtime_checkable
+class Aggregating(Protocol):
+    """A utility that can merge all references into one."""
+
+    def aggregated(self, comparison: Comparison, shares: Matrix, size: int) -> Matrix:
+        """[candidates], against a merger of `size` parts. `shares` weigh the references."""
+        ...
+
+
+@runtime_checkable
 class Scorer(Protocol):
     """s(candidate, source), for many pools at once. Built-in scorers are scaled to 100."""
 

@@ -28,6 +28,7 @@ class Tokens:
 
     vectors: Tensor  # [rows, D], of unit length
     weights: Tensor  # [tokens], or a grid of tokens and texts; the marks of start and end have none
+    ids: Sequence[int] = ()  # of one text's tokens, in the vocabulary
 
     @property
     def nbytes(self) -> int:

@@ -96,7 +96,7 @@ def test_features_stay_exact():
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"approximate": "centroids"}, "takes exact, prune or shortlist"),
+        ({"approximate": "centroids"}, "takes exact, prune, shortlist, aggregate"),
         ({"approximate": "shortlist:1"}, "a size from 2 to 1024"),
         ({"approximate": "prune:"}, "a size from 2 to 1024"),
         ({"estimator": "blocks"}, "approximate needs estimator pooled"),

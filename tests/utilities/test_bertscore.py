@@ -46,6 +46,33 @@ def test_scores_equal_the_packages_however_they_are_batched(folder, monkeypatch,
     np.testing.assert_allclose(few, ours[3:5], atol=1e-3)
 
 
+def aggregated(model, references, approximate="aggregate", **options):
+    options |= {"utility": "bertscore", "bertscore_model": model, "approximate": approximate}
+    return np.array(rerank(CANDIDATES, references=references, **options).utilities)
+
+
+def test_aggregating_one_reference_without_repeated_tokens_loses_nothing(folder):
+    expected = oracle(folder, 2, CANDIDATES, ["a dog runs"])[:, 0]
+    model, copies = f"{folder}:2", ["a dog runs"] * 3
+    np.testing.assert_allclose(aggregated(model, copies), expected, atol=1e-3)
+    assert np.abs(aggregated(model, copies, "aggregate:3") - expected).max() > 1
+
+
+def test_aggregation_counts_copies_and_takes_empty_texts(folder):
+    model = f"{folder}:2"
+    copies = aggregated(model, ["dogs", "dogs", "dogs", "a cat"])
+    # These are other strings, with the same tokens.
+    spellings = aggregated(model, ["dogs", " dogs", "Dogs", "a cat"])
+    np.testing.assert_allclose(copies, spellings, atol=1e-3)
+    assert np.abs(copies - aggregated(model, ["dogs", "a cat"])).max() > 1
+    assert not aggregated(model, [""]).any()
+
+
+def test_only_bertscore_aggregates():
+    with pytest.raises(WumbrError, match="aggregate serves only utility bertscore"):
+        rerank(CANDIDATES, utility="chrf", approximate="aggregate")
+
+
 def test_half_precision_is_close(folder):
     error = matrix(f"{folder}:2", neural_precision="bfloat16") - matrix(f"{folder}:2")
     assert 0 < np.abs(error).max() < 1
