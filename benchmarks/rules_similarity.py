@@ -1,6 +1,7 @@
 """Measures what the feature `similarity` adds to a rule on Multi30k.
 
     python benchmarks/rules_similarity.py DATA MULTI30K OUT RUN1 RUN2 RUN3 RUN4 [--model NAME]
+        [--shortlist K]
 
 The arguments are those of benchmarks/rules.py, whose pools in OUT are used again.
 docs/tune.md has the results.
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from rules import DEFAULT
 from rules_scoring import TESTS, Outputs, Scoring
+from rules_shortlist import SecondRule
 from rules_system import WUMBR, System, rerank, run
 
 MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -20,6 +22,10 @@ MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 def with_similarity(system: System) -> Outputs:
     """Each pool is scored once. Tuning and reranking then read the stored scores."""
     args = system.args
+    if args.shortlist:
+        second = SecondRule(system.tune("default"), args.shortlist, args.model, args.precision)
+        rule = second.tune(system.pool("valid"), args.raw / "val.en")
+        return {subset: second.outputs(system.pool(subset), rule) for subset in TESTS}
     model = "--embedding-model", args.model, "--neural-precision", args.precision
     stem = f"{system.name}.{Path(args.model).name}.{args.precision}"
     pools = {subset: args.out / f"{stem}.{subset}.jsonl" for subset in ("valid", *TESTS)}
@@ -40,6 +46,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path, nargs="+", help="IVON runs with different seeds")
     parser.add_argument("--model", default=MINILM)
     parser.add_argument("--precision", default="bfloat16")
+    parser.add_argument("--shortlist", type=int, help="score only the default rule's K best")
     parser.add_argument("--jobs", type=int, default=2, help="commands at once")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
