@@ -99,11 +99,11 @@ def _mend_sentencepiece() -> None:
     import sentencepiece
 
     try:
-        from sentencepiece import sentencepiece_model_pb2
+        import sentencepiece.sentencepiece_model_pb2
     except ImportError:
-        from transformers.utils import sentencepiece_model_pb2_new as sentencepiece_model_pb2
+        from transformers.utils import sentencepiece_model_pb2_new
 
-        sentencepiece.sentencepiece_model_pb2 = sentencepiece_model_pb2
+        sentencepiece.sentencepiece_model_pb2 = sentencepiece_model_pb2_new
 
 
 def _parse_config(config: str | None, defaults: dict[str, Any]) -> dict[str, Any]:
