@@ -32,7 +32,8 @@ def test_offline_the_demo_says_so_and_prints_its_table(demo):
 
 def test_the_python_examples_in_the_docs_run(demo, monkeypatch, capsys):
     monkeypatch.chdir(demo[0])
-    examples = [example for page in PAGES for example in blocks(page, "python")]
+    pages = [page for page in PAGES if page.name != "gpu.md"]  # its block shows a test rig failing
+    examples = [example for page in pages for example in blocks(page, "python")]
     assert len(examples) >= 4
     for example in examples:
         exec(example, {})
