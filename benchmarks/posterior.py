@@ -53,8 +53,6 @@ TRIALS: dict[str, list[dict[str, object]]] = {
         {"lr": 0.0025},
         {"dropout": 0.4},
         {"label-smoothing": 0.2},
-        {"adam-betas": "(0.9,0.98)"},
-        {"lr": 0.008},
     ],
     "ivon": [
         {"lr": 0.035, "ess": "auto:200", "beta1": 0.8, "clip-radius": 0.04, "weight-decay": 1e-4},
@@ -63,8 +61,6 @@ TRIALS: dict[str, list[dict[str, object]]] = {
         {"lr": 0.15, "beta1": 0.9, "clip-radius": 0.01},
         {"dropout": 0.4},
         {"label-smoothing": 0.2},
-        {"ess": "auto:1000"},
-        {"weight-decay": 3e-4},
     ],
 }
 # After a trunk of half a run: how many branches share one run's training, and whether each starts
@@ -91,7 +87,7 @@ REAL = Scale(
     pairs=(5000, None),
     round_epochs=(10, 5),
     max_epochs=(120, 60),
-    trials=8,
+    trials=6,
     seeds=(1, 2, 3),
     sentences=None,
     budget=posterior_features.Budget(beam=20, references=40, members=8),

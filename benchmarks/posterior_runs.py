@@ -165,6 +165,7 @@ class Run:
         args = options.parse_args_and_arch(options.get_training_parser(), words)
         log = logging.FileHandler(self.folder / "train.log")
         logging.getLogger().handlers = [log]
+        torch.set_float32_matmul_precision("medium")  # bfloat16 products, where the CPU has them
         try:
             # On short sentences, plain attention is faster than torch's fused kernel.
             with sdpa_kernel(SDPBackend.MATH):
@@ -174,6 +175,7 @@ class Run:
                 raise
             return False
         finally:
+            torch.set_float32_matmul_precision("highest")
             logging.getLogger().handlers = []
             log.close()
         return True
