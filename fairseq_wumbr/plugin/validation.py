@@ -1,6 +1,7 @@
 """Scores a validation set with a posterior's mean and with its draws, for `wumbr inspect`."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -112,11 +113,11 @@ def plain_scores(model: Any, members: Members, batches: list[Any]) -> Scores:
     """For any architecture. fairseq's generator cannot serve, as it tells no top token."""
     states, found = [member() for member in members], []
     for sample in batches:
-        total = None
+        total = torch.tensor(-math.inf)
         for state in states:
             model.load_state_dict(dict(state))
             logs = model.get_normalized_probs(model(**sample["net_input"]), log_probs=True)
-            total = logs if total is None else torch.logaddexp(total, logs)
-        average = total - torch.tensor(len(states)).log()
+            total = torch.logaddexp(logs, total.to(logs))
+        average = total - math.log(len(states))
         found.append((average.gather(2, sample["target"][..., None])[..., 0], average.amax(2)))
     return found
