@@ -23,7 +23,7 @@ POSTERIORS = {
     "unimodal": "Unimodal is M draws from the best run's posterior.",
     "snapshot": "Snapshot is M of the best run's epochs.",
     "mixture": "Mixture is the weights of M runs.",
-    "average": "Averaged epochs is the mean of the best run's weights over its last epochs.",
+    "average": "Averaged epochs is the mean of the best run's weights over several epochs.",
     "long": "The long run is one run, trained for as many epochs as the M runs together.",
     "adams": "The Adam ensemble is the Adam runs, combined as by tok.",
 }

@@ -1,7 +1,7 @@
 """A report before it has a format. Every string is plain text, which each format escapes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,20 @@ class Grid:
     """`alignment` has a letter for each column: l for labels, r for numbers, p for long text."""
 
     name: str  # for LaTeX's \label
-    caption: str
+    subject: str  # the start of its caption
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     alignment: str
     cuts: Sequence[int] = ()  # the columns at which a table too wide for a page may be cut
+    notes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by a column's title
+
+    @property
+    def caption(self) -> str:
+        return self.caption_of(range(len(self.header)))
+
+    def caption_of(self, columns: Iterable[int]) -> str:
+        notes = (note for column in columns for note in self.notes.get(self.header[column], ()))
+        return " ".join(filter(None, [self.subject, *dict.fromkeys(notes)]))
 
 
 @dataclass(frozen=True)

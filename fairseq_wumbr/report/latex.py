@@ -99,9 +99,8 @@ def _number_table(grid: Grid, columns: Sequence[int], part: int) -> str:
         [_short(grid.header[column]) for column in columns],
         ([cell(row[column], column) for column in columns] for row in grid.rows),
     )
-    if part == 1:
-        return _float("table", body, grid.caption, f"tab:{grid.name}")
-    return _float("table", body, f"Continued. {grid.caption}", f"tab:{grid.name}-part{part}")
+    label = f"tab:{grid.name}" if part == 1 else f"tab:{grid.name}-part{part}"
+    return _float("table", body, grid.caption_of(columns), label)
 
 
 def _text_table(grid: Grid) -> str:

@@ -1,6 +1,7 @@
 """The report's tables of scores. A caption claims only what its table shows."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.evaluation.options import METRICS
@@ -11,8 +12,8 @@ from fairseq_wumbr.report.results import TOKENISED, Results
 TITLES = {**METRICS, TOKENISED: "Tokenised BLEU"}
 INTERVALS = "The best score is in bold, and ± is half the width of a 95% bootstrap interval."
 COSTS = {
-    "Beam": "Beam is the effective beam size: members times hypotheses.",
-    "Comparisons": "Comparisons are the utility's, for each sentence.",
+    "Beam": ["Beam is the effective beam size: members times hypotheses."],
+    "Comparisons": ["Comparisons are the utility's, for each sentence."],
 }
 
 Column = tuple[str, list[Cell]]  # a title and its cells
@@ -26,27 +27,29 @@ def quality(experiment: Experiment, results: Results) -> Iterator[Block]:
         metrics = ("bleu", TOKENISED, "chrf", "comet")
         groups = [_scores(experiment, results, table, metric) for metric in metrics]
         groups.append(_costs(systems, results.sentences))
-        titles = [title for group in groups for title, _ in group]
-
-        caption = [f"{experiment.title}: {table.title}.", table.caption]
-        caption += [f"There are {results.sentences:,} test sentences.", INTERVALS]
-        if experiment.lowercase:
-            caption.append("BLEU and chrF ignore case.")
+        scored = [table.caption, INTERVALS]
+        lexical = [*scored, "BLEU and chrF ignore case."] if experiment.lowercase else scored
+        notes = {
+            **COSTS,
+            "BLEU": lexical,
+            "chrF": lexical,
+            TITLES[TOKENISED]: [*scored, "Tokenised BLEU is on the model's own tokens."],
+        }
         if experiment.tokenize != "13a":
-            caption.append(f"BLEU uses the tokenizer {experiment.tokenize}.")
-        if TITLES[TOKENISED] in titles:
-            caption.append("Tokenised BLEU is on the model's own tokens.")
-        if TITLES["comet"] in titles:
-            caption.append(_neural_method(results, "comet"))
-        if any(title.startswith("Paper") for title in titles):
-            caption.append("The paper's scores are for its own settings.")
-        caption += [text for title, text in COSTS.items() if title in titles]
-        if {"Wall s", "CPU s"} & set(titles):
-            caption.append("Times are of decoding and reranking, start-up included.")
-            if any(system.prorated for system in systems):
-                caption.append("A time with ≈ holds the row's share of a larger decoding run.")
+            notes["BLEU"] = [*lexical, f"BLEU uses the tokenizer {experiment.tokenize}."]
+        if "comet" in results.scores:
+            notes["COMET"] = [*scored, _neural_method(results, "comet")]
+        for metric in metrics:
+            notes[f"Paper's {TITLES[metric]}"] = ["The paper's scores are for its own settings."]
+        times = ["Times are of decoding and reranking, start-up included."]
+        if any(system.prorated for system in systems):
+            times.append("A time with ≈ holds the row's share of a larger decoding run.")
+        notes["Wall s"] = notes["CPU s"] = times
+
+        subject = f"{experiment.title}: {table.title}, on {results.sentences:,} test sentences."
         yield Heading(table.title, 3)
-        yield _grid(f"quality-{number}", caption, [_labels(table.rows)], groups)
+        grid = _grid(f"quality-{number}", [subject], [_labels(table.rows)], groups)
+        yield replace(grid, notes=notes)
 
 
 def significance(experiment: Experiment, results: Results) -> Iterator[Block]:
@@ -126,7 +129,7 @@ def _grid(name: str, caption: Sequence[str], labels: Group, groups: Sequence[Gro
         columns += group
     return Grid(
         name=name,
-        caption=" ".join(filter(None, caption)),
+        subject=" ".join(filter(None, caption)),
         header=[title for title, _ in columns],
         rows=list(zip(*(cells for _, cells in columns), strict=True)),
         alignment=("l" * len(labels)).ljust(len(columns), "r"),

@@ -372,7 +372,10 @@ def test_tables_fit_a_plain_article_with_no_package(tmp_path):
     results = json.loads((folder / "report/results.json").read_text())
     for scores in results["scores"].values():
         assert all(f"{score:.2f}±" in shown for score in scores.values())
-    assert "1,600" in shown and "Table1:" in shown and "Continued." in shown
+    assert "1,600" in shown and "Table1:" in shown
+    first, second = tables.split(r"\end{table}")[:2]
+    assert "own tokens" in first and "Times are" not in first
+    assert "Times are" in second and "own tokens" not in second
 
 
 @pytest.mark.slow
