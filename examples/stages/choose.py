@@ -55,7 +55,7 @@ def epochs_to_average(folder: Path, run: Run, count: int) -> tuple[list[Member],
     return [(folder, epoch) for epoch in epochs], note
 
 
-def write_average(paths: Sequence[Path]) -> None:
+def write_average(paths: Sequence[Path], output: Path) -> None:
     import torch
 
     from fairseq_wumbr.posterior.checkpoint import read_checkpoint
@@ -66,7 +66,7 @@ def write_average(paths: Sequence[Path]) -> None:
     for name, tensor in weights.items():
         if tensor.is_floating_point():
             weights[name] = sum(state["model"][name].float() for state in states) / len(states)
-    torch.save(plain_checkpoint(states[-1], weights), "1.pt")
+    torch.save(plain_checkpoint(states[-1], weights), output)
 
 
 @exit_on_error()
@@ -91,7 +91,7 @@ def main() -> None:
         if not path.is_file():
             raise WumbrError(f"{os.path.realpath(path)} is gone; delete its folder to retrain")
     if args.average:
-        write_average(paths)
+        write_average(paths, Path("1.pt"))
     else:
         for number, path in enumerate(paths, 1):
             Path(f"{number}.pt").symlink_to(path)

@@ -217,6 +217,7 @@ def test_the_papers_model_from_archives_to_the_report(
     }
     if corpus == "iwslt14":
         del small["adam_flags"]
+        small["extras"] = "rule"
     work = tmp_path / "work folder"
     pipeline(corpus, work, tmp_path / "the archives", small, "--jobs", 1)
 
@@ -237,3 +238,9 @@ def test_the_papers_model_from_archives_to_the_report(
         tokens = lines_of(work / f"experiment/files/{name}.tokenised.txt")
         assert [MosesDetokenizer().detokenize(line.split()) for line in tokens] == lines_of(output)
         assert name in results["scores"]["tokenised_bleu"]
+        # The rule's references are restored from the tokens.
+        pieces = lines_of(work / "prepare/valid.en")
+        plain = [MosesDetokenizer().detokenize(line.replace("@@ ", "").split()) for line in pieces]
+        found = lines_of(work / "choose/dev/reference.txt")
+        assert len(found) == len(plain)
+        assert all(a == b or "<unk>" in a for a, b in zip(found, plain, strict=True))

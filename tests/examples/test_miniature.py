@@ -22,6 +22,9 @@ from pipeline_rig import (
     write_toy_corpus,
 )
 
+# isort: split
+from choose import write_average
+
 from fairseq_wumbr.formats.pool_file import read_pool_file
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
@@ -31,8 +34,7 @@ SETTINGS = {
     "source": "de",
     "target": "zh",
     "posteriors": "unimodal snapshot mixture",
-    "extras": "rule average long_run",
-    "average_epochs": 2,
+    "extras": "rule long_run",
     "figures": "1 2 3",
     "scaling_members": 2,
     "scaling_samples": 4,
@@ -100,9 +102,10 @@ def check_extras(work):
     own_log = (long / "log.txt").read_text().partition("that was the log of")[2]
     assert re.findall(r"begin training epoch (\d+)", own_log) == list("5678")
 
-    best = (work / "choose/runs/1.pt").resolve()
-    before = best.with_name(f"checkpoint{int(best.stem[10:]) - 1}.pt")
-    mean, *two = (read_checkpoint(p)["model"] for p in (work / "choose/average/1.pt", best, before))
+    # The slow test of trained runs decodes with an average; here only its weights are checked.
+    epochs = [seed / f"checkpoint{epoch}.pt" for epoch in (3, 4)]
+    write_average(epochs, average := work / "average.pt")
+    mean, *two = (read_checkpoint(path)["model"] for path in (average, *epochs))
     name = "decoder.layers.0.fc1.weight"
     assert mean[name].allclose((two[0][name] + two[1][name]) / 2)
     assert not mean[name].allclose(two[0][name])
@@ -115,7 +118,7 @@ def check_extras(work):
 def check_words(work, stderr):
     report = (work / "report/report.md").read_text(encoding="utf-8")
     assert report.startswith("# de to zh\n")
-    for label in ("best mean, tuned rule", "averaged epochs, N = 4", "long run, N = 4"):
+    for label in ("best mean, tuned rule", "long run, N = 4"):
         assert f"\n| {label} | " in report
     assert "prepare: 1 of 601 training pairs are left out" in stderr
     assert "prepare: 1 of 601 training pairs are left out" in report
