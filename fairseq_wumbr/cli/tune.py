@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("fitting").add_argument
     add(
         "--reference",
+        "--ref",  # which argparse would not tell from the flags below
         action="append",
         required=True,
         metavar="REF",
