@@ -25,7 +25,7 @@ NEEDS = {
     "scale": "multi30k/train.de",
     "precision": "multi30k/train.de",
     "decoding": "multi30k/train.de",
-    "start-up": "",
+    "start-up": "multi30k/train.de",
 }
 RECIPES = {
     "small": f"{SHARED} {MODELS['pre-norm']} --lr 0.15 --max-epoch 6",
@@ -87,7 +87,7 @@ def main() -> None:
             )
 
     gpu = torch.cuda.is_available()
-    if {"decoding", "precision", "scale"} & set(args.only):
+    if {"decoding", "precision", "scale", "start-up"} & set(args.only):
         data, small, large = trained(args.data, args.out)
     scripts = {
         "utilities": "utilities",
@@ -113,7 +113,7 @@ def main() -> None:
     elif "decoding" in args.only:
         decode_on_cpu(data, small, large, args.sentences)
     if "start-up" in args.only:
-        python(HERE / "start_up.py")
+        python(HERE / "start_up.py", data, large)
 
 
 if __name__ == "__main__":
