@@ -94,6 +94,7 @@ def main(path: str) -> None:
         "title": recipe["title"],
         "notes": notes,
         "lowercase": recipe["lowercase"],
+        "intervals": True,
         "tokenize": recipe["tokenize"],
         "warnings": [*recipe["warnings"], *warnings],
         "hyperparameters": describe_training(recipe["tasks"]) | recipe["hyperparameters"],

@@ -79,6 +79,7 @@ class Experiment:
     tokenize: str = "13a"
     warnings: list[str] = field(default_factory=list)
     hyperparameters: dict[str, str] = field(default_factory=dict)
+    intervals: bool = False  # without them, a score's cell is a bare number, as scripts expect
 
     @property
     def tabled(self) -> list[str]:

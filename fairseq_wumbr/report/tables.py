@@ -27,7 +27,7 @@ def quality(experiment: Experiment, results: Results) -> Iterator[Block]:
         metrics = ("bleu", TOKENISED, "chrf", "comet")
         groups = [_scores(experiment, results, table, metric) for metric in metrics]
         groups.append(_costs(systems, results.sentences))
-        scored = [table.caption, INTERVALS]
+        scored = [table.caption, INTERVALS if experiment.intervals else ""]
         lexical = [*scored, "BLEU and chrF ignore case."] if experiment.lowercase else scored
         notes = {
             **COSTS,
@@ -95,7 +95,7 @@ def hallucination(experiment: Experiment, results: Results) -> Iterator[Block]:
         f"{experiment.title}: 100 times the cosine between the embeddings of the source and the "
         "output. A translation that strays from its source scores lower.",
         _neural_method(results, "labse"),
-        INTERVALS,
+        INTERVALS if experiment.intervals else "",
     ]
     yield _grid("hallucination", caption, [("System", [*labels])], groups)
 
@@ -143,10 +143,11 @@ def _scores(experiment: Experiment, results: Results, table: Table, metric: str)
     scores = results.scores.get(metric, {})
     shown = {row.system: round(scores[row.system], 2) for row in table.rows if row.system in scores}
     if shown:
-        cells: dict[str, Cell] = {}
-        for name, score in shown.items():
-            text = f"{score:.2f} ± {results.intervals[metric][name]:.2f}"
-            cells[name] = Strong(text) if score == max(shown.values()) else text
+        cells: dict[str, Cell] = {name: f"{score:.2f}" for name, score in shown.items()}
+        if experiment.intervals:
+            for name, score in shown.items():
+                text = f"{score:.2f} ± {results.intervals[metric][name]:.2f}"
+                cells[name] = Strong(text) if score == max(shown.values()) else text
         columns.append((TITLES[metric], [cells.get(row.system, "") for row in table.rows]))
     papers = [experiment.systems[row.system].paper.get(metric) for row in table.rows]
     if any(value is not None for value in papers):

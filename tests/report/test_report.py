@@ -60,6 +60,7 @@ def write_experiment(folder, special=MARKUP):
     manifest = {
         "version": 1,
         "title": "A <i>test</i> & 100%",
+        "intervals": True,
         "warnings": ["train/a: <b>not</b> learned_"],
         "hyperparameters": {"IVON": "--lr 0.15 --adam-betas (0.9,0.98)"},
         "captions": {"scaling": "Made by hand."},
