@@ -236,7 +236,10 @@ def test_captions_claim_only_what_is_so(made, tmp_path):
     warnings, text = written()
     assert not warnings and "BLEU uses the tokenizer zh." in text
     score = sacrebleu.corpus_bleu(outputs, [references], tokenize="zh").score
-    assert text.count(f"| **{score:.2f} ±") == 2
+    assert text.count(f"| {score:.2f} |") == 2 and "bold" not in text
+    manifest["intervals"] = True
+    _, text = written()
+    assert text.count(f"| **{score:.2f} ±") == 2 and "bold" in text
 
 
 def check_markup_is_text(page):
