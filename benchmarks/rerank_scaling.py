@@ -57,9 +57,9 @@ def main():
             measure(f"{sources:,} sources × {SIZE}, pool file in reverse order", path, lines)
         for utility in ("bleu", "chrf++"):
             lines = (f"{text} {number}" for number, text in enumerate(texts[:10_000]))
-            measure(
-                f"one pool of 10,000, {utility}", path, lines, "-n", 10_000, "--utility", utility
-            )
+            # Without --format, those numbers would be taken for ids, and the file refused.
+            flags = "--format", "text", "-n", 10_000, "--utility", utility
+            measure(f"one pool of 10,000, {utility}", path, lines, *flags)
 
 
 if __name__ == "__main__":
