@@ -13,7 +13,8 @@ with newstest2014.de and .en. The stages, in order:
     full      both winners on all of the training set, with one seed
 
 Every choice is made on `val`. It takes one thread, and may be killed at any time: the same command
-carries on from the last epoch. OUT/runs.csv and OUT/comparisons.csv grow as results come in.
+carries on from the last epoch. OUT/runs.csv and OUT/comparisons.csv grow as results come in. Later
+stages take the winners from OUT/runs.csv, so a copy of that file spares a new OUT the search.
 """
 
 import argparse
@@ -21,13 +22,14 @@ import csv
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import posterior_features
 import sacrebleu
-from posterior_runs import Corpus, Outcome, Run, Text, copy_data, set_up_process, write_json
+from posterior_design import BRANCHINGS, REAL, SHORT_RUNS, TOY, TRIALS, Scale, Size
+from posterior_runs import Corpus, Outcome, Run, Text, binarize, set_up_process, write_json
 from rules_scoring import METRICS, TESTS, paired_gain
 
 from fairseq_wumbr.core.atomic import atomic_path
@@ -35,76 +37,7 @@ from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 
 STAGES = ("search", "confirm", "features", "mixture", "full")
-MODEL = """
-    --arch transformer --encoder-layers {layers} --decoder-layers {layers}
-    --encoder-embed-dim {width} --encoder-ffn-embed-dim {hidden} --encoder-attention-heads 4
-    --decoder-attention-heads 4 --encoder-normalize-before --decoder-normalize-before
-    --share-all-embeddings --criterion label_smoothed_cross_entropy --max-tokens {tokens}
-    --lr-scheduler inverse_sqrt --warmup-updates {warmup}
-"""
-REGULARISED = {"dropout": 0.3, "label-smoothing": 0.1}
-# The first trial has the best flags of benchmarks/tuning.py, but for IVON's --beta2, which learned
-# no Hessian. Each further trial changes the best one so far.
-TRIALS: dict[str, list[dict[str, object]]] = {
-    "adam": [
-        {"lr": 0.005, "adam-betas": "(0.7,0.98)", "weight-decay": 0.1, "clip-norm": 1},
-        {"weight-decay": 0.3},
-        {"dropout": 0.15},
-        {"lr": 0.0025},
-        {"dropout": 0.4},
-        {"label-smoothing": 0.2},
-    ],
-    "ivon": [
-        {"lr": 0.035, "ess": "auto:200", "beta1": 0.8, "clip-radius": 0.04, "weight-decay": 1e-4},
-        {"ess": "auto"},
-        {"dropout": 0.15},
-        {"lr": 0.15, "beta1": 0.9, "clip-radius": 0.01},
-        {"dropout": 0.4},
-        {"label-smoothing": 0.2},
-    ],
-}
-# After a trunk of half a run: how many branches share one run's training, and whether each starts
-# from the one before it, which makes a cyclical rate.
-MIXTURES = {"4 branches": (4, False), "2 branches": (2, False), "4 cycles": (4, True)}
 NEWS_WORDS = 20  # the longest source; the model has seen few longer ones
-
-
-@dataclass(frozen=True)
-class Scale:
-    model: str
-    pairs: tuple[int, int | None]  # each of these is for the small and for the full training set
-    round_epochs: tuple[int, int]
-    max_epochs: tuple[int, int]
-    trials: int
-    seeds: tuple[int, ...]
-    sentences: int | None  # of each dev and test set
-    budget: posterior_features.Budget
-    ivon_flags: Mapping[str, object]
-
-
-REAL = Scale(
-    model=MODEL.format(layers=2, width=128, hidden=512, tokens=2048, warmup=200),
-    pairs=(5000, None),
-    round_epochs=(10, 5),
-    max_epochs=(120, 60),
-    trials=6,
-    seeds=(1, 2, 3),
-    sentences=None,
-    budget=posterior_features.Budget(beam=20, references=40, members=8),
-    ivon_flags={},
-)
-# To see that every stage runs. Its figures mean nothing.
-TOY = Scale(
-    model=MODEL.format(layers=1, width=16, hidden=16, tokens=256, warmup=4),
-    pairs=(60, 90),
-    round_epochs=(2, 2),
-    max_epochs=(4, 2),
-    trials=2,
-    seeds=(1, 2),
-    sentences=24,
-    budget=posterior_features.Budget(beam=3, references=4, members=2),
-    ivon_flags={"beta2": 0.9},
-)
 
 
 class Table:
@@ -115,6 +48,9 @@ class Table:
         self._rows: dict[tuple[str, ...], Mapping[str, object]] = {}
         for row in csv.DictReader(read_lines(path) if path.exists() else []):
             self._rows[tuple(row[key] for key in self._keys)] = row
+
+    def find(self, *keys: object) -> Mapping[str, object] | None:
+        return self._rows.get(tuple(map(str, keys)))
 
     def add(self, **row: object) -> None:
         self._rows[tuple(str(row[key]) for key in self._keys)] = row
@@ -129,8 +65,10 @@ class Experiment:
         self.args, self.scale = args, scale
         self.valid = self._text(args.raw / "val")
         self.test = self._text(*(args.raw / name for name in TESTS.values()))
-        self.news = self._text(args.news / "newstest2014", max_words=NEWS_WORDS)
-        self.small, self.whole = self._corpus("small", 0), self._corpus("full", 1)
+        news, size = self._text(args.news / "newstest2014", words=NEWS_WORDS), scale.news_sentences
+        self.news = Text(news.sources[:size], news.references[:size])
+        self.small = self._corpus("small", scale.small)
+        self.whole = self._corpus("full", scale.full)
         self.runs = Table(
             args.out / "runs.csv",
             "stage system seed",
@@ -140,41 +78,43 @@ class Experiment:
         self.comparisons = Table(
             args.out / "comparisons.csv", "stage domain system against metric", "baseline gain"
         )
+        self.fits = Table(
+            args.out / "fits.csv",
+            "stage system seed temperature",
+            "loss change margin calibration_error confidence accuracy",
+        )
 
-    def _text(self, *stems: Path, max_words: float = math.inf) -> Text:
+    def _text(self, *stems: Path, words: float = math.inf) -> Text:
         pairs = []
         for stem in stems:
             pairs += zip(read_lines(f"{stem}.de"), read_lines(f"{stem}.en"), strict=True)
-        kept = [pair for pair in pairs if len(pair[0].split()) <= max_words]
+        kept = [pair for pair in pairs if len(pair[0].split()) <= words]
         return Text(*zip(*kept[: self.scale.sentences], strict=True))
 
-    def _corpus(self, name: str, size: int) -> Corpus:
-        scale, folder = self.scale, self.args.out / name
-        copy_data(self.args.prepared, folder, scale.pairs[size], scale.sentences)
-        epochs = scale.round_epochs[size], scale.max_epochs[size]
-        return Corpus(name, folder, self.valid, scale.model, *epochs)
+    def _corpus(self, name: str, size: Size) -> Corpus:
+        folder = self.args.out / name
+        binarize(self.args.prepared, folder, size.pairs, self.scale.sentences)
+        model = self.scale.model
+        return Corpus(name, folder, self.valid, model, size.round_epochs, size.max_epochs)
+
+    def _trials(self, optimizer: str) -> list[Run]:
+        trials = enumerate(self.scale.trial_flags(optimizer), 1)
+        return [Run(self.small, f"{optimizer}{number}", flags) for number, flags in trials]
+
+    def search(self) -> None:
+        for optimizer in TRIALS:
+            for run in self._trials(optimizer):
+                self._record("search", run, run.train_for(self.scale.trial_epochs))
 
     @cached_property
     def winners(self) -> dict[str, Run]:
-        """The optimizers take turns, so that both have had as many trials whenever this stops."""
-        best: dict[str, Run] = {}
-        for number in range(self.scale.trials):
-            for name, trials in TRIALS.items():
-                if name in best:
-                    flags = {**best[name].flags, **trials[number]}
-                else:
-                    own = self.scale.ivon_flags if name == "ivon" else {}
-                    flags = {"optimizer": name, **REGULARISED, **trials[number], **own}
-                run = Run(self.small, f"{name}{number + 1}", flags)
-                outcome = run.converge()
-                self._record("search", run, outcome)
-                if name not in best or outcome.bleu > best[name].converge().bleu:
-                    best[name] = run
-        return best
+        return {name: max(self._trials(name), key=self._trial_bleu) for name in TRIALS}
 
-    def search(self) -> None:
-        for name, run in self.winners.items():
-            print(f"best for {name}: {run.command}", flush=True)
+    def _trial_bleu(self, run: Run) -> float:
+        row = self.runs.find("search", run.name, run.seed)
+        if row is None or row["flags"] != run.flags:
+            raise SystemExit(f"error: runs.csv lacks the trial {run.name}; run the stage search")
+        return float(str(row.get("valid_bleu") or "-inf"))
 
     def confirm(self) -> None:
         self._compare_optimizers("confirm", self.small, self.scale.seeds)
@@ -193,21 +133,22 @@ class Experiment:
         self._compare(stage, "ivon", "adam", outputs)
 
     def features(self) -> None:
-        runs = [replace(self.winners["ivon"], seed=seed) for seed in self.scale.seeds]
-        checkpoints = _checkpoints([run.converge() for run in runs])
         tests = {"captions": self.test, "news": self.news}
-        for row in posterior_features.compare(self.small, checkpoints, tests, self.scale.budget):
+        models = [self.features_model(seed) for seed in self.scale.seeds]
+        for row in posterior_features.compare(models, tests):
             self.comparisons.add(stage="features", **row)
 
+    def features_model(self, seed: int) -> posterior_features.Model:
+        (checkpoint,) = _checkpoints([replace(self.winners["ivon"], seed=seed).converge()])
+        texts = {"valid": self.valid, "captions": self.test, "news": self.news}
+        return posterior_features.Model(self.small, checkpoint, texts, self.scale.budget)
+
     def mixture(self) -> None:
-        """One run's training is what the first seed needed, rounded up to two whole rounds."""
-        first, unit = self.winners["ivon"], 2 * self.small.round_epochs
-        _checkpoints([first.converge()])
-        epochs = unit * math.ceil(first.converge().best.epoch / unit)
+        """The first seed chooses among the designs, which all train 1.5 times as much as a run."""
+        first, epochs = self.winners["ivon"], self.scale.run_epochs
         on_valid = {}
-        for design in MIXTURES:
-            members = _checkpoints(self._branches(first, epochs, design))
-            on_valid[design] = self.small.valid_bleu(members)
+        for design in (*BRANCHINGS, SHORT_RUNS):
+            on_valid[design] = self.small.valid_bleu(_checkpoints(self.members(design, first)))
             bleu = f"{on_valid[design]:.2f}"
             self.runs.add(stage="mixture", system=design, seed=first.seed, valid_bleu=bleu)
         design = max(on_valid, key=on_valid.__getitem__)
@@ -216,32 +157,42 @@ class Experiment:
         outputs: dict[str, list[list[str]]] = {design: [], longer: []}
         for seed in self.scale.seeds:
             run = replace(first, seed=seed)
-            outputs[design].append(self._tested(self.small, self._branches(run, epochs, design)))
+            outputs[design].append(self._test_ensemble(design, seed, self.members(design, run)))
             outcome = run.train_for(epochs * 3 // 2)
             outputs[longer].append(self._tested(self.small, [outcome]))
             self._record("mixture", run, outcome, outputs[longer][-1])
         four = [replace(first, seed=seed).train_for(epochs) for seed in (1, 2, 3, 4)]
-        outputs["four runs"] = [self._tested(self.small, four)]
-        for system in (design, "four runs"):
+        outputs["4 runs"] = [self._test_ensemble("4 runs", 1, four)]
+        for system in (design, "4 runs"):
             self._compare("mixture", system, longer, outputs)
 
-    def _branches(self, run: Run, epochs: int, design: str) -> list[Outcome]:
-        """--finetune-from-model restarts the rate, with its warm-up."""
-        count, chained = MIXTURES[design]
-        start, outcomes = run.train_for(epochs // 2), []
-        for number in range(count):
-            name = f"{run.name}.{design.replace(' ', '-')}"
-            flags = {**run.flags, "finetune-from-model": _checkpoints([start])[0].resolve()}
-            branch = Run(run.corpus, name, flags, 100 * run.seed + number)
-            outcomes.append(branch.train_for(epochs // count))
-            if chained:
+    def members(self, design: str, run: Run) -> list[Outcome]:
+        epochs = self.scale.run_epochs
+        if design == SHORT_RUNS:
+            seeds = range(3 * run.seed - 2, 3 * run.seed + 1)
+            return [replace(run, seed=seed).train_for(epochs // 2) for seed in seeds]
+        branching, start, outcomes = BRANCHINGS[design], run.train_for(epochs // 2), []
+        for number in range(branching.count):
+            # This flag restarts the rate, with its warm-up. Branches that start alike are one run.
+            flags = f"{run.flags} --finetune-from-model {_checkpoints([start])[0].resolve()}"
+            kind = "cycle" if branching.chained and number else "branch"
+            branch = Run(run.corpus, f"{run.name}.{kind}", flags, 100 * run.seed + number)
+            outcomes.append(branch.train_for(epochs // branching.count))
+            if branching.chained:
                 start = outcomes[-1]
         return outcomes
+
+    def _test_ensemble(self, name: str, seed: int, members: Sequence[Outcome]) -> list[str]:
+        tested = self._tested(self.small, members)
+        bleu = f"{self.small.valid_bleu(_checkpoints(members)):.2f}"
+        scores = self._test_scores(tested)
+        self.runs.add(stage="mixture", system=name, seed=seed, valid_bleu=bleu, **scores)
+        return tested
 
     def _tested(self, corpus: Corpus, outcomes: Sequence[Outcome]) -> list[str]:
         """Beam 5 on the test sets, by the ensemble of `outcomes`."""
         paths = _checkpoints(outcomes)
-        saved = paths[0].with_name(f"{paths[0].stem}.test{len(paths)}.json")
+        saved = paths[-1].with_name(f"{paths[-1].stem}.test{len(paths)}.json")
         if not saved.exists():
             write_json(saved, corpus.beam(paths, self.test.sources))
         return json.loads(saved.read_text())
@@ -261,7 +212,7 @@ class Experiment:
     def _record(
         self, stage: str, run: Run, outcome: Outcome, tested: Sequence[str] | None = None
     ) -> None:
-        row: dict[str, object] = {"flags": run.command, "stop": outcome.stop}
+        row: dict[str, object] = {"flags": run.flags, "stop": outcome.stop}
         if best := outcome.best:
             row |= {
                 "epochs": outcome.rounds[-1].epoch,
@@ -273,10 +224,20 @@ class Experiment:
                 "valid_bleu": f"{best.bleu:.2f}",
             }
         if tested is not None:
-            references = [self.test.references]
-            row["test_bleu"] = f"{sacrebleu.corpus_bleu(tested, references).score:.2f}"
-            row["test_chrf"] = f"{sacrebleu.corpus_chrf(tested, references).score:.2f}"
+            row |= self._test_scores(tested)
         self.runs.add(stage=stage, system=run.name, seed=run.seed, **row)
+        if best and run.name.startswith("ivon") and stage != "mixture":
+            members = self.scale.budget.members
+            for fit in posterior_features.fits(run.corpus, outcome.checkpoint, members):
+                rounded = {name: round(value, 4) for name, value in fit.items()}
+                self.fits.add(stage=stage, system=run.name, seed=run.seed, **rounded)
+
+    def _test_scores(self, tested: Sequence[str]) -> dict[str, str]:
+        references = [self.test.references]
+        return {
+            "test_bleu": f"{sacrebleu.corpus_bleu(tested, references).score:.2f}",
+            "test_chrf": f"{sacrebleu.corpus_chrf(tested, references).score:.2f}",
+        }
 
 
 def _checkpoints(outcomes: Sequence[Outcome]) -> list[Path]:

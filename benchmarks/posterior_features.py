@@ -14,6 +14,7 @@ import numpy as np
 import sentencepiece
 import torch
 from fairseq import checkpoint_utils
+from fairseq.data import Dictionary
 from fairseq.data.data_utils import collate_tokens
 from fairseq.modules import FairseqDropout
 from posterior_runs import Corpus, Text, write_json
@@ -42,6 +43,7 @@ ARMS = {
     "draws": ("draws_average", "draws_spread"),
 }
 CONTROLS = ("mean", "more samples", "dropout")
+TEMPERATURES = (0.5, 1, 2, 4, 8)
 
 # By name: a number for each token of one hypothesis, with its end token.
 TokenFeatures = dict[str, np.ndarray]
@@ -54,6 +56,17 @@ class Budget:
     members: int
 
 
+def fits(corpus: Corpus, checkpoint: Path, members: int) -> list[dict[str, float]]:
+    """What `wumbr inspect --data` says of the mean, and of the draws with the lowest loss."""
+    saved = checkpoint.with_suffix(".inspect.json")
+    if not saved.exists():
+        data = corpus.folder / "bin"
+        check = check_draws(checkpoint, data, samples=members, temperatures=TEMPERATURES)
+        write_json(saved, check.to_record())
+    mean, *draws = json.loads(saved.read_text())["rows"]
+    return [mean, min(draws, key=lambda fit: fit["loss"])]
+
+
 class Scorer:
     """Forced scores by stock fairseq's model, so that draws and masks take the same path."""
 
@@ -64,7 +77,7 @@ class Scorer:
             models, _, task = checkpoint_utils.load_model_ensemble_and_task(
                 [str(checkpoint)], overrides
             )
-            self._symbols = task.target_dictionary
+            self._source, self._target = task.source_dictionary, task.target_dictionary
             return models[0].eval()
 
         self._pieces = sentencepiece.SentencePieceProcessor(str(corpus.folder / "spm.model"))
@@ -83,18 +96,19 @@ class Scorer:
     def pieces(self, text: str) -> list[str]:
         return self._pieces.encode(text, out_type=str)
 
+    def _encode(self, symbols: Dictionary, text: str) -> torch.Tensor:
+        return symbols.encode_line(" ".join(self.pieces(text)), add_if_not_exist=False).long()
+
     @torch.no_grad()
     def score(self, source: str, texts: Sequence[str]) -> list[TokenFeatures]:
-        encoded = [
-            self._symbols.encode_line(" ".join(self.pieces(text)), add_if_not_exist=False).long()
-            for text in [source, *texts]
-        ]
-        pad, eos = self._symbols.pad(), self._symbols.eos()
-        targets = collate_tokens(encoded[1:], pad)
-        previous = collate_tokens(encoded[1:], pad, eos, move_eos_to_beginning=True)
+        tokens = self._encode(self._source, source)
+        encoded = [self._encode(self._target, text) for text in texts]
+        pad, eos = self._target.pad(), self._target.eos()
+        targets = collate_tokens(encoded, pad)
+        previous = collate_tokens(encoded, pad, eos, move_eos_to_beginning=True)
 
         def forced(model: torch.nn.Module) -> np.ndarray:
-            memory = model.encoder(encoded[0][None])
+            memory = model.encoder(tokens[None])
             memory = model.encoder.reorder_encoder_out(memory, torch.zeros(len(texts)).long())
             logits = model.decoder(previous, encoder_out=memory)[0]
             return logits.log_softmax(-1).gather(2, targets[..., None])[..., 0].numpy()
@@ -105,8 +119,8 @@ class Scorer:
             columns[f"{kind}_average"] = logsumexp(scores, 0) - np.log(len(models))
             columns[f"{kind}_spread"] = scores.std(0)
         return [
-            {name: column[row, : len(tokens)] for name, column in columns.items()}
-            for row, tokens in enumerate(encoded[1:])
+            {name: column[row, : len(target)] for name, column in columns.items()}
+            for row, target in enumerate(encoded)
         ]
 
 
@@ -119,11 +133,8 @@ class Model:
         self._corpus, self._checkpoint, self._texts = corpus, checkpoint, texts
         self._budget, self._folder = budget, checkpoint.with_suffix(".features")
         self._folder.mkdir(exist_ok=True)
-        saved = self._folder / "temperature.json"
-        if not saved.exists():
-            check = check_draws(checkpoint, corpus.folder / "bin", samples=budget.members)
-            write_json(saved, min(check.rows[1:], key=lambda row: row.loss).temperature)
-        self._scorer = Scorer(corpus, checkpoint, budget.members, json.loads(saved.read_text()))
+        _, draws = fits(corpus, checkpoint, budget.members)
+        self._scorer = Scorer(corpus, checkpoint, budget.members, draws["temperature"])
 
     def _pool(self, domain: str, arm: str) -> Path:
         references = self._budget.references
@@ -197,13 +208,19 @@ class Model:
 
     def _signals(self, domain: str) -> dict[str, list[dict[str, float]]]:
         """Of sentences, whose truth is their chrF, and of words: whether the reference has them."""
+        saved = self._folder / f"{domain}.signals.json"
+        if not saved.exists():
+            write_json(saved, self._measure_signals(domain))
+        return json.loads(saved.read_text())
+
+    def _measure_signals(self, domain: str) -> dict[str, list[dict[str, float]]]:
         sentences, words, chrf = [], [], CHRF()
         torch.manual_seed(1)
         pairs = zip(self.decisions(domain, "mean"), self._texts[domain].references, strict=True)
         for number, (record, reference) in enumerate(pairs):
             (tokens,) = self._scorer.score(record["source"], [record["output"]])
             sentences.append(
-                {name: values.mean() for name, values in tokens.items()}
+                {name: float(values.mean()) for name, values in tokens.items()}
                 | {"truth": chrf.sentence_score(record["output"], [reference]).score}
                 | {"confidence": record["confidence"]["predicted"], "sentence": number}
             )
@@ -214,18 +231,15 @@ class Model:
                 continue
             for place, word in enumerate(record["words"]):
                 words.append(
-                    {name: values[place] for name, values in by_word.items()}
+                    {name: float(values[place]) for name, values in by_word.items()}
                     | {"truth": word["text"] in known, "confidence": word["confidence"]}
                     | {"sentence": number}
                 )
         return {"spearman": sentences, "auroc": words}
 
 
-def compare(
-    corpus: Corpus, checkpoints: Sequence[Path], tests: Mapping[str, Text], budget: Budget
-) -> Iterator[dict[str, str]]:
-    """Rows for comparisons.csv: "draws" against each other arm, as the mean of the checkpoints."""
-    models = [Model(corpus, path, {"valid": corpus.valid, **tests}, budget) for path in checkpoints]
+def compare(models: Sequence[Model], tests: Mapping[str, Text]) -> Iterator[dict[str, str]]:
+    """Rows for comparisons.csv: "draws" against each other arm, as the mean of the models."""
     for domain, text in tests.items():
         outputs = {
             arm: [[record["output"] for record in model.decisions(domain, arm)] for model in models]

@@ -9,7 +9,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,12 +17,13 @@ import fairseq_cli.train
 import sacrebleu
 import torch
 from fairseq import checkpoint_utils, options
-from fairseq.data import data_utils, indexed_dataset
+from fairseq.data import Dictionary, indexed_dataset
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_wumbr import Translator
 from fairseq_wumbr.core.atomic import atomic_path
+from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.plugin.training.writing import AtomicPathManager
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
@@ -99,16 +100,12 @@ class Outcome:
 class Run:
     corpus: Corpus
     name: str
-    flags: Mapping[str, object]
+    flags: str
     seed: int = 1
 
     @property
     def folder(self) -> Path:
         return self.corpus.folder / f"{self.name}.seed{self.seed}"
-
-    @property
-    def command(self) -> str:
-        return " ".join(f"--{name} {value}" for name, value in self.flags.items())
 
     def converge(self) -> Outcome:
         """The best round in which IVON has learned most of its Hessian."""
@@ -152,14 +149,14 @@ class Run:
 
     def _claim_folder(self) -> None:
         self.folder.mkdir(exist_ok=True)
-        record, flags = self.folder / "flags.json", f"{self.corpus.model_flags} {self.command}"
+        record, flags = self.folder / "flags.json", f"{self.corpus.model_flags} {self.flags}"
         if not record.exists():
             write_json(record, flags.split())
         if json.loads(record.read_text()) != flags.split():
             raise SystemExit(f"error: {self.folder} is a run with other flags; remove it")
 
     def _fairseq_train(self, epochs: int) -> bool:
-        flags = f"{self.corpus.model_flags} {self.command} --seed {self.seed} --max-epoch {epochs}"
+        flags = f"{self.corpus.model_flags} {self.flags} --seed {self.seed} --max-epoch {epochs}"
         flags += " --cpu --num-workers 0 --disable-validation --log-format simple"
         words = [str(self.corpus.folder / "bin"), "--save-dir", str(self.folder), *flags.split()]
         args = options.parse_args_and_arch(options.get_training_parser(), words)
@@ -208,21 +205,28 @@ def write_json(path: Path, value: object) -> None:
         temporary.write_text(json.dumps(value))
 
 
-def copy_data(prepared: Path, folder: Path, pairs: int | None, valid_pairs: int | None) -> None:
-    """The first pairs of the binarised data, with the whole corpus's vocabulary."""
+def binarize(prepared: Path, folder: Path, pairs: int | None, valid_pairs: int | None) -> None:
+    """The first pairs of the prepared text, with the whole training set's dictionaries.
+
+    Each language has its own, which halves the output layer and so saves a fifth of the time.
+    """
     if (folder / "bin").exists():
         return
     partial = folder / "bin.partial"
     partial.mkdir(parents=True, exist_ok=True)
     shutil.copy(prepared / "spm.model", folder)
     for language in ("de", "en"):
-        shutil.copy(prepared / "bin" / f"dict.{language}.txt", partial)
-        for split, size in {"train": pairs, "valid": valid_pairs}.items():
+        symbols = Dictionary()
+        for line in read_lines(prepared / f"train.{language}"):
+            for piece in line.split():
+                symbols.add_symbol(piece)
+        symbols.finalize()
+        symbols.save(str(partial / f"dict.{language}.txt"))
+        for split, stem, size in [("train", "train", pairs), ("valid", "val", valid_pairs)]:
             name = f"{split}.de-en.{language}"
-            sentences = data_utils.load_indexed_dataset(str(prepared / "bin" / name))
             builder = indexed_dataset.make_builder(str(partial / f"{name}.bin"), "mmap")
-            for index in range(len(sentences))[:size]:
-                builder.add_item(sentences[index])
+            for line in list(read_lines(prepared / f"{stem}.{language}"))[:size]:
+                builder.add_item(symbols.encode_line(line, add_if_not_exist=False))
             builder.finalize(str(partial / f"{name}.idx"))
     partial.rename(folder / "bin")
 
