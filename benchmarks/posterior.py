@@ -144,8 +144,11 @@ class Experiment:
         return posterior_features.Model(self.small, checkpoint, texts, self.scale.budget)
 
     def mixture(self) -> None:
-        """The first seed chooses among the designs, which all train 1.5 times as much as a run."""
-        first, epochs = self.winners["ivon"], self.scale.run_epochs
+        """The first seed chooses among the designs, which all train 1.5 times as much as a run.
+
+        Members decode with their means, so either optimizer would do. Adam converges sooner.
+        """
+        first, epochs = self.winners["adam"], self.scale.run_epochs
         on_valid = {}
         for design in (*BRANCHINGS, SHORT_RUNS):
             on_valid[design] = self.small.valid_bleu(_checkpoints(self.members(design, first)))

@@ -88,7 +88,7 @@ REAL = Scale(
     full=Size(pairs=None, round_epochs=5, max_epochs=60),
     trials=None,
     trial_epochs=40,
-    run_epochs=60,
+    run_epochs=40,
     seeds=(1, 2, 3),
     sentences=None,
     news_sentences=1000,

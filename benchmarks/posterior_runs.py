@@ -19,6 +19,7 @@ import torch
 from fairseq import checkpoint_utils, options
 from fairseq.data import Dictionary, indexed_dataset
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from posterior_speed import speed_up_training
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_wumbr import Translator
@@ -235,17 +236,6 @@ def set_up_process() -> None:
     torch.set_num_threads(1)
     logging.getLogger().handlers = []
     logging.captureWarnings(True)  # into each run's train.log
-    torch.nn.functional.dropout = _dropout
+    speed_up_training()
     # So that a kill cannot leave half of an Adam run's checkpoint either.
     checkpoint_utils.PathManager = AtomicPathManager
-
-
-def _dropout(
-    x: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> torch.Tensor:
-    """torch's dropout, with four decisions from each random number instead of one."""
-    if not training or p == 0:
-        return x
-    words = torch.empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
-    kept = words.view(torch.int16)[: x.numel()].view(x.shape) >= round(p * 2**16) - 2**15
-    return x * kept.to(x.dtype).div_(1 - p)
