@@ -1,4 +1,4 @@
-"""Stand-ins that make the runs of benchmarks/posterior.py quicker on a CPU, for Adam and IVON alike.
+"""Stand-ins that speed up the runs of benchmarks/posterior.py on a CPU, Adam's and IVON's alike.
 
 Each computes what torch or fairseq does, in fewer passes over memory.
 """
