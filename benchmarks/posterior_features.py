@@ -32,7 +32,6 @@ from sklearn.preprocessing import StandardScaler
 from fairseq_wumbr import load_posterior
 from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.core.words import split_words
-from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.plugin.validation import check_draws
 
 RULE = ("chrf", "logprob", "length", "repeats", "forced")
@@ -285,7 +284,8 @@ def _row(domain: str, against: str, metric: str, baseline: str, gain: str) -> di
 
 
 def _records(path: Path) -> list[dict]:
-    return sorted(map(json.loads, read_lines(path)), key=lambda record: record["id"])
+    with path.open(encoding="utf-8") as lines:
+        return sorted(map(json.loads, lines), key=lambda record: record["id"])
 
 
 def _columns(rows: Sequence[Mapping[str, float]], names: Sequence[str]) -> np.ndarray:
