@@ -26,6 +26,7 @@ POSTERIORS = {
     "average": "Averaged epochs is the mean of the best run's weights over several epochs.",
     "long": "The long run is one run, trained for as many epochs as the M runs together.",
     "adams": "The Adam ensemble is the Adam runs, combined as by tok.",
+    "cycles": "The Adam cycles are M restarts of the rate, one after another, combined as by tok.",
 }
 
 

@@ -61,12 +61,14 @@ def write_average(paths: Sequence[Path], output: Path) -> None:
     from fairseq_wumbr.posterior.checkpoint import read_checkpoint
     from fairseq_wumbr.posterior.slim import plain_checkpoint
 
-    states = [read_checkpoint(path) for path in paths]
-    weights = dict(states[-1]["model"])
-    for name, tensor in weights.items():
-        if tensor.is_floating_point():
-            weights[name] = sum(state["model"][name].float() for state in states) / len(states)
-    torch.save(plain_checkpoint(states[-1], weights), output)
+    sums: dict[str, torch.Tensor] = {}
+    for path in paths:  # one at a time, since each holds an optimizer's state too
+        state = read_checkpoint(path)
+        for name, tensor in state["model"].items():
+            if tensor.is_floating_point():
+                sums[name] = sums.get(name, 0) + tensor.float()
+    weights = {**state["model"], **{name: total / len(paths) for name, total in sums.items()}}
+    torch.save(plain_checkpoint(state, weights), output)
 
 
 @exit_on_error()

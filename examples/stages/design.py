@@ -15,12 +15,14 @@ Layout = list[dict[str, Any]]
 
 # The posteriors that are one set of weights, and their labels.
 SINGLE = {"mean": "best mean", "adam": "Adam", "average": "averaged epochs", "long": "long run"}
+# The labels of the ensembles that the paper lacks.
+ENSEMBLES = {"adams": "Adam ensemble", "cycles": "Adam cycles"}
 
 
 @dataclass(frozen=True)
 class Decoding:
     search: str  # sampling or beam
-    posterior: str  # one of SINGLE, or unimodal, snapshot, mixture or adams
+    posterior: str  # one of SINGLE or ENSEMBLES, or unimodal, snapshot or mixture
     aggregation: str  # seq or tok
     members: int
     samples: int
@@ -67,9 +69,7 @@ class Selection:
     def label(self) -> str:
         used = self.used
         single = SINGLE.get(used.posterior)
-        name = single or f"{used.aggregation}, {used.posterior}"
-        if used.posterior == "adams":
-            name = "Adam ensemble"
+        name = single or ENSEMBLES.get(used.posterior, f"{used.aggregation}, {used.posterior}")
         if self.estimator == "none":
             return f"{name}, no MBR"
         if self.estimator == "rule":
@@ -172,10 +172,12 @@ class Design:
         mean, mixture = self._mean(search, n), self._ensemble(search, "mixture", "tok")
         # The Adam ensemble and the long run cost as much to train as the mixture.
         rival = mixture if mixture in tabled else mean
+        adam = Decoding(search, "adam", "seq", 1, n)
         others = {
             "average": (Decoding(search, "average", "seq", 1, n), mean),
             "long_run": (Decoding(search, "long", "seq", 1, n), rival),
             "adam_ensemble": (Decoding(search, "adams", "tok", settings.adam_members, n), rival),
+            "cycles": (Decoding(search, "cycles", "tok", self._m, n), Selection(adam, adam)),
         }
         rows = []
         for extra, (pool, baseline) in others.items():

@@ -11,6 +11,7 @@ from typing import Any
 from hyperparameters import describe_runs
 from log_warnings import read_warnings, summarise
 from plan import POOL, RULE
+from plan_training import LONG_RUN
 from tasks import DONE, LOG, STDOUT
 
 from fairseq_wumbr.core.errors import exit_on_error
@@ -66,7 +67,7 @@ def describe(name: str, recipe: dict[str, Any]) -> dict[str, Any]:
 
 def describe_training(tasks: Sequence[str]) -> dict[str, str]:
     """The hyperparameters of the runs, and the weights of the rules."""
-    runs = [task for task in tasks if task.startswith(("train/", "extend/"))]
+    runs = [task for task in tasks if task.startswith("train/") or task == LONG_RUN]
     rows = describe_runs({task.partition("/")[2]: INPUTS / task for task in runs})
     for task in tasks:
         if task.startswith("tune/"):

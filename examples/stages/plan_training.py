@@ -11,7 +11,7 @@ from settings import ExperimentConfig
 from tasks import Task
 
 PLUGIN = ("--user-dir", "fairseq_wumbr")
-LONG_RUN = "extend/long"
+LONG_RUN, CYCLES = "extend/long", "extend/cycles"
 RUN_OUTPUTS = ("run.json", "best.pt")
 
 
@@ -71,6 +71,11 @@ def training_tasks(settings: ExperimentConfig, corpus: Corpus) -> Iterator[Task]
         for link in _links(runs):
             command += ["--as-long-as", f"in/{link}"]
         yield Task(LONG_RUN, command, RUN_OUTPUTS, inputs, resumes=True, gpu=True)
+    if settings.has_extra("cycles"):
+        _, *flags = _recipe(settings, corpus, "adam", settings.seeds[0])
+        command = ["cycles.py", *flags, "--trunk", "in/adam", "--cycles", str(settings.members)]
+        inputs = {"data": "prepare", "adam": adams[0].name}
+        yield Task(CYCLES, command, ["*.pt", "chosen.txt"], inputs, resumes=True, gpu=True)
 
 
 def models_of(settings: ExperimentConfig, posterior: str, members: int) -> tuple[str, list[str]]:
@@ -80,8 +85,9 @@ def models_of(settings: ExperimentConfig, posterior: str, members: int) -> tuple
     if posterior == "adam" and settings.adam_members == 1:
         return "train/adam-1" if settings.runs else "train/adam", ["best.pt"]
     chosen = {"adam": "adam", "adams": "adam", "snapshot": "snapshots", "average": "average"}
+    task = CYCLES if posterior == "cycles" else f"choose/{chosen.get(posterior, 'runs')}"
     count = 1 if posterior == "unimodal" else members
-    return f"choose/{chosen.get(posterior, 'runs')}", [f"{n}.pt" for n in range(1, count + 1)]
+    return task, [f"{n}.pt" for n in range(1, count + 1)]
 
 
 def _recipe(settings: ExperimentConfig, corpus: Corpus, optimizer: str, seed: int) -> list[str]:

@@ -25,7 +25,7 @@ CHOICES = {
     "posteriors": ("unimodal", "snapshot", "mixture"),
     "aggregations": ("seq", "tok"),
     "figures": (1, 2, 3),
-    "extras": ("rule", "average", "adam_ensemble", "long_run"),
+    "extras": ("rule", "average", "adam_ensemble", "long_run", "cycles"),
 }
 # The least and the most that a number may be, where that is not 0 and a million.
 RANGES = {
@@ -192,6 +192,11 @@ def _check_together(settings: ExperimentConfig) -> None:
         raise WumbrError("sampling_flags has no effect; add sampling to searches, or drop it")
     if settings.tune_flags and "rule" not in settings.extras:
         raise WumbrError("tune_flags has no effect; add rule to extras, or drop it")
+    if "cycles" in settings.extras and (settings.runs or not settings.adam_flags):
+        raise WumbrError(
+            "the cycles carry on from an Adam run that the pipeline trains; set adam_flags and no "
+            "runs, or drop cycles from extras"
+        )
     if not settings.searches:
         raise WumbrError("searches is empty; name sampling, beam or both")
     if 3 in settings.figures and "sampling" not in settings.searches:
