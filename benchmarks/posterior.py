@@ -7,7 +7,7 @@ PREPARED is the output of examples/stages/binarize.py, MULTI30K the raw text, an
 with newstest2014.de and .en. The stages, in order:
 
     search    as many trials for Adam as for IVON, on the first 5,000 pairs
-    confirm   both winners with three seeds, on the test sets
+    confirm   both winners with three seeds, on the test sets; and IVON's draws against its mean
     features  draws against dropout samples, as features of a rule and of the confidence
     mixture   short branches from one trunk, against one run with as much training
     full      both winners on all of the training set, with one seed
@@ -123,14 +123,17 @@ class Experiment:
         self._compare_optimizers("full", self.whole, self.scale.seeds[:1])
 
     def _compare_optimizers(self, stage: str, corpus: Corpus, seeds: Sequence[int]) -> None:
-        outputs: dict[str, list[list[str]]] = {name: [] for name in self.winners}
+        outputs: dict[str, list[list[str]]] = {name: [] for name in (*self.winners, "draws")}
         for seed in seeds:
             for name, winner in self.winners.items():
                 run = replace(winner, corpus=corpus, seed=seed)
                 outcome = run.converge()
                 outputs[name].append(self._tested(corpus, [outcome]))
                 self._record(stage, run, outcome, outputs[name][-1])
+                if name == "ivon":
+                    outputs["draws"].append(self._tested_draws(corpus, outcome.checkpoint))
         self._compare(stage, "ivon", "adam", outputs)
+        self._compare(stage, "draws", "ivon", outputs)
 
     def features(self) -> None:
         tests = {"captions": self.test, "news": self.news}
@@ -146,7 +149,7 @@ class Experiment:
     def mixture(self) -> None:
         """The first seed chooses among the designs, which all train 1.5 times as much as a run.
 
-        Members decode with their means, so either optimizer would do. Adam converges sooner.
+        Members decode with their means, so they need no IVON.
         """
         first, epochs = self.winners["adam"], self.scale.run_epochs
         on_valid = {}
@@ -156,17 +159,19 @@ class Experiment:
             self.runs.add(stage="mixture", system=design, seed=first.seed, valid_bleu=bleu)
         design = max(on_valid, key=on_valid.__getitem__)
 
-        longer = "one run, 1.5 times as long"
-        outputs: dict[str, list[list[str]]] = {design: [], longer: []}
+        longer, alone = "one run, 1.5 times as long", "its last member"
+        outputs: dict[str, list[list[str]]] = {design: [], alone: [], longer: []}
         for seed in self.scale.seeds:
             run = replace(first, seed=seed)
-            outputs[design].append(self._test_ensemble(design, seed, self.members(design, run)))
+            members = self.members(design, run)
+            outputs[design].append(self._test_ensemble(design, seed, members))
+            outputs[alone].append(self._tested(self.small, members[-1:]))
             outcome = run.train_for(epochs * 3 // 2)
             outputs[longer].append(self._tested(self.small, [outcome]))
             self._record("mixture", run, outcome, outputs[longer][-1])
         four = [replace(first, seed=seed).train_for(epochs) for seed in (1, 2, 3, 4)]
         outputs["4 runs"] = [self._test_ensemble("4 runs", 1, four)]
-        for system in (design, "4 runs"):
+        for system in (design, alone, "4 runs"):
             self._compare("mixture", system, longer, outputs)
 
     def members(self, design: str, run: Run) -> list[Outcome]:
@@ -199,6 +204,13 @@ class Experiment:
         if not saved.exists():
             write_json(saved, corpus.beam(paths, self.test.sources))
         return json.loads(saved.read_text())
+
+    def _tested_draws(self, corpus: Corpus, checkpoint: Path) -> list[str]:
+        """The same by an ensemble of draws, at the temperature with the lowest loss on `val`."""
+        members = self.scale.budget.members
+        _, best = posterior_features.fits(corpus, checkpoint, members)
+        flags = f"--posterior-samples {members} --posterior-temperature {best['temperature']}"
+        return corpus.beam([checkpoint], self.test.sources, flags)
 
     def _compare(
         self, stage: str, system: str, against: str, outputs: Mapping[str, list[list[str]]]

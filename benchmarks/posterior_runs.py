@@ -60,8 +60,8 @@ class Corpus:
             flags=f"--posterior-samples 0 --max-len-a 2 --max-len-b 10 --cpu {flags}".split(),
         )
 
-    def beam(self, checkpoints: Sequence[Path], sources: Sequence[str]) -> list[str]:
-        translator = self.translator(checkpoints, 5, "--mbr-utility none")
+    def beam(self, paths: Sequence[Path], sources: Sequence[str], flags: str = "") -> list[str]:
+        translator = self.translator(paths, 5, f"--mbr-utility none {flags}")
         return [translation.output for translation in translator.translate(sources)]
 
     def valid_bleu(self, checkpoints: Sequence[Path]) -> float:
