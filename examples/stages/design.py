@@ -112,6 +112,10 @@ class Design:
         # The top of a wide beam is not a narrow beam, so each width needs a search of its own.
         return Selection(used, used)
 
+    def _adam(self, search: str) -> Selection:
+        pool = Decoding(search, "adam", "seq", 1, self._n)
+        return Selection(pool, pool)
+
     def _ensemble(
         self, search: str, posterior: str, aggregation: str, temperature: float = 1
     ) -> Selection:
@@ -127,10 +131,10 @@ class Design:
 
         rows: list[tuple[Selection, Selection | None]] = []
         if settings.adam_members:
-            pool = Decoding(search, "adam", "seq", 1, n)
+            adam = self._adam(search)
             if search == "beam":
-                rows.append((Selection(pool, pool, "none"), plain))
-            rows += [(Selection(pool, pool), means["tok"])]
+                rows.append((replace(adam, estimator="none"), plain))
+            rows += [(adam, means["tok"])]
         if search == "beam":
             rows.append((plain, None))
         rows += [(mean, None) for mean in dict.fromkeys(means.values())]
@@ -172,12 +176,11 @@ class Design:
         mean, mixture = self._mean(search, n), self._ensemble(search, "mixture", "tok")
         # The Adam ensemble and the long run cost as much to train as the mixture.
         rival = mixture if mixture in tabled else mean
-        adam = Decoding(search, "adam", "seq", 1, n)
         others = {
             "average": (Decoding(search, "average", "seq", 1, n), mean),
             "long_run": (Decoding(search, "long", "seq", 1, n), rival),
             "adam_ensemble": (Decoding(search, "adams", "tok", settings.adam_members, n), rival),
-            "cycles": (Decoding(search, "cycles", "tok", self._m, n), Selection(adam, adam)),
+            "cycles": (Decoding(search, "cycles", "tok", self._m, n), self._adam(search)),
         }
         rows = []
         for extra, (pool, baseline) in others.items():

@@ -84,10 +84,15 @@ def models_of(settings: ExperimentConfig, posterior: str, members: int) -> tuple
         return LONG_RUN, ["best.pt"]
     if posterior == "adam" and settings.adam_members == 1:
         return "train/adam-1" if settings.runs else "train/adam", ["best.pt"]
-    chosen = {"adam": "adam", "adams": "adam", "snapshot": "snapshots", "average": "average"}
-    task = CYCLES if posterior == "cycles" else f"choose/{chosen.get(posterior, 'runs')}"
+    tasks = {
+        "adam": "choose/adam",
+        "adams": "choose/adam",
+        "snapshot": "choose/snapshots",
+        "average": "choose/average",
+        "cycles": CYCLES,
+    }
     count = 1 if posterior == "unimodal" else members
-    return task, [f"{n}.pt" for n in range(1, count + 1)]
+    return tasks.get(posterior, "choose/runs"), [f"{n}.pt" for n in range(1, count + 1)]
 
 
 def _recipe(settings: ExperimentConfig, corpus: Corpus, optimizer: str, seed: int) -> list[str]:
