@@ -131,7 +131,7 @@ class Experiment:
                 outputs[name].append(self._tested(corpus, [outcome]))
                 self._record(stage, run, outcome, outputs[name][-1])
                 if name == "ivon":
-                    outputs["draws"].append(self._tested_draws(corpus, outcome.checkpoint))
+                    outputs["draws"].append(self._tested_draws(corpus, outcome))
         self._compare(stage, "ivon", "adam", outputs)
         self._compare(stage, "draws", "ivon", outputs)
 
@@ -197,20 +197,21 @@ class Experiment:
         self.runs.add(stage="mixture", system=name, seed=seed, valid_bleu=bleu, **scores)
         return tested
 
-    def _tested(self, corpus: Corpus, outcomes: Sequence[Outcome]) -> list[str]:
+    def _tested(self, corpus: Corpus, outcomes: Sequence[Outcome], flags: str = "") -> list[str]:
         """Beam 5 on the test sets, by the ensemble of `outcomes`."""
         paths = _checkpoints(outcomes)
-        saved = paths[-1].with_name(f"{paths[-1].stem}.test{len(paths)}.json")
+        name = f"{paths[-1].stem}.test{len(paths)}{flags.replace(' ', '')}.json"
+        saved = paths[-1].with_name(name)
         if not saved.exists():
-            write_json(saved, corpus.beam(paths, self.test.sources))
+            write_json(saved, corpus.beam(paths, self.test.sources, flags))
         return json.loads(saved.read_text())
 
-    def _tested_draws(self, corpus: Corpus, checkpoint: Path) -> list[str]:
+    def _tested_draws(self, corpus: Corpus, outcome: Outcome) -> list[str]:
         """The same by an ensemble of draws, at the temperature with the lowest loss on `val`."""
         members = self.scale.budget.members
-        _, best = posterior_features.fits(corpus, checkpoint, members)
+        _, best = posterior_features.fits(corpus, outcome.checkpoint, members)
         flags = f"--posterior-samples {members} --posterior-temperature {best['temperature']}"
-        return corpus.beam([checkpoint], self.test.sources, flags)
+        return self._tested(corpus, [outcome], flags)
 
     def _compare(
         self, stage: str, system: str, against: str, outputs: Mapping[str, list[list[str]]]
