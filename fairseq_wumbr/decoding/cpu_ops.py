@@ -52,7 +52,7 @@ class CpuOps:
         return out
 
     def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
-        slots = np.arange(real.numel(), dtype=np.int32).reshape(real.shape)
+        slots = real.numpy().cumsum(dtype=np.int32).reshape(real.shape) - 1
         slots[~real.numpy()] = -1
         return self.prefix_attention(torch.from_numpy(slots[sentences.numpy()]))
 

@@ -62,12 +62,14 @@ def _select(part: Any, sentences: list[int], size: int) -> Any:
 
 @dataclass(frozen=True)
 class LoadedGroups:
-    """Some groups with their weights in place. Both functions answer by group and sentence.
+    """Some groups with their weights in place.
 
-    `score` gives the log-probabilities [N, T] of the batch's `targets`, with 0 for padding.
+    `search` answers by search, group and sentence; searches of one batch can share the encoder's
+    work. `score` gives, by group and sentence, the log-probabilities [N, T] of the batch's
+    `targets`, with 0 for padding.
     """
 
-    search: Callable[[Batch, Search], Sequence[Sequence[SearchResult]]]
+    search: Callable[[Batch, Sequence[Search]], Sequence[Sequence[Sequence[SearchResult]]]]
     score: Callable[[Batch, Search], Sequence[Sequence[Tensor]]]
 
 

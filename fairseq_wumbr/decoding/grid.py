@@ -30,6 +30,7 @@ class GridTransformer(Transformer):
     def _begin_search(self) -> None:
         stack, work = self._stack, self._ops.work
         work.clear()
+        self._encoded_places = torch.ones_like(self._real)
         lines, length = stack.members * self.batch, self._real.shape[1]
         mask = torch.full((self.batch, _aligned(length)), -math.inf, dtype=work.dtype)
         mask[:, :length].masked_fill_(self._real, 0)

@@ -87,8 +87,8 @@ class SlotOps(Ops, Protocol):
     def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
         """Each row attends to the tokens of its sentence that are `real` [B, S], not padding.
 
-        `sentences` [G, R] is sorted, and names a sentence at most `most` times. Token s of
-        sentence b is in slot b S + s.
+        `sentences` [G, R] is sorted, and names a sentence at most `most` times. The real
+        tokens fill the slots in order, one sentence after another.
         """
 
     def prefix_attention(self, slots: Tensor) -> Attention:

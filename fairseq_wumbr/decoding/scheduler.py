@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.memory import is_out_of_memory
 from fairseq_wumbr.decoding.chunks import ChunkSizes, free_bytes
-from fairseq_wumbr.decoding.engine import Batch, Engine
+from fairseq_wumbr.decoding.engine import Batch, Engine, LoadedGroups
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.search_result import SearchResult
 
@@ -23,8 +24,6 @@ logger = logging.getLogger(__name__)
 DEFAULT_WEIGHT_BYTES = 4e9
 
 T = TypeVar("T")
-# One of the functions of `LoadedGroups`.
-Work = Callable[[Batch, Search], Sequence[Sequence[T]]]
 
 
 class Scheduler:
@@ -69,11 +68,12 @@ class Scheduler:
     def run(self, batch: Batch, searches: Sequence[Search]) -> list[list[list[SearchResult]]]:
         """What was found, by search, sentence and group."""
         results: list[list[list[SearchResult]]] = [[[] for _ in batch.ids] for _ in searches]
-        for stack in self._stacks:
-            loaded = self._resident.get(stack) or self._engine.load(stack)
-            for search, result in zip(searches, results, strict=True):
-                self._run_in_chunks(loaded.search, len(stack), batch, search, result)
-            del loaded  # before the next stack's weights are made
+        largest = max(searches, key=lambda search: search.size)
+        for chunk, by_search in self._chunks(
+            lambda loaded, part: loaded.search(part, searches), batch, largest
+        ):
+            for result, by_group in zip(results, by_search, strict=True):
+                _append(result, chunk, by_group)
         return results
 
     @torch.no_grad()
@@ -82,22 +82,31 @@ class Scheduler:
         assert batch.targets is not None
         search = replace(search, size=batch.targets.shape[1])
         result: list[list[Tensor]] = [[] for _ in batch.ids]
-        for stack in self._stacks:
-            loaded = self._resident.get(stack) or self._engine.load(stack)
-            self._run_in_chunks(loaded.score, len(stack), batch, search, result)
-            del loaded
+        for chunk, by_group in self._chunks(
+            lambda loaded, part: loaded.score(part, search), batch, search
+        ):
+            _append(result, chunk, by_group)
         return result
 
-    def _run_in_chunks(
-        self, work: Work[T], groups: int, batch: Batch, search: Search, result: list[list[T]]
-    ) -> None:
+    def _chunks(
+        self, work: Callable[[LoadedGroups, Batch], T], batch: Batch, search: Search
+    ) -> Iterator[tuple[list[int], T]]:
+        """For each stack of groups in turn: the sentences of each chunk, and what `work` gave."""
+        for stack in self._stacks:
+            loaded = self._resident.get(stack) or self._engine.load(stack)
+            yield from self._chunks_of_stack(partial(work, loaded), len(stack), batch, search)
+            del loaded  # before the next stack's weights are made
+
+    def _chunks_of_stack(
+        self, work: Callable[[Batch], T], groups: int, batch: Batch, search: Search
+    ) -> Iterator[tuple[list[int], T]]:
         lengths = batch.lengths(search.vocabulary.pad)
         waiting = sorted(range(len(lengths)), key=lambda sentence: -lengths[sentence])
         rows = search.size * groups * self._engine.group_size
         failed_alone = False
         while waiting:
             chunk = waiting[: self._sizes.next(groups, lengths[waiting[0]], search)]
-            found = _unless_out_of_memory(work, batch[chunk], search)
+            found = _unless_out_of_memory(work, batch[chunk])
             if found is None:
                 # A lone sentence gets a second try, with the buffers of earlier chunks freed.
                 if failed_alone:
@@ -113,18 +122,21 @@ class Scheduler:
                 logger.info("out of memory with %d sentences at once; splitting", len(chunk))
                 continue
             self._sizes.fitted()
-            for by_sentence in found:
-                for sentence, one in zip(chunk, by_sentence, strict=True):
-                    result[sentence].append(one)
+            yield chunk, found
             waiting, failed_alone = waiting[len(chunk) :], False
 
 
-def _unless_out_of_memory(
-    work: Work[T], batch: Batch, search: Search
-) -> Sequence[Sequence[T]] | None:
+def _append(result: list[list[T]], chunk: list[int], by_group: Sequence[Sequence[T]]) -> None:
+    """Add each group's answer to its sentence's list."""
+    for by_sentence in by_group:
+        for sentence, one in zip(chunk, by_sentence, strict=True):
+            result[sentence].append(one)
+
+
+def _unless_out_of_memory(work: Callable[[Batch], T], batch: Batch) -> T | None:
     """Returning drops the traceback, which holds the tensors of the failed search."""
     try:
-        return work(batch, search)
+        return work(batch)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
             raise

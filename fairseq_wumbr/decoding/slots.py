@@ -16,14 +16,15 @@ class SlotTransformer(Transformer):
 
     def _begin_search(self) -> None:
         length = self._real.shape[1]
-        sentences = torch.from_numpy(self._sentences.repeat(length, axis=1))
+        self._encoded_places = self._real  # padding gets no slot, and so costs nothing
+        sentences = torch.from_numpy(self._sentences.repeat(self._real.sum(1).numpy(), axis=1))
         self._to_source = self._ops.source_attention(sentences, self._real, length)
         self._slots = np.empty((self.groups, self.batch, 0), np.int32)  # [G, R, T]
         self._start = self._end = 0  # of the newest rows' slots
 
-    def _keep_source(self, x: Tensor) -> None:
+    def _keep_source(self, x: Tensor) -> list[Tensor]:
         side = self._stack.architecture.decoder
-        self._sources = [
+        return [
             self._linear(
                 x, f"decoder.layers.{i}.encoder_attn.kv_proj", f"source{i}", 2 * side.width
             )
@@ -58,4 +59,5 @@ class SlotTransformer(Transformer):
     def _source_attention(self, h: Tensor, index: int) -> Tensor:
         side, name = self._stack.architecture.decoder, f"decoder.layers.{index}.encoder_attn"
         query = self._linear(h, f"{name}.q_proj", "query", side.width)
-        return self._to_source(query, self._sources[index], side.heads)
+        assert self.encoded is not None
+        return self._to_source(query, self.encoded[index], side.heads)

@@ -23,7 +23,13 @@ class Transformer(ABC):
     """The state of one search over `source` [B, S]. It starts with one row for each sentence.
 
     `start` and `prefix` are those of `Batch`. All that goes in or comes out is on the host.
+    `encoded` is that attribute of the search just before, over the same source.
     """
+
+    #: Each decoder layer's keys and values of the source, if the search leaves them whole.
+    encoded: list[Tensor] | None
+    #: [B, S]: the source's places that the encoder computes.
+    _encoded_places: Tensor
 
     def __init__(
         self,
@@ -34,6 +40,7 @@ class Transformer(ABC):
         *,
         start: int | None = None,
         prefix: Tensor | None = None,
+        encoded: list[Tensor] | None = None,
     ) -> None:
         self.groups, self.batch = stack.groups, len(source)
         self._stack, self._ops, self._search = stack, ops, search
@@ -43,7 +50,7 @@ class Transformer(ABC):
         self._sentences = np.tile(np.arange(self.batch), (self.groups, 1))  # B in unused rows
         self._step = 0
         self._begin_search()
-        self._keep_source(self._encode(source))
+        self.encoded = encoded or self._keep_source(self._encode(source))
 
         first = np.full_like(self._sentences, search.vocabulary.eos if start is None else start)
         self._limits = Limits(search, torch.from_numpy(first), prefix)
@@ -90,11 +97,14 @@ class Transformer(ABC):
 
     @abstractmethod
     def _begin_search(self) -> None:
-        """Called before the encoder runs."""
+        """Called before the encoder runs. It sets `_encoded_places`."""
 
     @abstractmethod
-    def _keep_source(self, x: Tensor) -> None:
-        """Make each decoder layer's keys and values from the encoder's output x [M, B S, D]."""
+    def _keep_source(self, x: Tensor) -> list[Tensor] | None:
+        """Make each decoder layer's keys and values from the encoder's output x [M, places, D].
+
+        Returns them if another search can use them after this one.
+        """
 
     @abstractmethod
     def _begin_step(self, parents: np.ndarray) -> None:
@@ -102,7 +112,7 @@ class Transformer(ABC):
 
     @abstractmethod
     def _encoder_attention(self, h: Tensor, index: int) -> Tensor:
-        """The context [M, B S, D] of the source's tokens h [M, B S, D] in layer `index`."""
+        """The context [M, places, D] of the source's tokens h [M, places, D] in layer `index`."""
 
     @abstractmethod
     def _prefix_attention(self, h: Tensor, index: int) -> Tensor:
@@ -115,8 +125,8 @@ class Transformer(ABC):
     def _encode(self, source: Tensor) -> Tensor:
         side = self._stack.architecture.encoder
         positions = self._real.cumsum(1) * self._real + self._search.vocabulary.pad
-        positions = self._ops.work.send(positions.view(-1))
-        x = self._embed("encoder", side, source.numpy().reshape(1, -1), positions)
+        positions = self._ops.work.send(positions[self._encoded_places])
+        x = self._embed("encoder", side, source[self._encoded_places].numpy()[None], positions)
         for index in range(side.layers):
             layer = f"encoder.layers.{index}"
             self._attend(x, side, f"{layer}.self_attn", self._encoder_attention, index)

@@ -74,20 +74,29 @@ class TunedEngine:
         self._ops.work.limit = limit
 
     def _search(
-        self, stack: Stack, groups: torch.Tensor, batch: Batch, search: Search
-    ) -> list[list[SearchResult]]:
-        model = self._model(stack, batch, search)
-        if not search.sampling:
-            return beam_search(model, search)
-        keys = sample_keys(search.seed, search.stream, groups, batch.random_keys.cpu(), search.size)
-        return sample(model, search, keys)
+        self, stack: Stack, groups: torch.Tensor, batch: Batch, searches: Sequence[Search]
+    ) -> list[list[list[SearchResult]]]:
+        found, encoded = [], None
+        for search in searches:
+            model = self._model(stack, batch, search, encoded)
+            if search.sampling:
+                sentences = batch.random_keys.cpu()
+                keys = sample_keys(search.seed, search.stream, groups, sentences, search.size)
+                found.append(sample(model, search, keys))
+            else:
+                found.append(beam_search(model, search))
+            encoded = model.encoded
+            del model  # before the next search makes its tables
+        return found
 
     def _score(self, stack: Stack, batch: Batch, search: Search) -> list[list[torch.Tensor]]:
         assert batch.targets is not None
         scores = score_targets(self._model(stack, batch, search), search, batch.targets.cpu())
         return [list(by_sentence) for by_sentence in scores]
 
-    def _model(self, stack: Stack, batch: Batch, search: Search) -> Transformer:
+    def _model(
+        self, stack: Stack, batch: Batch, search: Search, encoded: list[torch.Tensor] | None = None
+    ) -> Transformer:
         if batch.sample and (unread := batch.sample["net_input"].keys() - INPUTS):
             raise WumbrError(
                 f"the task gives the model {min(unread)}, which the tuned decoder does not read;"
@@ -98,4 +107,6 @@ class TunedEngine:
         source = source[:, (source != search.vocabulary.pad).any(0)]
         prefix = None if batch.prefix is None else batch.prefix.cpu()
         kind = GridTransformer if self._ops.on_grid else SlotTransformer
-        return kind(stack, self._ops, source, search, start=batch.start, prefix=prefix)
+        return kind(
+            stack, self._ops, source, search, start=batch.start, prefix=prefix, encoded=encoded
+        )

@@ -59,6 +59,20 @@ def test_a_budget_that_cannot_be_kept_is_refused(budget, message):
         run(size=256, budget=budget)
 
 
+@pytest.mark.parametrize("kind", [-1, "cpu"])
+def test_searches_that_share_the_encoder_find_what_each_finds_alone(kind):
+    model, symbols = copier()
+    ops = make_ops(kind)
+    scheduler = Scheduler(engine_of([[model], [copier(seed=1)[0]]], ops), ops.work.device, 40)
+    batch = Batch(torch.arange(30), sentences(symbols, 30))
+    searches = [search_of(symbols, 3), search_of(symbols, 7, sampling=True)]
+    for search, together in zip(searches, scheduler.run(batch, searches), strict=True):
+        (alone,) = scheduler.run(batch, [search])
+        for ours, expected in zip(together, alone, strict=True):
+            assert list(map(token_lists, ours)) == list(map(token_lists, expected))
+            assert ours[1].logprobs == pytest.approx(expected[1].logprobs, abs=1e-4)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("sampling", [True, False])
 def test_a_step_waits_for_the_gpu_once(sampling):
@@ -72,7 +86,7 @@ def test_a_step_waits_for_the_gpu_once(sampling):
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                loaded.search(batch, search)
+                loaded.search(batch, [search])
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
