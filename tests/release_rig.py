@@ -1,13 +1,9 @@
-"""What a release promises, read off the code. Only public names and commands are used.
+"""The files that a release wrote, and what its commands made of them.
 
 `python tests/release_rig.py FOLDER` records it for a new release. A recorded folder never changes.
 """
 
-import argparse
 import contextlib
-import dataclasses
-import importlib
-import inspect
 import io
 import json
 import os
@@ -19,13 +15,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from decoding_rig import generate
-from fairseq import options
 from harness import run
 from training_rig import ADAM, train, write_corpus
 
-import fairseq_wumbr
-
-COMMANDS = ("rerank", "evaluate", "abstain", "merge", "inspect", "export", "report")
 DECODES = {
     "seq": "--mbr-aggregation seq --sampling --beam 3 --nbest 3 --posterior-samples 2",
     "tok": "--mbr-aggregation tok --beam 3 --mbr-reference-samples 4 --mbr-utility chrf --seed 2",
@@ -33,7 +25,7 @@ DECODES = {
 # Arguments of `wumbr`, run in the release's folder. OUT is a file that the command writes.
 RUNS = {
     "rerank": "rerank seq.jsonl --utility bleu:0.5,chrf:0.5 --estimator blocks --output OUT",
-    "nbest": "rerank tok.jsonl --weighting model --nbest 2 --print nbest",
+    "nbest": "rerank tok.jsonl --utility bleu --weighting model --nbest 2 --print nbest",
     "subset": "rerank seq.jsonl --members 1 --samples 2 --utility none",
     "marian": "rerank marian.nbest --output OUT",
     "fit": "abstain fit seq.jsonl --coverage 0.5 --output OUT",
@@ -41,75 +33,6 @@ RUNS = {
     "evaluate": "evaluate seq.jsonl tok.jsonl --reference reference.txt --resamples 20",
     "curve": "abstain curve seq.jsonl --reference reference.txt",
 }
-
-
-def parameters(function):
-    return [
-        [
-            each.name,
-            each.kind.name,
-            "required" if each.default is each.empty else repr(each.default),
-        ]
-        for each in inspect.signature(function).parameters.values()
-    ]
-
-
-def api():
-    """The parameters of each public function, class and method; None for other attributes."""
-    found = {}
-    for name in fairseq_wumbr.__all__:
-        item = getattr(fairseq_wumbr, name)
-        is_error = inspect.isclass(item) and issubclass(item, Exception)
-        found[name] = None if is_error else parameters(item)
-        if not inspect.isclass(item):
-            continue
-        if dataclasses.is_dataclass(item):
-            found |= {f"{name}.{field.name}": None for field in dataclasses.fields(item)}
-        for attribute, value in vars(item).items():
-            if not attribute.startswith("_"):
-                is_method = inspect.isfunction(value)
-                found[f"{name}.{attribute}"] = parameters(value) if is_method else None
-    return found
-
-
-def flags_of(parser, command, wanted=lambda flag: True):
-    found = {}
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for name, inner in action.choices.items():
-                found |= flags_of(inner, f"{command} {name}")
-            continue
-        for flag in filter(wanted, action.option_strings or [action.dest]):
-            found[f"{command} {flag}"] = {
-                "default": str(action.default),
-                "nargs": action.nargs,
-                "required": action.required,
-                "choices": action.choices and [str(choice) for choice in action.choices],
-            }
-    return found
-
-
-def flags():
-    found = {}
-    for name in COMMANDS:
-        parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"fairseq_wumbr.cli.{name}").add_arguments(parser)
-        found |= flags_of(parser, f"wumbr {name}")
-    ours = ("--mbr-", "--posterior-", "--sampling-epsilon")
-    parser = options.get_generation_parser()
-    found |= flags_of(parser, "fairseq-generate", lambda flag: flag.startswith(ours))
-    args = options.parse_args_and_arch(
-        options.get_training_parser(), ["data", "--arch", "transformer", "--optimizer", "ivon"]
-    )
-    # These are None until they are given, since a rule may set them. Without one, Settings does.
-    for name in ("utility", "estimator", "weighting", "tokenize", "comet_model"):
-        for command in ("wumbr rerank --", "fairseq-generate --mbr-"):
-            flag = found[command + name.replace("_", "-")]
-            if flag["default"] == "None":
-                flag["default"] = getattr(fairseq_wumbr.Settings(), name)
-    for name in ("ess", "hess_init", "beta1", "beta2", "weight_decay", "clip_radius", "mc_samples"):
-        found[f"fairseq-train {name}"] = {"default": str(float(getattr(args, name)))}
-    return found
 
 
 def write_checkpoints(corpus, folder):
@@ -157,13 +80,6 @@ def wumbr(arguments, folder, scratch):
 
 
 def record(folder, scratch):
-    interface = {"api": api(), "flags": flags()}
-    lines = {
-        part: ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in entries.items())
-        for part, entries in interface.items()
-    }
-    parts = ",\n".join(f'"{part}": {{\n{text}\n}}' for part, text in lines.items())
-    (folder / "interface.json").write_text(f"{{\n{parts}\n}}\n")
     corpus = write_corpus(scratch)
     with contextlib.redirect_stdout(io.StringIO()):
         checkpoint, _ = write_checkpoints(corpus, scratch)

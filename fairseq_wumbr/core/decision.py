@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fairseq_wumbr.core.pool import Pool
+from fairseq_wumbr.core.pool import Pool, mean_logprob
+from fairseq_wumbr.core.rule import Rule
 
 if TYPE_CHECKING:
     import numpy as np
@@ -47,7 +48,7 @@ class Decision:
     counts pairs as the paper does, with duplicates, although each distinct pair is scored once.
     Under an approximation it counts the pairs that were scored.
 
-    `features[name][i]` is set for the features that a rule or the settings name. With a rule,
+    `features[name][i]` is set for the features that a rule or the settings name. With a `rule`,
     `scores[i]` is what it ranked by. `words` is set if word confidence was asked for.
     `support[m]` is the output's mean utility against the references of member m.
 
@@ -65,8 +66,16 @@ class Decision:
     words: tuple[Word, ...] | None = None
     support: Mapping[int, float] = field(default_factory=dict, compare=False)
     matrix: "np.ndarray | None" = field(default=None, compare=False, repr=False)
+    rule: Rule | None = field(default=None, compare=False, repr=False, kw_only=True)
 
     @property
     def output(self) -> str:
         """The winner."""
         return self.pool.hypotheses[self.ranking[0]].text
+
+    def confidence_score(self, name: str) -> float | None:
+        """A field of `confidence`, or for `logprob` the output's log-probability."""
+        if name == "logprob":
+            return mean_logprob(self.pool, self.output)
+        value: float | None = getattr(self.confidence, name)
+        return value

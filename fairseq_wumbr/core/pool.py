@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean, mean
 
 from fairseq_wumbr.core.errors import WumbrError
 
@@ -44,6 +45,22 @@ def by_member(hypotheses: Sequence[Hypothesis]) -> dict[int, list[Hypothesis]]:
     for hypothesis in hypotheses:
         groups.setdefault(hypothesis.member, []).append(hypothesis)
     return dict(sorted(groups.items()))
+
+
+def is_blank(source: str | None, output: str) -> bool:
+    """An empty line and its empty output, which is certain and says nothing of a model."""
+    return source is not None and not (source + output).strip()
+
+
+def mean_logprob(pool: Pool, text: str) -> float | None:
+    """Over the copies of `text`, which each member scores on its own. None if none has one."""
+    values = [h.logprob for h in pool.hypotheses if h.text == text and h.logprob is not None]
+    if not values:
+        return None
+    try:
+        return fmean(values)
+    except OverflowError:
+        return float(mean(values))  # slow, but exact
 
 
 def check_count(count: int, where: str) -> None:

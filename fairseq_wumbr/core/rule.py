@@ -1,4 +1,4 @@
-"""A fitted decision rule. See docs/tune.md."""
+"""A decision rule: fitted by `wumbr tune`, or built in. See docs/tune.md."""
 
 import hashlib
 import json
@@ -34,6 +34,7 @@ class Rule:
 
     `settings` holds the fields of `Settings` under which the features were computed. `signature`
     and `checkpoints` are the dev pool's. `origin` is what messages call this rule.
+    The rule that is `built_in` had no dev set, so it serves any search that has references.
     """
 
     weights: Mapping[str, float]
@@ -42,12 +43,14 @@ class Rule:
     signature: str
     checkpoints: tuple[CheckpointId, ...] = ()
     origin: str = field(default="the rule")
+    built_in: bool = False
 
     @property
     def digest(self) -> str:
         """Names the rule in a signature. It changes with any number that changes a result."""
         content = [dict(self.weights), self.predictor.intercept, dict(self.predictor.weights)]
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+        digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
+        return f"builtin-{digest}" if self.built_in else digest
 
     def check_search(self, signature: str) -> None:
         """Refuse hypotheses that were made in another way than the dev pool's."""
@@ -55,6 +58,13 @@ class Rule:
 
     def check_sizes(self, sizes: Mapping[str, int | None], allow_smaller: bool = False) -> None:
         """`sizes` has the signature's M, N and refs; the last is None without references."""
+        if self.built_in:
+            if sizes["refs"] is None:
+                raise WumbrError(
+                    f"{self.origin} compares candidates with samples, which this input lacks; "
+                    "give them with --pseudo-references, or name a --utility for plain MBR"
+                )
+            return
         fitted, changed = parse_signature(self.signature), {}
         for key, size in sizes.items():
             then = fitted.get(key)

@@ -1,14 +1,52 @@
-"""A fitted abstention threshold. See docs/abstain.md."""
+"""Which confidence score to go by, and a threshold on it. See docs/abstain.md."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
-from fairseq_wumbr.core.decision import Confidence
+from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.signature import describe, differences
+from fairseq_wumbr.core.signature import describe, differences, parse_signature
 
-# Each score of `Confidence`, and the sign that makes a higher value the safer one.
-SIGNS = {"best": 1, "mean": 1, "disagreement": -1, "predicted": 1}
+# Each score of `Decision.confidence_score`, and the sign that makes a higher value the safer one.
+SIGNS = {"best": 1, "mean": 1, "disagreement": -1, "predicted": 1, "logprob": 1}
+# Why a pool may lack a score.
+NEEDS = {
+    "disagreement": "several members in every pool, and the pooled estimator",
+    "predicted": "a pool that a rule decided",
+    "logprob": "the log-probability of every output",
+}
+
+
+def best_signal(signature: str, available: Collection[str], agreement: str) -> str:
+    """The score that best tells good outputs from bad ones, among those that a pool has.
+
+    `agreement` is `best` or `mean`, which do about equally well where samples are the references.
+    The lines of a beam list agree even when they are wrong, so there the log-probability is better.
+    """
+    if "predicted" in available:
+        return "predicted"
+    fields = parse_signature(signature)
+    beam_against_itself = fields.get("search") == "beam" and "refs" not in fields
+    if beam_against_itself or fields.get("utility") == "none":
+        return "logprob" if "logprob" in available else "best"
+    return agreement
+
+
+def shown_score(decision: Decision, signature: str) -> str:
+    """The one score to show beside each output of a job, going by its first decision."""
+    available = [name for name in SIGNS if decision.confidence_score(name) is not None]
+    return best_signal(signature, available, agreement="best")
+
+
+def required_score(decision: Decision, name: str) -> float:
+    value = decision.confidence_score(name)
+    if value is None:
+        raise WumbrError(
+            f"sentence {decision.pool.id} lacks the {name} score that the first sentence has; use "
+            "the records of one run"
+        )
+    return value
 
 
 @dataclass(frozen=True)
@@ -32,14 +70,11 @@ class Threshold:
                 "settings, or run `wumbr abstain fit` on a dev pool made with these"
             )
 
-    def rejects(self, confidence: Confidence) -> bool:
-        value: float | None = getattr(confidence, self.score)
+    def rejects(self, decision: Decision) -> bool:
+        value = decision.confidence_score(self.score)
         if value is None:
-            needs = "hypotheses from several members in every pool"
-            if self.score == "predicted":
-                needs = "a rule"
             raise WumbrError(
-                f"{self.origin} cuts the {self.score} score, which needs {needs}; fit it with "
-                "another --score"
+                f"{self.origin} cuts the {self.score} score, which needs {NEEDS[self.score]}; fit "
+                "it with another --score"
             )
         return SIGNS[self.score] * value < SIGNS[self.score] * self.value

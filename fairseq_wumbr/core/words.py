@@ -7,6 +7,9 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 _WORD = regex.compile(rf"[^\W{_UNSPACED}]+|(?=\S)\X")
 _SPACED_WORD = regex.compile(rf"[^\s{_UNSPACED}]+|\S")
 _LONG_WORD = regex.compile(rf"[^\W{_UNSPACED}]{{4,}}|[{_UNSPACED}]")
+_LONG_SPACED_WORD = regex.compile(rf"[^\W{_UNSPACED}]{{4,}}")
+# Without spaces, a word is taken to be two Chinese characters, or four letters or syllables.
+_WORD_SIZED = regex.compile(rf"\p{{Han}}{{2}}|(?:(?!\p{{Han}})(?=[{_UNSPACED}])\X){{4}}")
 
 
 def split_words(text: str) -> list[str]:
@@ -31,6 +34,23 @@ def count_repeats(text: str) -> int:
     """
     words = _LONG_WORD.findall(text.lower())
     return len(words) - len(set(words))
+
+
+def count_word_repeats(text: str) -> int:
+    """As `count_repeats`, but without spaces it takes a stretch as long as a word to count.
+
+    Single characters come again all the time, so counting them would favour short outputs.
+    """
+    words = _LONG_SPACED_WORD.findall(text.lower())
+    repeats = len(words) - len(set(words))
+    if text.isascii():
+        return repeats
+    seen, counted_up_to = set(), 0
+    for match in _WORD_SIZED.finditer(text, overlapped=True):
+        if match[0] in seen and match.start() >= counted_up_to:
+            repeats, counted_up_to = repeats + 1, match.end()
+        seen.add(match[0])
+    return repeats
 
 
 def is_long_word(word: str) -> bool:

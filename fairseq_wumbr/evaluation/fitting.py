@@ -8,10 +8,10 @@ import numpy as np
 
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.threshold import SIGNS, Threshold
+from fairseq_wumbr.core.threshold import NEEDS, SIGNS, Threshold, best_signal
 from fairseq_wumbr.evaluation.calibration import CUTS, cut_for_coverage, cut_for_quality
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
-from fairseq_wumbr.evaluation.signals import NEEDS, mixed_settings, signals
+from fairseq_wumbr.evaluation.signals import mixed_settings, signals
 from fairseq_wumbr.evaluation.systems import RecordSummary
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,8 @@ class DevSet:
     checkpoints: tuple[CheckpointId, ...] = ()
 
     @classmethod
-    def of(cls, records: Sequence[RecordSummary], score: str) -> "DevSet":
+    def of(cls, records: Sequence[RecordSummary], score: str | None = None) -> "DevSet":
+        """Without a `score`, the best that the records have."""
         first, available = records[0], signals(records)
         if not first.signature:
             raise WumbrError(
@@ -38,6 +39,7 @@ class DevSet:
             raise WumbrError(
                 f"{mixed}; use the records of one run, and `wumbr rerank --samples` to even out N"
             )
+        score = score or best_signal(first.signature, available, agreement="mean")
         if score not in available:
             raise WumbrError(f"--score {score} needs {NEEDS[score]}; choose another score")
         return cls(score, first.signature, available[score], first.checkpoints)

@@ -10,13 +10,6 @@ from fairseq_wumbr.core.threshold import SIGNS
 from fairseq_wumbr.evaluation.metrics import Floats
 from fairseq_wumbr.evaluation.systems import RecordSummary, SystemOutput
 
-# Why a pool file may lack a signal.
-NEEDS = {
-    "disagreement": "several members in every pool, and the pooled estimator",
-    "predicted": "a pool that a rule from `wumbr tune` decided",
-    "logprob": "the log-probability of every output",
-}
-
 
 def scored_records(system: SystemOutput) -> list[RecordSummary]:
     """The records of the sources that were translated, which must all have confidence scores."""
@@ -46,14 +39,15 @@ def signals(records: Sequence[RecordSummary]) -> dict[str, Floats]:
     """The confidence scores and the baselines that every record has."""
     found: dict[str, Floats] = {}
     for name, sign in SIGNS.items():
-        values = [getattr(each.confidence, name) for each in records]
+        if name == "logprob":
+            values = [each.logprob for each in records]
+        else:
+            values = [getattr(each.confidence, name) for each in records]
         if None not in values:
             found[name] = sign * np.array(values, dtype=float)
     # Characters, since a pool file has no tokens and some scripts have no spaces.
     lengths = np.array([len(each.output) for each in records], dtype=float)
-    logprobs = [each.logprob for each in records]
-    if None not in logprobs:
-        found["logprob"] = np.array(logprobs, dtype=float)
+    if "logprob" in found:
         found["logprob/char"] = found["logprob"] / (lengths + 1)
     found["length"] = -lengths
     return found

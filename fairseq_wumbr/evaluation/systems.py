@@ -4,14 +4,13 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from statistics import fmean, mean
 from typing import TypeVar, cast
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.pool import by_member, check_length
+from fairseq_wumbr.core.pool import by_member, check_length, mean_logprob
 from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.formats.advice import advising
 from fairseq_wumbr.formats.frames import find_frame
@@ -77,6 +76,8 @@ def system_of(file: Input) -> SystemOutput:
     outputs: list[str] = []
     summaries, ids, sources, skipped = [], [], [], {}
     for record in _records(file):
+        if record.in_other_shard:
+            continue
         if record.skipped:
             skipped[len(outputs)] = record.where
         texts = _texts(record, file)
@@ -243,7 +244,6 @@ def _complete(values: list[str | None]) -> list[str] | None:
 
 def _summarise(record: Record, output: str) -> RecordSummary:
     hypotheses = record.pool.hypotheses
-    logprobs = [h.logprob for h in hypotheses if h.text == output and h.logprob is not None]
     return RecordSummary(
         record.where,
         output,
@@ -251,15 +251,8 @@ def _summarise(record: Record, output: str) -> RecordSummary:
         record.signature,
         record.confidence,
         record.abstained,
-        _mean(logprobs) if logprobs else None,
+        mean_logprob(record.pool, output),
         {member: own[0].text for member, own in by_member(hypotheses).items()},
         record.checkpoints,
         record.skipped,
     )
-
-
-def _mean(values: Sequence[float]) -> float:
-    try:
-        return fmean(values)
-    except OverflowError:
-        return float(mean(values))  # slow, but exact

@@ -1,11 +1,12 @@
 """What is shown of one decision. It is small, so that a whole file's fit in memory."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from fairseq_wumbr.core.decision import Decision, Word
-from fairseq_wumbr.core.rule import Rule
+from fairseq_wumbr.core.threshold import required_score
 from fairseq_wumbr.core.words import word_spans
 
 # A word is doubtful, or unsure, if less than this share of the references supports it.
@@ -47,9 +48,35 @@ class Account:
         return [word for word in self.words if word.confidence < UNSURE]
 
 
-def account_of(decision: Decision, rule: Rule | None, abstained: bool, shown: int) -> Account:
-    """A rule's contributions are measured from the mean candidate, since only differences count."""
-    hypotheses = decision.pool.hypotheses
+@dataclass
+class Totals:
+    """Counts over all accounts, of which only the least confident may be kept.
+
+    A win is shared by all the members that produced the output.
+    """
+
+    sentences: int = 0
+    words: int = 0
+    doubtful_words: int = 0
+    wins: Counter[int] = field(default_factory=Counter)
+    wins_alone: Counter[int] = field(default_factory=Counter)
+
+    def add(self, account: Account) -> None:
+        self.sentences += 1
+        self.words += len(account.words)
+        self.doubtful_words += sum(word.confidence < DOUBTFUL for word in account.words)
+        members = account.candidates[0].members
+        self.wins.update(members)
+        if len(members) == 1:
+            self.wins_alone.update(members)
+
+
+def account_of(decision: Decision, confidence: str, abstained: bool, shown: int) -> Account:
+    """`confidence` names the score to show.
+
+    A rule's contributions are measured from the mean candidate, since only differences count.
+    """
+    hypotheses, rule = decision.pool.hypotheses, decision.rule
     weights = rule.weights if rule else {}
     means = {name: fmean(decision.features[name][i] for i in decision.ranking) for name in weights}
     members: dict[str, list[int]] = {}
@@ -65,11 +92,10 @@ def account_of(decision: Decision, rule: Rule | None, abstained: bool, shown: in
         score = sum(parts.values()) if rule else decision.utilities[place]
         own = members[text]
         candidates.append(Candidate(text, score, parts, len(own), tuple(sorted(set(own)))))
-    confidence = decision.confidence
     return Account(
         decision.pool.id,
         decision.pool.source,
-        confidence.best if confidence.predicted is None else confidence.predicted,
+        required_score(decision, confidence),
         abstained,
         decision.words or (),
         tuple(candidates),

@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from fairseq_wumbr.explanation.account import DOUBTFUL, UNSURE, Account, alternative_of, pieces
+from fairseq_wumbr.explanation.account import (
+    DOUBTFUL,
+    UNSURE,
+    Account,
+    Totals,
+    alternative_of,
+    pieces,
+)
 from fairseq_wumbr.explanation.members import name_of, wins_table
 
 _STYLE = """
@@ -33,12 +40,15 @@ let unsaved = false;
 addEventListener("input", () => { unsaved = true; });
 addEventListener("beforeunload", event => { if (unsaved) event.preventDefault(); });
 document.querySelector("button").addEventListener("click", event => {
-  const lines = Array(Number(event.target.dataset.lines)).fill("");
+  const whole = "lines" in event.target.dataset;
+  let lines = Array(whole ? Number(event.target.dataset.lines) : 0).fill("");
   for (const box of document.querySelectorAll("textarea"))
     lines[box.dataset.id] = box.value.replaceAll("\\n", " ");
+  if (!whole)
+    lines = Object.entries(lines).map(([id, text]) => id + "\\t" + text.replaceAll("\\t", " "));
   const link = document.createElement("a");
   link.href = URL.createObjectURL(new Blob([lines.join("\\n") + "\\n"], {type: "text/plain"}));
-  link.download = "edited.txt";
+  link.download = whole ? "edited.txt" : "edited.tsv";
   link.click();
   unsaved = false;
 });
@@ -50,11 +60,13 @@ class Page:
     """`names` are the members'. `meaning` says what an account's confidence is.
 
     `lines` is the number of sources if the page has them all, and so can save a whole file.
+    Otherwise it saves its own lines with their ids.
     """
 
     names: Sequence[str]
     meaning: str
     signature: str
+    totals: Totals
     lines: int | None
 
     def parts(self, accounts: Sequence[Account]) -> Iterator[str]:
@@ -62,18 +74,22 @@ class Page:
         yield '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">\n'
         yield '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         yield f"<title>Translations to check</title>\n<style>{_STYLE}</style>\n"
-        yield f"<h1>Translations to check</h1>\n<p>{len(accounts):,} sentence(s), least confident "
+        count = f"{len(accounts):,}"
+        if len(accounts) < self.totals.sentences:
+            count += f" of {self.totals.sentences:,}"
+        yield f"<h1>Translations to check</h1>\n<p>{count} sentence(s), least confident "
         yield f'first. A word is <span class="doubtful">doubtful</span> if under {DOUBTFUL:.0%} of '
         yield 'the machine translations compared have it, and <span class="unsure">unsure</span> '
         yield f"under {UNSURE:.0%}."
         yield f'</p>\n<p class="note">{escape(self.signature)}</p>\n'
         if len(self.names) > 1:
-            yield _table(wins_table(accounts, self.names))
+            yield _table(wins_table(self.totals, self.names))
         if self.lines is not None:
             yield f'<button data-lines="{self.lines}">Save all lines, in source order</button>\n'
+        else:
+            yield "<button>Save these lines, with their ids</button>\n"
         yield from map(self._article, accounts)
-        if self.lines is not None:
-            yield f"<script>{_SCRIPT}</script>\n"
+        yield f"<script>{_SCRIPT}</script>\n"
         yield "</html>\n"
 
     def _article(self, account: Account) -> str:
@@ -84,10 +100,9 @@ class Page:
         parts.append(f'<p class="output" dir="auto">{_marked(account)}</p>')
         if doubts := [f"{w.text} {w.confidence:.0%} {alternative_of(w)}" for w in account.doubts]:
             parts.append(f'<p class="note">{escape(" · ".join(doubts))}</p>')
-        if self.lines is not None:
-            label = f'aria-label="Your version of line {account.id + 1}"'
-            box = f'<textarea data-id="{account.id}" rows="2" dir="auto" {label}>'
-            parts.append(f"{box}{escape(account.output)}</textarea>")
+        label = f'aria-label="Your version of line {account.id + 1}"'
+        box = f'<textarea data-id="{account.id}" rows="2" dir="auto" {label}>'
+        parts.append(f"{box}{escape(account.output)}</textarea>")
         parts.append(f"<details><summary>Why it won, of {account.distinct} candidates</summary>")
         parts.append(self._candidates(account))
         if len(account.support) > 1:

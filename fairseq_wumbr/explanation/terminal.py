@@ -6,10 +6,15 @@ from dataclasses import dataclass
 
 from fairseq_wumbr.core.decision import Word
 from fairseq_wumbr.evaluation.table import format_table
-from fairseq_wumbr.explanation.account import DOUBTFUL, UNSURE, Account, alternative_of, pieces
+from fairseq_wumbr.explanation.account import (
+    DOUBTFUL,
+    UNSURE,
+    Account,
+    Totals,
+    alternative_of,
+    pieces,
+)
 from fairseq_wumbr.explanation.members import name_of, wins_table
-
-LEAST_CONFIDENT = 5
 
 _RED, _YELLOW, _PLAIN = "\x1b[1;31m", "\x1b[33m", "\x1b[0m"
 # A terminal would obey these, where it should show them.
@@ -50,17 +55,14 @@ class Terminal:
             parts.append(format_table([["references of", "utility of the output"], *rows]))
         return "\n\n".join(parts)
 
-    def overview(self, accounts: Sequence[Account]) -> str:
-        """`accounts` come least confident first."""
-        words = [word for each in accounts for word in each.words]
-        doubtful = sum(word.confidence < DOUBTFUL for word in words)
-        rows = [list(map(printable, row)) for row in wins_table(accounts, self.names)]
+    def overview(self, totals: Totals, least_confident: Sequence[Account]) -> str:
+        rows = [list(map(printable, row)) for row in wins_table(totals, self.names)]
         return "\n\n".join(
             [
                 format_table(rows),
-                f"{len(accounts):,} sentences; {doubtful:,} of their {len(words):,} words are "
-                "doubtful. The least confident:",
-                *map(self._outline, accounts[:LEAST_CONFIDENT]),
+                f"{totals.sentences:,} sentences; {totals.doubtful_words:,} of their "
+                f"{totals.words:,} words are doubtful. The least confident:",
+                *map(self._outline, least_confident),
             ]
         )
 

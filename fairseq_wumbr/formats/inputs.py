@@ -58,7 +58,9 @@ def side_by_side(options: InputOptions) -> Iterator[Sequence[Record]]:
         if not all(row):
             shorter = previous[next(i for i, record in enumerate(row) if record is None)]
             raise _uneven(next(filter(None, row)), shorter, done)
-        yield (previous := cast(list[Record], row))
+        previous = cast(list[Record], row)
+        if not previous[0].in_other_shard:
+            yield previous
 
 
 def open_beside(

@@ -1,13 +1,15 @@
-"""The one place that turns a user's file into lines of text."""
+"""The one place that turns a user's file into lines of text, and lines into a file."""
 
 import gzip
 import io
+import json
 import os
 import sys
 import zlib
-from collections.abc import Generator
-from contextlib import ExitStack
-from typing import cast
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO, cast
 
 from fairseq_wumbr.core.atomic import StrPath, refuse_printing_to
 from fairseq_wumbr.core.errors import WumbrError
@@ -15,6 +17,8 @@ from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
 from fairseq_wumbr.formats.open_files import advice_for
 
 _GZIP_MAGIC = b"\x1f\x8b"
+# JSON allows these inside strings, but tools that split with `splitlines` would cut the record.
+_LINE_BREAKS = "\x85\u2028\u2029"
 
 
 def display_name(path: StrPath) -> str:
@@ -56,6 +60,26 @@ def read_lines(path: StrPath, limit: int = MAX_TEXT_CHARACTERS) -> Generator[str
     except OSError as error:
         advice = advice_for(error, "check the path")
         raise WumbrError(f"cannot read {name}: {error.strerror}; {advice}") from None
+
+
+def json_line(record: object) -> str:
+    """One line of JSON Lines, without its end."""
+    line = json.dumps(record, ensure_ascii=False, allow_nan=False)
+    for character in _LINE_BREAKS:
+        line = line.replace(character, f"\\u{ord(character):04x}")
+    return line
+
+
+@contextmanager
+def open_for_writing(temporary: Path, name: StrPath) -> Iterator[BinaryIO]:
+    """Compressed, if the `name` that it will get ends in `.gz`."""
+    with temporary.open("wb") as stream:
+        if not os.fspath(name).endswith(".gz"):
+            yield stream
+            return
+        # No name or time in the header, so that the same run gives the same bytes.
+        with gzip.GzipFile("", "wb", compresslevel=4, fileobj=stream, mtime=0) as compressed:
+            yield cast(BinaryIO, compressed)
 
 
 def _open(path: StrPath, stack: ExitStack) -> io.BufferedIOBase:

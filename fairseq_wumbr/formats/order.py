@@ -1,28 +1,38 @@
 """Puts records in id order, and notices an id that is missing or repeated."""
 
+import logging
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import IO, TypeVar
+from dataclasses import replace
+from typing import IO, TypeVar, cast
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.open_files import advice_for
-from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.formats.record import Record, skipped_record
+
+logger = logging.getLogger(__name__)
 
 Extra = TypeVar("Extra")
 
 ADVICE = "finish the run, or join all its shards (`wumbr merge` for pools, `cat` for logs)"
+MAX_SHARDS = 10_000
 
 
-def in_id_order(records: Iterable[Record], advice: str = ADVICE) -> Iterator[Record]:
-    """Records 0, 1, 2, … from records in any order. `advice` is for an id that is missing."""
+def in_id_order(
+    records: Iterable[Record], advice: str = ADVICE, one_shard: bool = False
+) -> Iterator[Record]:
+    """Records 0, 1, 2, … from records in any order. `advice` is for an id that is missing.
+
+    With `one_shard`, they may be just those of one `--shard-id`. Stand-ins then fill the gaps.
+    """
     items = ((each, None) for each in records)
-    return (record for record, _ in with_extras_in_id_order(items, advice))
+    return (record for record, _ in with_extras_in_id_order(items, advice, one_shard))
 
 
 def with_extras_in_id_order(
-    items: Iterable[tuple[Record, Extra]], advice: str = ADVICE
+    items: Iterable[tuple[Record, Extra]], advice: str = ADVICE, one_shard: bool = False
 ) -> Iterator[tuple[Record, Extra]]:
     """The same, for records that each carry something along.
 
@@ -53,6 +63,19 @@ def with_extras_in_id_order(
                 yield pickle.load(spill)
                 wanted += 1
 
+        total = None if sized is None else sized.total
+        if one_shard and wanted <= 1 and (shards := _shards([0] * wanted + sorted(waiting), total)):
+            shard = 0 if wanted else min(waiting)
+            logger.info("%s is shard %d of %d", record.file, shard, shards)
+            for number in range(wanted, total or max(waiting) + 1):
+                if number in waiting:
+                    spill.seek(waiting[number][0])
+                    yield pickle.load(spill)
+                else:
+                    stand_in = skipped_record(number, record.file, record.line, total)
+                    yield replace(stand_in, in_other_shard=True), cast(Extra, None)
+            return
+
     if waiting:
         after = min(waiting)
         if wanted == 0:
@@ -65,6 +88,18 @@ def with_extras_in_id_order(
             f"{record.where}: the input ends here, but id {wanted} is missing from a total of "
             f"{sized.total}; {advice}"
         )
+
+
+def _shards(ids: list[int], total: int | None) -> int | None:
+    """The number of shards, if the rising `ids` are all of one shard. A file cut short is not."""
+    if not ids or (total is None and len(ids) < 3):
+        return None
+    end = total or ids[-1] + 1
+    shards = ids[1] - ids[0] if len(ids) > 1 else end
+    if not ids[0] < shards <= MAX_SHARDS or shards == 1:
+        return None
+    expected = range(ids[0], end, shards)
+    return shards if ids[-1] + shards >= end and list(expected[: len(ids) + 1]) == ids else None
 
 
 def _set_aside(item: object, spill: IO[bytes]) -> int:

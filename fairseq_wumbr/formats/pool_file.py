@@ -1,13 +1,12 @@
 """The pool file: JSON Lines, one record for each source sentence. See docs/formats.md."""
 
-import gzip
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, BinaryIO, cast
 
 from fairseq_wumbr.core.atomic import StrPath, atomic_path
@@ -22,17 +21,17 @@ from fairseq_wumbr.core.pool import (
     check_length,
     check_size,
 )
+from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.formats.fitted_file import checkpoints_json, is_number, parse_checkpoints
 from fairseq_wumbr.formats.json_records import list_keys
-from fairseq_wumbr.formats.lines import display_name, read_lines
+from fairseq_wumbr.formats.lines import display_name, json_line, open_for_writing, read_lines
 from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.formats.rule_file import parse_rule, rule_fields
 
 VERSION = 1
 MAX_RECORD_CHARACTERS = 32_000_000
 
-# JSON allows these inside strings, but tools that split with `splitlines` would cut the record.
-_LINE_BREAKS = "\x85\u2028\u2029"
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -71,10 +70,11 @@ class PoolWriter:
             words=decision.words and list(map(_word, decision.words)),
             hypotheses=list(map(_entry, pool.hypotheses, decision.utilities)),
             references=pool.references and list(map(_entry, pool.references)),
+            rule=_rule_entry(decision),
             signature=signature,
             **checkpoints_json(checkpoints),
         )
-        self._write_record(record)
+        self.write_line(json_line(record))
 
     def write_skipped(
         self,
@@ -97,13 +97,7 @@ class PoolWriter:
             signature=signature,
             **checkpoints_json(checkpoints),
         )
-        self._write_record(record)
-
-    def _write_record(self, record: dict[str, object]) -> None:
-        line = json.dumps(record, ensure_ascii=False, allow_nan=False)
-        for character in _LINE_BREAKS:
-            line = line.replace(character, f"\\u{ord(character):04x}")
-        self.write_line(line)
+        self.write_line(json_line(record))
 
     def write_line(self, line: str) -> None:
         """Append a record that is already JSON."""
@@ -117,11 +111,7 @@ def pool_writer(path: StrPath) -> Iterator[PoolWriter]:
     if path == "-":
         raise WumbrError("a pool file cannot be written to standard output (-); name a file")
     with atomic_path(path) as temporary, ExitStack() as files:
-        stream: BinaryIO = files.enter_context(temporary.open("wb"))
-        if os.fspath(path).endswith(".gz"):
-            # No name or time in the header, so that the same run gives the same bytes.
-            compressed = gzip.GzipFile("", "wb", compresslevel=4, fileobj=stream, mtime=0)
-            stream = cast(BinaryIO, files.enter_context(compressed))
+        stream = files.enter_context(open_for_writing(temporary, path))
         try:
             yield PoolWriter(stream, path)
         except BaseException:
@@ -186,6 +176,16 @@ def _entry(hypothesis: Hypothesis, utility: float | None = None) -> dict[str, ob
     return entry
 
 
+def _rule_entry(decision: Decision) -> dict[str, object] | None:
+    """The rule and what it weighed, from which each candidate's total follows."""
+    rule = decision.rule
+    if rule is None:
+        return None
+    features = {name: decision.features[name] for name in rule.weights}
+    kind = {"built_in": True} if rule.built_in else {}
+    return {**kind, **rule_fields(rule), "features": features}
+
+
 def _word(word: Word) -> dict[str, object]:
     return _present(text=word.text, confidence=word.confidence, alternative=word.alternative)
 
@@ -231,6 +231,7 @@ def _record(fields: dict[str, Any], file: str, number: int, where: str) -> Recor
     source = _typed(fields, "source", str)
     check_length(len(source or ""), where)
     original_id = fields.get("original_id")
+    rule, features = _rule(fields.get("rule"), file, len(hypotheses))
     return Record(
         Pool(identifier, hypotheses, source, references),
         file,
@@ -244,7 +245,32 @@ def _record(fields: dict[str, Any], file: str, number: int, where: str) -> Recor
         checkpoints=parse_checkpoints(fields),
         original_id=original_id if isinstance(original_id, str) else None,
         skipped=fields.get("skipped") is True and not any(each.text for each in hypotheses),
+        words=_words(fields.get("words")),
+        rule=rule,
+        features=features,
     )
+
+
+def _rule(entry: Any, file: str, size: int) -> tuple[Rule | None, dict[str, tuple[float, ...]]]:
+    """Another tool's key of that name, in another shape, is ignored like any unknown key."""
+    if not (isinstance(entry, dict) and isinstance(entry.get("features"), dict)):
+        return None, {}
+    rule = parse_rule(entry, f"the rule in {file}")
+    features = {}
+    for name in rule.weights:
+        values = entry["features"].get(name)
+        if not (isinstance(values, list) and len(values) == size and all(map(is_number, values))):
+            raise TypeError(f'the "features" of "rule" must have {name} for each hypothesis')
+        features[name] = tuple(values)
+    return replace(rule, built_in=entry.get("built_in") is True), features
+
+
+def _words(entries: Any) -> tuple[Word, ...] | None:
+    """As in `_rule`, another shape is ignored."""
+    try:
+        return tuple(Word(w["text"], w["confidence"], w.get("alternative")) for w in entries)
+    except (KeyError, TypeError):
+        return None
 
 
 def _hypotheses(fields: dict[str, Any], key: str, where: str) -> Sequence[Hypothesis] | None:

@@ -1,4 +1,4 @@
-"""Decisions as lines on standard output, which always stay aligned with the source."""
+"""Decisions as lines on standard output, aligned with the sources unless they hold them."""
 
 import logging
 import sys
@@ -7,9 +7,15 @@ from itertools import cycle, islice
 
 from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.threshold import required_score, shown_score
+from fairseq_wumbr.formats.lines import json_line
 from fairseq_wumbr.formats.nbest import format_entry, needs_escape
 
 logger = logging.getLogger(__name__)
+
+STYLES = ("text", "tsv", "nbest", "pairs", "hypotheses")
+# Each line of these names its source or holds it, so they need not cover a whole data set.
+SELF_CONTAINED = ("tsv", "nbest", "pairs")
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -28,13 +34,17 @@ def print_lines(lines: Iterable[str]) -> None:
 class Layout:
     """The lines for one sentence, in a style of `wumbr rerank --print`.
 
-    For `hypotheses`, `size` is their number for each source.
+    For `hypotheses`, `size` is their number for each source. For `tsv`, the `signature` helps to
+    choose the confidence score.
     """
 
-    def __init__(self, style: str, nbest: int, size: int):
+    def __init__(self, style: str, nbest: int, size: int = 1, signature: str = ""):
         self._style = style
         self._nbest = nbest
         self._size = size
+        self._signature = signature
+        #: The name of the score in a `tsv` line, from the first decision on.
+        self.score: str | None = None
         self._warned: set[str] = set()
 
     def lines(self, decision: Decision, abstained: bool, where: str) -> list[str]:
@@ -43,6 +53,14 @@ class Layout:
         best = ["" if abstained else texts[index] for index in ranking]
         if self._style == "hypotheses":
             lines = self._fixed_size(texts, where)
+        elif self._style == "pairs":
+            lines = [] if abstained else _preference(decision, where)
+        elif self._style == "tsv":
+            self.score = self.score or shown_score(decision, self._signature)
+            if "\t" in best[0] or "\r" in best[0]:
+                self._warn(where, "an output holds a tab or a carriage return; printing a space")
+            text = best[0].replace("\t", " ").replace("\r", " ")
+            lines = [f"{decision.pool.id}\t{required_score(decision, self.score):.2f}\t{text}"]
         elif self._style == "nbest":
             if any(map(needs_escape, best)):
                 self._warn(where, "a hypothesis holds ||| or a carriage return; escaping it")
@@ -66,6 +84,10 @@ class Layout:
         """For a source that was skipped."""
         if self._style == "nbest":
             return [format_entry(id, "", 0, 0)]
+        if self._style == "tsv":
+            return [f"{id}\t\t"]
+        if self._style == "pairs":
+            return []
         return [""] * (self._size if self._style == "hypotheses" else self._nbest)
 
     def _fixed_size(self, texts: list[str], where: str) -> list[str]:
@@ -82,3 +104,20 @@ class Layout:
         if message not in self._warned:
             self._warned.add(message)
             logger.warning("%s: %s, here and wherever else it happens", where, message)
+
+
+def _preference(decision: Decision, where: str) -> list[str]:
+    """The winner and the worst candidate as TRL reads them, or nothing if neither is better."""
+    prompt = required_source(decision, "--print pairs", where)
+    scores, hypotheses = decision.scores or decision.utilities, decision.pool.hypotheses
+    best, worst = decision.ranking[0], decision.ranking[-1]
+    if scores[best] <= scores[worst] or not prompt.strip() or not decision.output.strip():
+        return []
+    pair = {"prompt": prompt, "chosen": decision.output, "rejected": hypotheses[worst].text}
+    return [json_line(pair)]
+
+
+def required_source(decision: Decision, flag: str, where: str) -> str:
+    if decision.pool.source is None:
+        raise WumbrError(f"{where}: {flag} needs the source text; give it with --source")
+    return decision.pool.source

@@ -44,6 +44,8 @@ class ReadOptions:
     log_base: str | None = None
     keep_skipped: bool = False
     for_references: bool = False
+    # Set by a command whose output need not have a line for each source of the whole job.
+    one_shard: bool = False
 
     def __post_init__(self) -> None:
         text_flag, format_flag = self.flag("text_field"), self.flag("format")

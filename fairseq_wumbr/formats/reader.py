@@ -54,9 +54,10 @@ class Input:
             records = parse_plain_text(lines, name, size, flag)
         elif self.format == "pool":
             parsed = parse_pool_file(lines, name, options.flag("format"))
-            records = in_id_order(record for record, _ in parsed)
+            records = in_id_order((record for record, _ in parsed), one_shard=options.one_shard)
         elif self.format == "fairseq":
-            records = in_id_order(parse_fairseq_log(lines, name, options), MISSING_ID_ADVICE)
+            unordered = parse_fairseq_log(lines, name, options)
+            records = in_id_order(unordered, MISSING_ID_ADVICE, options.one_shard)
         elif self.format == "nbest":
             records = in_id_order(parse_nbest(lines, name, named_scores, options.better_scores))
         else:

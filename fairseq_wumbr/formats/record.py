@@ -1,12 +1,13 @@
 """A pool as it was found in a file."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
-from fairseq_wumbr.core.decision import Confidence
+from fairseq_wumbr.core.decision import Confidence, Word
 from fairseq_wumbr.core.pool import Hypothesis, Pool
+from fairseq_wumbr.core.rule import Rule
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,9 @@ class Record:
 
     `total` is the size of the whole data set. `utilities` has one value for each hypothesis.
     `original_id` is another tool's id, where that is no count from 0. A `skipped` record only
-    holds the place of a source that was not translated.
+    holds the place of a source that was not translated. If a `rule` decided, `features` has
+    the values that it weighed, one for each hypothesis. A record that is `in_other_shard` was not
+    in the file at all, and only keeps the file in step with those that are read beside it.
     """
 
     pool: Pool
@@ -32,6 +35,10 @@ class Record:
     checkpoints: tuple[CheckpointId, ...] = ()
     original_id: str | None = None
     skipped: bool = False
+    in_other_shard: bool = False
+    words: tuple[Word, ...] | None = None
+    rule: Rule | None = None
+    features: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     @property
     def where(self) -> str:

@@ -25,17 +25,7 @@ def load_rule(path: StrPath) -> Rule:
     name = display_name(path)
     fields = read_versioned(path, "rule", VERSION, _ADVICE)
     try:
-        weights = _weights(fields)
-        if not any(weights.values()):
-            raise TypeError('"weights" must have a number that is not 0')
-        return Rule(
-            weights,
-            _predictor(_object(fields, "confidence")),
-            _settings(_object(fields, "settings")),
-            _signature(fields.get("signature")),
-            parse_checkpoints(fields),
-            name,
-        )
+        return parse_rule(fields, name)
     except TypeError as error:
         raise WumbrError(f"{name}: not a rule file, since {error}; {_ADVICE}") from None
 
@@ -44,6 +34,16 @@ def rule_json(rule: Rule, fit: Mapping[str, object]) -> str:
     """The file's text. `fit` tells a reader how the rule did on its dev set; loading ignores it."""
     fields = {
         "version": VERSION,
+        **rule_fields(rule),
+        **checkpoints_json(rule.checkpoints),
+        "fit": dict(fit),
+    }
+    return json.dumps(fields, indent=2, allow_nan=False) + "\n"
+
+
+def rule_fields(rule: Rule) -> dict[str, object]:
+    """What it takes to decide again. A pool file's records keep these too."""
+    return {
         "weights": dict(rule.weights),
         "confidence": {
             "metric": rule.predictor.metric,
@@ -52,10 +52,22 @@ def rule_json(rule: Rule, fit: Mapping[str, object]) -> str:
         },
         "settings": dict(rule.settings),
         "signature": rule.signature,
-        **checkpoints_json(rule.checkpoints),
-        "fit": dict(fit),
     }
-    return json.dumps(fields, indent=2, allow_nan=False) + "\n"
+
+
+def parse_rule(fields: Mapping[str, Any], origin: str) -> Rule:
+    """The reverse of `rule_fields`. A `TypeError` says what is wrong with them."""
+    weights = _weights(fields)
+    if not any(weights.values()):
+        raise TypeError('"weights" must have a number that is not 0')
+    return Rule(
+        weights,
+        _predictor(_object(fields, "confidence")),
+        _settings(_object(fields, "settings")),
+        _signature(fields.get("signature")),
+        parse_checkpoints(fields),
+        origin,
+    )
 
 
 def _object(fields: Mapping[str, Any], key: str) -> dict[str, Any]:

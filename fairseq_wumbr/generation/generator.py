@@ -55,11 +55,12 @@ class Results:
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one sentence."""
+    """Of one sentence. `tokens` is the winner's length, with its end token."""
 
     decision: Decision
     abstained: bool
     printed: Printed
+    tokens: int
 
     def translation(self) -> Translation:
         parts = {field.name: getattr(self.decision, field.name) for field in fields(Decision)}
@@ -95,9 +96,17 @@ class PosteriorSequenceGenerator:
         return [each.printed for each in self.translate(batch_of(sample, **forced))]
 
     def translate(
-        self, batch: Batch, upcoming: Batch | None = None, *, seed: int | None = None
+        self,
+        batch: Batch,
+        upcoming: Batch | None = None,
+        *,
+        seed: int | None = None,
+        raw_sources: Sequence[str] | None = None,
     ) -> list[Outcome]:
-        """`seed` replaces the plan's for the samples."""
+        """`seed` replaces the plan's for the samples.
+
+        The pools get the `raw_sources`, or else the text that the batch's tokens spell.
+        """
         results = self._collect(batch) if seed is None else self._search(batch, seed)
         if upcoming is not None:
             self._ahead = upcoming, self._worker.submit(self._search, upcoming)
@@ -108,6 +117,8 @@ class PosteriorSequenceGenerator:
             source = None if sources is None else sources[i]
             if source is not None and not source.strip():
                 self._blank(results, i)  # a model would invent a sentence
+            if raw_sources is not None:
+                source = raw_sources[i]
             hypotheses = self._hypotheses(sentence, results.candidates[i])
             if results.features is not None:
                 pairs = zip(hypotheses, results.features[i], strict=True)
@@ -173,7 +184,8 @@ class PosteriorSequenceGenerator:
         for index in decision.ranking[: self.plan.nbest]:
             member = decision.pool.hypotheses[index].member
             printed.append(_printed(searches[member], index - starts[member]))
-        abstained = self._threshold is not None and self._threshold.rejects(decision.confidence)
+        tokens = len(printed[0]["tokens"])
+        abstained = self._threshold is not None and self._threshold.rejects(decision)
         if abstained:
             total = printed[0]["positional_scores"].sum(0, keepdim=True)
             empty = {
@@ -182,7 +194,7 @@ class PosteriorSequenceGenerator:
                 "alignment": [],
             }
             printed = [printed[0] | empty]
-        return Outcome(decision, abstained, printed)
+        return Outcome(decision, abstained, printed, tokens)
 
     def _warn_of_markers(self, decisions: list[Decision]) -> None:
         if self._warned_of_markers or not self._reranker.settings.terms:

@@ -11,11 +11,16 @@ from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search_result import SearchResult
-from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES, is_computed
+from fairseq_wumbr.mbr.feature_names import (
+    JOINT_FEATURES,
+    MODEL_FEATURES,
+    POOL_FEATURES,
+    is_computed,
+)
 from fairseq_wumbr.mbr.settings import Settings
 
 
-def model_feature_names(settings: Settings) -> list[str]:
+def model_feature_names(settings: Settings, searches: int) -> list[str]:
     """The features to compute while decoding. Refuses those that only a file could bring."""
     for name in settings.feature_names:
         if not (name in MODEL_FEATURES or is_computed(name)):
@@ -29,6 +34,8 @@ def model_feature_names(settings: Settings) -> list[str]:
                 f"{asker} needs the feature {name}, which decoding does not give; it gives "
                 f"{', '.join([*MODEL_FEATURES, *POOL_FEATURES])} and the utilities"
             )
+    if searches > 1 and any(name in JOINT_FEATURES for name in settings.feature_names):
+        return list(MODEL_FEATURES)  # one member's own score cannot be compared with another's
     return [name for name in settings.feature_names if name in MODEL_FEATURES]
 
 

@@ -8,6 +8,8 @@ from fairseq_wumbr.decoding.rules import Search
 
 # The flags of fairseq's own generator that leave no true log-probability.
 RESCORING = ("lm_path", "diverse_beam_groups", "diversity_rate", "match_source_len")
+# fairseq's default for --max-len-b.
+DEFAULT_MAX_LENGTH = 200
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class SearchPlan:
             "lenpen": (search.length_penalty, 1),
             "unkpen": (search.unk_penalty, 0),
             "minlen": (search.min_length, 1),
-            "maxlen": (f"{self.length_ratio:g}x+{self.length_offset}", "0x+200"),
+            "maxlen": (f"{self.length_ratio:g}x+{self.length_offset}", f"0x+{DEFAULT_MAX_LENGTH}"),
         }
         stock_only = {k: v for k, v in self.stock_only.items() if k != "print_alignment"}
         return {

@@ -8,11 +8,24 @@ from fairseq_wumbr.utilities.catalogue import UTILITIES
 from fairseq_wumbr.utilities.names import is_function_name
 
 # Computed from the pool alone. So is each scorer, and each utility as its expected value.
-POOL_FEATURES = ("logprob", "score", "length", "repeats", "rank", "ratio", "ratio_squared")
+POOL_FEATURES = (
+    "logprob",
+    "score",
+    "scaled_score",
+    "log_surprisal",
+    "length",
+    "repeats",
+    "word_repeats",
+    "rank",
+    "ratio",
+    "ratio_squared",
+)
 # Those that compare a candidate with the source.
 SOURCE_FEATURES = ("ratio", "ratio_squared")
 # Computed by fairseq's commands, which have the members, and stored in the pool file.
 MODEL_FEATURES = ("ensemble_logprob", "ensemble_score")
+# Those that prefer the model features, if the pool has them.
+JOINT_FEATURES = ("scaled_score", "log_surprisal")
 
 _MEMBER = re.compile(r"member([0-9]{1,4})")
 

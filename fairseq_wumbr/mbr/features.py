@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from statistics import median
 
 import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.core.words import count_repeats, count_words
+from fairseq_wumbr.core.words import count_repeats, count_word_repeats, count_words
 from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.feature_names import (
     MODEL_FEATURES,
@@ -68,16 +69,37 @@ class Features:
             return np.array([count_words(text) for text in candidates.texts], float)
         if name == "repeats":
             return np.array([count_repeats(text) for text in candidates.texts], float)
+        if name == "word_repeats":
+            return np.array([count_word_repeats(text) for text in candidates.texts], float)
         if name in SOURCE_FEATURES:
             characters = np.array([len(text) for text in candidates.texts])
             ratio = np.log((characters + 1) / (len(estimate.pool.source or "") + 1))
             return ratio if name == "ratio" else ratio**2
+        if name == "scaled_score":
+            return self._scaled_scores(estimate, copies)
+        if name == "log_surprisal":
+            return np.log1p(np.abs(self._scaled_scores(estimate, copies)))
         if name == "rank":
             return _ranks(estimate)
         if (member := member_of(name)) is not None:
             if member not in candidates.members:
                 return np.zeros(len(copies))
             return (candidates.counts[candidates.members.index(member)] > 0).astype(float)
+        return self._stored(name, estimate, copies)
+
+    def _scaled_scores(self, estimate: Estimate, copies: list[Hypothesis]) -> Matrix:
+        """The log-probability that each candidate would have at the pool's usual length.
+
+        The search's score is the log-probability over a power of the length, so their ratio gives
+        that divisor without a count of tokens. The ensemble's scores count, if the pool has them.
+        """
+        joint = all(name in each.features for each in copies for name in MODEL_FEATURES)
+        names = MODEL_FEATURES if joint else ("logprob", "score")
+        logprobs, scores = (self._stored(name, estimate, copies) for name in names)
+        divisors = logprobs[scores != 0] / scores[scores != 0]
+        return scores * median(divisors.tolist() or [1.0])
+
+    def _stored(self, name: str, estimate: Estimate, copies: list[Hypothesis]) -> Matrix:
         values = np.array([stored_features(each).get(name) for each in copies], float)
         if not np.isfinite(values).all():
             raise self._missing(name, estimate)

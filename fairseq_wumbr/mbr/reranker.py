@@ -9,7 +9,7 @@ import numpy as np
 
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.pool import Pool
+from fairseq_wumbr.core.pool import Pool, is_blank
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.mbr.confidence import pool_confidence
 from fairseq_wumbr.mbr.estimate import Estimate
@@ -97,7 +97,7 @@ class Reranker:
         def by_hypothesis(values: Matrix) -> tuple[float, ...]:
             return tuple(values[candidates.index].tolist())
 
-        scores = None if self._rule is None else _rule_scores(self._rule, table, pool)
+        scores = None if self._rule is None else rule_scores(self._rule, table, pool)
         if scores is None and not self._has_terms:
             ranking = candidates.ranking(utilities, rounding=0)  # model scores are no sums of ours
         else:
@@ -118,7 +118,9 @@ class Reranker:
             words = word_confidence(candidates.texts[winner], estimate)
         if self._rule is not None:
             own = {name: float(values[winner]) for name, values in table.items()}
-            confidence = replace(confidence, predicted=self._rule.predictor.predict(own))
+            is_certain = is_blank(pool.source, candidates.texts[winner])
+            predicted = 100.0 if is_certain else self._rule.predictor.predict(own)
+            confidence = replace(confidence, predicted=predicted)
 
         features = {name: by_hypothesis(values) for name, values in table.items()}
         known = valuation.terms | table
@@ -135,6 +137,7 @@ class Reranker:
             words,
             support,
             None if matrix is None else matrix[np.ix_(candidates.index, estimate.references.index)],
+            rule=self._rule,
         )
 
 
@@ -154,7 +157,7 @@ def _mean(values: Matrix) -> float:
     return float((values / size).mean() * size)
 
 
-def _rule_scores(rule: Rule, table: Table, pool: Pool) -> Matrix:
+def rule_scores(rule: Rule, table: Table, pool: Pool) -> Matrix:
     scores: Matrix = np.sum([weight * table[name] for name, weight in rule.weights.items()], 0)
     if not np.isfinite(scores).all():
         raise WumbrError(

@@ -15,6 +15,7 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.formats.rule_file import load_rule
+from fairseq_wumbr.mbr import builtin_rule
 from fairseq_wumbr.mbr.approximation_names import EXACT, Approximation, parse_approximation
 from fairseq_wumbr.mbr.feature_names import (
     MODEL_FEATURES,
@@ -67,6 +68,14 @@ def check_weights(weights: Sequence[float], flag: str) -> None:
         raise WumbrError(f"{flag} must be finite, not negative and not all zero")
 
 
+def _unequal_shares(weights: Sequence[float] | None, flag: str) -> list[float]:
+    """Empty for equal weights, which mean the same as none."""
+    if weights is None:
+        return []
+    check_weights(weights, flag)
+    return [weight / sum(weights) for weight in weights] if len(set(weights)) > 1 else []
+
+
 def _spelled_value(value: object) -> str:
     if isinstance(value, tuple | list):
         return ",".join(f"{each:g}" for each in value)
@@ -78,6 +87,18 @@ def _reads_references(term: Term) -> bool:
     if entry := entry_of(term.name):
         return not entry.scorer
     return term.function is not None or is_function_name(term.name)
+
+
+def find_rule(rule: StrPath | Rule) -> Rule:
+    """From a file, or by the name of the built-in one."""
+    if isinstance(rule, Rule):
+        return rule
+    return builtin_rule.BUILT_IN_RULE if rule == builtin_rule.NAME else load_rule(rule)
+
+
+def _set_by(rule: Rule) -> Sequence[str]:
+    """A fitted rule holds only under all the settings of its dev set."""
+    return list(rule.settings) if rule.built_in else RULE_OPTIONS
 
 
 def _option(default: object, help: str, **details: Any) -> Any:
@@ -93,13 +114,13 @@ class Settings:
     spells these settings in errors: `--`, `--mbr-`, or the empty string for keyword arguments.
 
     `rule` is a file from `wumbr tune`, which also sets the utility, the estimator, the weights and
-    the models. `features` are computed for `Decision.features`, beside those of the rule.
+    the models, or `builtin`. `features` are computed for `Decision.features`, beside the rule's.
     """
 
     utility: str | Callable[..., Any] = _option(
         "bleu",
         f"{', '.join(UTILITIES)}, mbrs:NAME, a mix such as bleu:0.5,chrf:0.5, module:callable, or "
-        "none to rank by model score (default: bleu)",
+        "none to rank by model score. Naming one gives plain MBR, whose default is bleu",
         metavar="NAME",
     )
     estimator: str = _option(
@@ -129,7 +150,10 @@ class Settings:
     )
     flag_prefix: str = field(default="--", compare=False)
     rule: StrPath | Rule | None = _option(
-        None, "decide by this rule from `wumbr tune`", metavar="RULE", in_rule=False
+        None,
+        f"decide by this rule from `wumbr tune`, or by the one called {builtin_rule.NAME}",
+        metavar="RULE",
+        in_rule=False,
     )
     features: Sequence[str] = _option(
         (),
@@ -204,7 +228,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if self.rule is not None:
-            self._adopt_rule(self.rule if isinstance(self.rule, Rule) else load_rule(self.rule))
+            self._adopt_rule(find_rule(self.rule))
         if isinstance(self.features, str):
             raise WumbrError(f"{self.flag('features')} must be a list of names, not one string")
         object.__setattr__(self, "features", tuple(self.features))
@@ -229,38 +253,41 @@ class Settings:
                 f"{rule.origin} has the setting {min(unknown)}, which this release lacks; upgrade "
                 "fairseq_wumbr"
             )
-        own = {name: getattr(self, name) for name in RULE_OPTIONS}
+        own = {name: getattr(self, name) for name in _set_by(rule)}
         changed = {
             name: value
             for name, value in own.items()
             if value is not None and (name == "member_weights" or value != getattr(Settings, name))
         }
         object.__setattr__(self, "rule", rule)
-        for name in RULE_OPTIONS:
+        for name in own:
             object.__setattr__(self, name, rule.settings.get(name, getattr(Settings, name)))
         self._refuse_other_than_rule(changed)
 
     def _refuse_other_than_rule(self, given: Mapping[str, Any]) -> None:
         if self.fitted_rule is None:
             return
-        for name in filter(given.__contains__, RULE_OPTIONS):
+        for name in filter(given.__contains__, _set_by(self.fitted_rule)):
             fitted = getattr(self, name)
-            if self._meaning(name, given[name]) != self._meaning(name, fitted):
+            if not self._means_the_same(name, given[name], fitted):
                 raise WumbrError(
                     f"{self.fitted_rule.origin} was fitted with {self.flag(name)} "
                     f"{_spelled_value(fitted)}, and not {_spelled_value(given[name])}; drop "
                     f"{self.flag(name)}, since the rule sets it"
                 )
 
-    def _meaning(self, name: str, value: Any) -> object:
-        """Equal for two spellings of one setting."""
+    def _means_the_same(self, name: str, first: Any, second: Any) -> bool:
+        """Whether these are two spellings of one setting."""
+        flag = self.flag(name)
         if name == "utility":
-            return parse_utility(value, self.flag(name))
-        if name == "member_weights" and value is not None:
-            check_weights(value, self.flag(name))
-            shares = [round(weight / sum(value), 9) for weight in value]
-            return shares if len(set(shares)) > 1 else None
-        return value
+            return parse_utility(first, flag) == parse_utility(second, flag)
+        if name != "member_weights":
+            return bool(first == second)
+        one, other = _unequal_shares(first, flag), _unequal_shares(second, flag)
+        # A rule may have taken them from a signature, which keeps six digits.
+        return len(one) == len(other) and all(
+            math.isclose(a, b, rel_tol=1e-5) for a, b in zip(one, other, strict=True)
+        )
 
     def _check_approximation(self) -> None:
         if self.rule is not None:

@@ -1,4 +1,4 @@
-"""What a dev set's pools decide about tuning: the default features, and the two baselines."""
+"""What a dev set's pools decide about tuning: the default features, and the baselines."""
 
 import logging
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
 from fairseq_wumbr.mbr.feature_names import is_computed
 from fairseq_wumbr.mbr.features import stored_names
 from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.mbr.stored_decision import suits_built_in_rule
 from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.ascent import Weights
 
@@ -16,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 TOP = "the top of the list"
 MBR = "plain MBR"
+BUILT_IN = BUILT_IN_RULE.origin
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,11 @@ class Baselines:
     def of(cls, sentences: Sequence[Sentence], settings: Settings) -> "Baselines":
         top = {"score": 1.0} if _top_has_best_score(sentences) else {"rank": -1.0}
         mbr = {term.name: term.weight for term in settings.terms}
-        return cls({TOP: top, MBR: mbr}, TOP if _is_beam_list(sentences[0]) else MBR)
+        weights = {TOP: top, MBR: mbr}
+        pools = [sentence.pool for sentence in sentences]
+        if suits_built_in_rule(pools, sentences[0].provenance.get("search")):
+            weights[BUILT_IN] = dict(BUILT_IN_RULE.weights)
+        return cls(weights, TOP if _is_beam_list(sentences[0]) else MBR)
 
 
 def default_features(sentences: Sequence[Sentence], settings: Settings, aim: Aim) -> list[str]:

@@ -9,6 +9,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Predictor, Rule
 from fairseq_wumbr.core.words import count_words
 from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
 from fairseq_wumbr.mbr.feature_names import SOURCE_FEATURES
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import RULE_OPTIONS, Settings
@@ -16,7 +17,7 @@ from fairseq_wumbr.mbr.signature import build_signature
 from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.ascent import Goal
 from fairseq_wumbr.tuning.candidates import Candidates
-from fairseq_wumbr.tuning.choices import TOP, Baselines, default_features
+from fairseq_wumbr.tuning.choices import BUILT_IN, TOP, Baselines, default_features
 from fairseq_wumbr.tuning.corpus_metrics import corpus_metric
 from fairseq_wumbr.tuning.dev_set import gather_candidates, usual_sizes
 from fairseq_wumbr.tuning.predictor import fit_predictor, held_out_correlation
@@ -62,6 +63,8 @@ def fit_rule(
     signals = [*LEXICAL, "length", *(SOURCE_FEATURES if has_sources else ())]
     if "score" in baselines.weights[TOP]:
         signals.append("score")
+    if BUILT_IN in baselines.weights:
+        signals += BUILT_IN_RULE.predictor.weights
     of_baselines = [name for weights in baselines.weights.values() for name in weights]
     computed = tuple(dict.fromkeys([*names, *signals, *of_baselines]))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fairseq_wumbr.tuning.ascent import Goal, Weights, fit_weights, keep_length
 from fairseq_wumbr.tuning.candidates import Candidates, Indices
-from fairseq_wumbr.tuning.choices import MBR, Baselines
+from fairseq_wumbr.tuning.choices import BUILT_IN, MBR, Baselines
 from fairseq_wumbr.tuning.validation import AIM, Gain, corpus_scores, gains, held_out_winners
 
 logger = logging.getLogger(__name__)
@@ -37,8 +37,7 @@ def tune(dev: Candidates, names: Sequence[str], baselines: Baselines, goal: Goal
     if sentences >= MIN_SENTENCES and goal.length_of is not None:
         # Plain MBR may score higher only by its length, which the rule must not take over.
         rivals[MBR] = rounded(keep_length(dev, rivals[MBR], goal.length_of))
-    scores = {name: corpus_scores(dev, dev.winners(w), goal)[AIM] for name, w in rivals.items()}
-    better = max(scores, key=lambda name: (scores[name], name == baselines.for_length))
+    better = _baseline_to_beat(dev, rivals, baselines.for_length, goal)
 
     if sentences < MIN_SENTENCES or not names:
         reason = f"{sentences} sentence(s) are too few" if names else "no feature varies"
@@ -60,6 +59,20 @@ def tune(dev: Candidates, names: Sequence[str], baselines: Baselines, goal: Goal
     return _fall_back(Tuned(rivals[better], better, held_out, found), reason)
 
 
+def _baseline_to_beat(
+    dev: Candidates, rivals: dict[str, Weights], preferred: str, goal: Goal
+) -> str:
+    """The built-in rule has won on other data, so it takes a significant lead to displace it."""
+    winners = {name: dev.winners(weights) for name, weights in rivals.items()}
+    scores = {name: corpus_scores(dev, rows, goal)[AIM] for name, rows in winners.items()}
+    best = max(scores, key=lambda name: (scores[name], name == preferred))
+    if BUILT_IN not in rivals or best == BUILT_IN:
+        return best
+    if len(dev.sizes) < MIN_SENTENCES:
+        return BUILT_IN
+    return best if gains(dev, winners[best], winners[BUILT_IN], goal)[AIM].low > 0 else BUILT_IN
+
+
 def rounded(weights: Weights) -> Weights:
     """Readable, and the same whatever the last bits of a processor's sums."""
     return {name: float(f"{weight:.{SIGNIFICANT_DIGITS}g}") for name, weight in weights.items()}
@@ -67,7 +80,7 @@ def rounded(weights: Weights) -> Weights:
 
 def _fall_back(tuned: Tuned, reason: str) -> Tuned:
     logger.warning(
-        "no gain can be shown, so the rule stays with %s, the better baseline (%s); a larger dev "
+        "no gain can be shown, so the rule stays with %s (%s); a larger dev "
         "set, more candidates or more features may show one",
         tuned.fallback,
         reason,

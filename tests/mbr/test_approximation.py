@@ -84,7 +84,8 @@ def test_it_is_signed_and_binds_a_threshold(tmp_path, monkeypatch):
     assert not wumbr("abstain", "fit", "pool", "--coverage", 0.5, "--output", "threshold").error
     command = "rerank", "pool", "--abstain", "threshold"
     assert wumbr(*command, "--approximate", "prune:8").lines.count("") == 2
-    assert "approximate was prune:8 and is now not set" in wumbr(*command).error
+    assert wumbr(*command).lines.count("") == 2
+    assert "approximate was prune:8 and is now not set" in wumbr(*command, "--utility=bleu").error
 
 
 def test_features_stay_exact():

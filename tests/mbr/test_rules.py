@@ -107,3 +107,32 @@ def test_words_cover_the_output_in_order(output, references):
     for word in words:
         assert references.count(output) / len(references) - 1e-6 <= word.confidence <= 1
         assert (word.alternative is None) == (word.confidence == 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "repeats"),
+    [
+        ("A Black dog and a black dog", 1),
+        ("我的狗和你的猫", 0),
+        ("市场上的市场市场", 2),
+        ("ประเทศไทยมีประชากร", 0),
+        ("ประเทศไทยประเทศ", 1),
+    ],
+)
+def test_a_repeat_is_as_long_as_a_word_in_any_script(text, repeats):
+    pool = Pool(0, [Hypothesis(text)])
+    (decision,) = Reranker(Settings(features=["word_repeats"])).decide([pool])
+    assert decision.features["word_repeats"] == (repeats,)
+
+
+@given(st.lists(st.tuples(st.floats(-50, -0.1), st.integers(1, 40)), min_size=1, max_size=6))
+def test_the_scaled_score_is_the_same_for_a_vocabulary_of_smaller_pieces(found):
+    def scaled(pieces):
+        hypotheses = [
+            Hypothesis(str(number), 0, logprob, logprob / (pieces * tokens))
+            for number, (logprob, tokens) in enumerate(found)
+        ]
+        (decision,) = Reranker(Settings(features=["scaled_score"])).decide([Pool(0, hypotheses)])
+        return decision.features["scaled_score"]
+
+    assert scaled(3) == pytest.approx(scaled(1))

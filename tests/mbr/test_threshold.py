@@ -4,8 +4,9 @@ import sys
 import pytest
 from harness import run
 
-from fairseq_wumbr.core.decision import Confidence
+from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.formats.threshold_file import load_threshold, threshold_json
 from fairseq_wumbr.mbr.settings import Settings
@@ -15,6 +16,10 @@ from fairseq_wumbr.mbr.signature import build_signature
 def signature(members=4, samples=20, decoding=(), **settings):
     facts = {"search": "sampling", "temperature": 1.0, "seed": 1, **dict(decoding)}
     return build_signature(Settings(**settings), members=members, samples=samples, provenance=facts)
+
+
+def decision_with(confidence):
+    return Decision(Pool(0, [Hypothesis("a", logprob=-3.0)]), (60,), (0,), confidence, 1)
 
 
 THRESHOLD = Threshold("mean", 100 / 3, signature())
@@ -38,15 +43,17 @@ def test_the_file_round_trips_as_windows_saves_it(tmp_path):
         ("disagreement", 4, True),
         ("disagreement", 5, False),
         ("disagreement", 6, False),
+        ("logprob", -3, False),
+        ("logprob", -2, True),
     ],
 )
 def test_the_unsafe_side_is_rejected(score, value, rejected):
-    assert Threshold(score, value, "").rejects(Confidence(60, 40, 5)) == rejected
+    assert Threshold(score, value, "").rejects(decision_with(Confidence(60, 40, 5))) == rejected
 
 
 def test_a_score_that_the_run_lacks_is_an_error():
     with pytest.raises(WumbrError, match="several members"):
-        Threshold("disagreement", 1, "").rejects(Confidence(60, 40))
+        Threshold("disagreement", 1, "").rejects(decision_with(Confidence(60, 40)))
 
 
 @pytest.mark.parametrize(
