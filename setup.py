@@ -64,6 +64,9 @@ setup(
         "rapidfuzz>=3",
         "regex>=2023.3",
         "sacrebleu>=2.4,<3",
+        "sacremoses",
+        "sentencepiece>=0.1.99",
+        "subword-nmt",
         "torch>=2.6",
         "tqdm>=4.60",
     ],
@@ -73,7 +76,7 @@ setup(
         "labse": ["sentence-transformers>=3"],
         "mbrs": ["mbrs>=0.1.8", "setuptools<81"],
         "plot": ["matplotlib>=3.7"],
-        "examples": ["flask>=3", "sacremoses", "sentencepiece>=0.1.99", "subword-nmt"],
+        "examples": ["flask>=3"],
         "benchmarks": ["ctranslate2", "fastchrf", "ivon-opt", "jiwer", "mbrs"],
         "test": [
             "bert-score",

@@ -33,7 +33,7 @@ def copy_of_the_tree(folder):
 
 def train_and_decode(interpreter, data, folder, updates=(2,)):
     def fairseq(command, *words):
-        words = ("-m", f"fairseq_cli.{command}", "--user-dir", "fairseq_wumbr", *words)
+        words = ("-m", f"fairseq_cli.{command}", *words)
         done = run(interpreter, *words, cwd=folder)
         return done.stdout + done.stderr
 
@@ -96,6 +96,39 @@ def test_every_spelling_of_user_dir_after_the_core_was_imported(tmp_path):
 )
 def test_help_lists_our_flags(command, flag):
     assert flag in run(command, "--user-dir", "./fairseq_wumbr/", "--help", cwd=ROOT).stdout
+
+
+OWN_OPTIMIZER = """
+from fairseq import optim
+@optim.register_optimizer({!r})
+class Own(optim.LegacyFairseqOptimizer): pass
+"""
+COMMANDS = """
+import sys
+from fairseq import options
+def parse(parser, line):
+    sys.argv[1:] = line.split()
+    args = options.parse_args_and_arch(parser())
+    print(getattr(args, "beam", args.optimizer), args.task, "fairseq_wumbr" in sys.modules)
+parse(options.get_generation_parser, "data --path a.pt --user-dir own")
+parse(options.get_training_parser, "data --arch lstm --optimizer=ivon --user-dir own")
+parse(options.get_generation_parser, "data --path a.pt --beam 3 --mbr-rule=builtin --user-dir own")
+"""
+
+
+@pytest.mark.parametrize(("own", "loaded_by_ivon"), [("other", True), ("ivon", False)])
+def test_only_our_flags_load_the_plugin_beside_a_user_dir(own, loaded_by_ivon, tmp_path):
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own" / "__init__.py").write_text(OWN_OPTIMIZER.format(own))
+    expected = ["5 translation False", f"ivon translation {loaded_by_ivon}"]
+    if loaded_by_ivon:
+        assert python(COMMANDS, cwd=tmp_path).stdout.splitlines() == [
+            *expected,
+            "3 translation_mbr True",
+        ]
+    else:
+        training_only = COMMANDS.rstrip().rpartition("\n")[0]
+        assert python(training_only, cwd=tmp_path).stdout.splitlines() == expected
 
 
 def test_the_hook_imports_nothing_and_can_be_switched_off():

@@ -114,7 +114,7 @@ def _why_unusable(path: str, error: Exception) -> str:
     if name not in models.ARCH_MODEL_REGISTRY and name not in models.MODEL_REGISTRY:
         return (
             f"its architecture, {name!r}, is unknown to this fairseq; give the --user-dir that it"
-            " was trained with, and import fairseq_wumbr in that folder's __init__.py"
+            " was trained with"
         )
     detail = str(error).partition("\n")[0][:200]
     return (

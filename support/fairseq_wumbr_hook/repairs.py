@@ -1,11 +1,8 @@
 """What the hook changes in fairseq and hydra as they are imported, one function for each fault."""
 
-import argparse
 import builtins
 import functools
 import importlib
-import logging
-import os
 import pkgutil
 import sys
 import traceback
@@ -15,7 +12,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-PLUGIN = "fairseq_wumbr"
+from fairseq_wumbr_hook import user_dir
 
 Repair = Callable[[ModuleType], AbstractContextManager[None]]
 
@@ -96,31 +93,13 @@ def plain_encoder_layers(module: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def resolve_user_dir(module: ModuleType) -> Iterator[None]:
-    """Make `--user-dir fairseq_wumbr` work from any folder, however it is spelled."""
+    """Load the plugin where a command asks for it, by our flags or by `--user-dir`."""
     yield
     stock = module.import_user_module
 
     @functools.wraps(stock)
     def import_user_module(args: Any) -> None:
-        given = getattr(args, "user_dir", None)
-        if given is None or os.path.basename(os.path.abspath(given)) != PLUGIN:
-            return stock(args)
-        # A clone has the package's name too, and would import as an empty namespace package.
-        inner = os.path.join(given, PLUGIN)
-        folder = inner if os.path.isfile(os.path.join(inner, "__init__.py")) else given
-        is_package = os.path.isfile(os.path.join(folder, "__init__.py"))
-        if not is_package and os.path.normpath(given) != PLUGIN:
-            raise SystemExit(
-                f"error: --user-dir {given} is not the plugin's folder; "
-                f"give --user-dir {PLUGIN}, or the path that `wumbr user-dir` prints"
-            )
-        if is_package and PLUGIN not in sys.modules:
-            stock(argparse.Namespace(user_dir=folder))
-        loaded = importlib.import_module(PLUGIN).__path__[0]
-        if is_package and not os.path.samefile(loaded, folder):
-            logging.getLogger(PLUGIN).warning(
-                "--user-dir is %s, but the copy in %s was imported first and is used", given, loaded
-            )
+        user_dir.import_user_module(stock, args)
 
     vars(module)["import_user_module"] = import_user_module
 
@@ -137,5 +116,5 @@ def finish_fairseq(module: ModuleType) -> Iterator[None]:
     # A record of one number, sent between ranks on resume.
     torch.serialization.add_safe_globals([module.distributed_utils._TensorPlaceholder])
     # A program that imported the core first gets no second chance from --user-dir.
-    if PLUGIN in sys.modules:
-        importlib.import_module(f"{PLUGIN}.plugin")
+    if user_dir.PLUGIN in sys.modules:
+        importlib.import_module(f"{user_dir.PLUGIN}.plugin")

@@ -20,11 +20,13 @@ from fairseq_wumbr.generation.ensemble import plan_ensemble
 from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator
 from fairseq_wumbr.generation.model_features import ModelFeatures, model_feature_names
 from fairseq_wumbr.generation.search_plan import SearchPlan
+from fairseq_wumbr.mbr import builtin_rule
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.signature import build_signature
 from fairseq_wumbr.plugin.dictionaries import task_dictionaries
 from fairseq_wumbr.plugin.generation import engines
 from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
+from fairseq_wumbr.plugin.generation.default_search import plain_mbr_flag
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, parse_member_weights, read_settings
 from fairseq_wumbr.plugin.generation.search_flags import check_search_flags, read_search_plan
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
@@ -42,7 +44,8 @@ DEFAULT_MAX_TOKENS = 12000
 class Setup:
     """All that can be read and checked before fairseq loads the models.
 
-    `args` has our flags, and `mbr_task`, `data`, `seed`, `max_tokens` and `post_process`.
+    `args` has our flags after `complete_search`, and `mbr_task`, `data`, `seed`, `max_tokens` and
+    `post_process`.
     """
 
     def __init__(self, task: Any, args: Namespace, paths: Sequence[str]) -> None:
@@ -66,6 +69,14 @@ class Setup:
             read=read_once,
         )
         self._settings = read_settings(args, member_weights=self._ensemble.across)
+        rule, searches = self._settings.fitted_rule, len(self._ensemble.groups)
+        self._references = args.mbr_reference_samples
+        if rule is None:
+            logger.info("deciding by plain MBR, because of %s", plain_mbr_flag(args))
+        elif rule.built_in:
+            logger.info("deciding by the built-in rule; --mbr-utility bleu gives plain MBR")
+            if self._references is None:
+                self._references = builtin_rule.references_per_search(searches)
         if self._settings.source_readers and "source" not in self.dictionaries:
             raise WumbrError(
                 f"{self._settings.source_readers[0]} needs the source text, which --task"
@@ -78,7 +89,7 @@ class Setup:
             )
         self.text = Detokenizer(self.dictionaries, args.post_process)
         self.threshold = None if args.mbr_abstain is None else load_threshold(args.mbr_abstain)
-        self._model_features = model_feature_names(self._settings)
+        self._model_features = model_feature_names(self._settings, searches)
         self.checkpoints = [identify(path, read_once) for path in paths]
         warn_if_others(self._settings.fitted_rule, self.checkpoints)
         warn_if_others(self.threshold, self.checkpoints)
@@ -91,7 +102,8 @@ class Setup:
         extra: dict[str, Any] | None = None,
     ) -> TaskDecoder:
         """`generation` has fairseq's flags, and `extra` further arguments for its generator."""
-        args, ensemble, models = self._args, self._ensemble, list(models)
+        ensemble, models = self._ensemble, list(models)
+        args = Namespace(**{**vars(self._args), "mbr_reference_samples": self._references})
 
         def build(members: list[Any], flags: Namespace) -> Any:
             more = {} if extra is None else {"extra_gen_cls_kwargs": dict(extra)}
@@ -124,7 +136,8 @@ class Setup:
         scheduler = Scheduler(engine, device, args.max_tokens or DEFAULT_MAX_TOKENS, budget)
         features = None
         if names := self._model_features:
-            features = ModelFeatures(names, scheduler, plan.candidates, ensemble.across)
+            weights = self._settings.member_weights
+            features = ModelFeatures(names, scheduler, plan.candidates, weights)
         generator = PosteriorSequenceGenerator(
             scheduler,
             plan,
@@ -136,7 +149,9 @@ class Setup:
             model_features=features,
         )
         reads_text = "source" in self.dictionaries
-        return TaskDecoder(self._task, models, stock, generator, signature, reads_text=reads_text)
+        return TaskDecoder(
+            self._task, models, stock, generator, signature, self.checkpoints, reads_text
+        )
 
     def _as_in_training(self) -> tuple[Any, Any]:
         """The source and target dictionaries whose checksums training stored."""

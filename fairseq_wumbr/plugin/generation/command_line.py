@@ -21,6 +21,11 @@ from fairseq.tasks.language_modeling import LanguageModelingTask
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.plugin.generation.default_search import (
+    changed_flags,
+    choose_rule,
+    complete_search,
+)
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, TASK, MbrFlags
 
 UNSUPPORTED = {
@@ -72,13 +77,18 @@ def _parse(
             # Or each full collection would walk through all that torch and fairseq have imported.
             gc.freeze()
         _select_task(args, given)
-        parser.set_defaults(mbr_task=args.mbr_task)  # for `MbrTask.add_args`
+        rule = parser.get_default("mbr_chosen_rule") or choose_rule(args)
+        # The task is for `MbrTask.add_args`, and the rule for the second parsing.
+        parser.set_defaults(mbr_task=args.mbr_task, mbr_chosen_rule=rule)
+        # A program that calls fairseq may have put its choices in the parser's defaults.
+        chosen = {name for name in vars(args) if spelled(name) in typed} | changed_flags(vars(args))
+        complete_search(args, rule, chosen)
         _check_early(args)
     return args, rest
 
 
 def _select_task(args: argparse.Namespace, given: list[str]) -> None:
-    if args.mbr_aggregation is None and args.task != TASK:
+    if args.mbr_aggregation is None and args.mbr_rule is None and args.task != TASK:
         raise WumbrError(
             f"{given[0]} has no effect without --mbr-aggregation; add seq, tok or hier"
         )

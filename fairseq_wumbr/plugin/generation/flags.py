@@ -54,10 +54,14 @@ class MbrFlags(SettingsFlags):
         None, "multiplies the variance that the checkpoint learned (default: 1)"
     )
     sampling_epsilon: Optional[float] = flag(
-        None, "never sample a token whose probability is below this, unless it is the best"
+        None,
+        "never sample a token whose probability is below this, unless it is the best"
+        " (default: the rule's)",
     )
     mbr_reference_samples: Optional[int] = flag(
-        None, "draw so many samples for each search as references; its hypotheses stay candidates"
+        None,
+        "draw so many samples for each search as references; its hypotheses stay candidates"
+        " (default: the rule's, and none under plain MBR)",
     )
     mbr_nbest: Optional[int] = flag(None, "print so many distinct candidates (default: 1)")
     mbr_output: Optional[str] = flag(None, "write the pool file here; .gz is compressed")
@@ -87,4 +91,5 @@ def parse_member_weights(args: Namespace) -> tuple[float, ...] | None:
 def read_settings(args: Namespace, member_weights: tuple[float, ...] | None) -> Settings:
     """`member_weights` has one for each search, where the flag has one for each checkpoint."""
     values = {name: getattr(args, f"mbr_{name}") for name in OPTIONS}
+    values["rule"] = args.mbr_chosen_rule
     return Settings.from_flags(values | {"member_weights": member_weights}, "--mbr-")

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import dataclasses
+import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
@@ -18,6 +19,11 @@ from fairseq_wumbr.generation.generator import Outcome, Printed
 from fairseq_wumbr.plugin.generation import datasets
 from fairseq_wumbr.plugin.generation.build import Setup
 from fairseq_wumbr.plugin.generation.command_line import check_options
+from fairseq_wumbr.plugin.generation.default_search import (
+    changed_flags,
+    choose_rule,
+    complete_search,
+)
 from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
@@ -35,6 +41,8 @@ def install() -> None:
     checkpoint_utils.load_model_ensemble_and_task = _noting_origins(load)
     interface = hub_utils.GeneratorHubInterface
     interface.generate = _with_mbr(interface.generate)
+    interface.translate = _leaving_beam_open(interface.translate)
+    interface.sample = _leaving_beam_open(interface.sample)
 
 
 def _noting_origins(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,9 +71,34 @@ def _noting_origins(load: Callable[..., Any]) -> Callable[..., Any]:
     return noted
 
 
+class _DefaultBeam(int):
+    """The beam of a call that names none, which a rule may therefore replace."""
+
+    @classmethod
+    def of(cls, method: Callable[..., Any]) -> "_DefaultBeam":
+        return cls(inspect.signature(method).parameters["beam"].default)
+
+
+def _leaving_beam_open(translate: Callable[..., Any]) -> Callable[..., Any]:
+    default = _DefaultBeam.of(translate)
+
+    @wraps(translate)
+    def translate_with_mbr(
+        hub: Any, sentences: Any, beam: int = default, *args: Any, **kwargs: Any
+    ) -> Any:
+        return translate(hub, sentences, beam, *args, **kwargs)
+
+    return translate_with_mbr
+
+
 def _with_mbr(generate: Callable[..., Any]) -> Callable[..., Any]:
+    default = _DefaultBeam.of(generate)
+
     @wraps(generate)
-    def generate_with_mbr(hub: Any, *args: Any, **kwargs: Any) -> Any:
+    def generate_with_mbr(
+        hub: Any, tokenized_sentences: Any, beam: int = default, *more: Any, **kwargs: Any
+    ) -> Any:
+        args = tokenized_sentences, int(beam), *more
         if isinstance(hub.task, HubTask):  # fairseq calls itself for a single sentence
             return generate(hub, *args, **kwargs)
         origin = getattr(hub.models[0], "wumbr_origin", {})
@@ -83,7 +116,8 @@ def _with_mbr(generate: Callable[..., Any]) -> Callable[..., Any]:
         view = copy.copy(hub)
         view.task = task
         with task.lock:
-            task.use(options, bpe=hub.bpe, tokenizer=hub.tokenizer)
+            given = set(kwargs) if isinstance(beam, _DefaultBeam) else {"beam", *kwargs}
+            task.use(options, given, bpe=hub.bpe, tokenizer=hub.tokenizer)
             return generate(view, *args, **kwargs)
 
     return generate_with_mbr
@@ -97,9 +131,9 @@ class HubTask:
         self._task, self._cfg = hub.task, hub.cfg
         self._built: tuple[object, TaskDecoder] | None = None
 
-    def use(self, options: Mapping[str, Any], *, bpe: Any, tokenizer: Any) -> None:
-        """For the call that follows."""
-        self._options, self._bpe, self._tokenizer = options, bpe, tokenizer
+    def use(self, options: Mapping[str, Any], given: set[str], *, bpe: Any, tokenizer: Any) -> None:
+        """For the call that follows, whose keywords name the generation flags in `given`."""
+        self._options, self._given, self._bpe, self._tokenizer = options, given, bpe, tokenizer
 
     def build_dataset_for_inference(self, *args: Any, **kwargs: Any) -> Any:
         return datasets.inference_dataset(self._task, *args, **kwargs)
@@ -117,7 +151,8 @@ class HubTask:
     ) -> TaskDecoder:
         generation = {**args, "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn}
         weight = next(models[0].parameters())
-        key = self._options, generation, weight.device, weight.dtype, self._bpe, self._tokenizer
+        flags = self._options, generation, self._given & generation.keys()
+        key = flags, weight.device, weight.dtype, self._bpe, self._tokenizer
         if self._built is None or self._built[0] != key:
             self._built = None  # frees the old members first
             self._built = key, self._build(models, generation)
@@ -135,8 +170,10 @@ class HubTask:
         origins = [getattr(model, "wumbr_origin", {}) for model in models]
         if not all(origins):
             raise WumbrError("import fairseq_wumbr before from_pretrained loads the checkpoints")
-        args = _parse(self._options)
-        check_options(argparse.Namespace(**{**generation, **vars(args)}))
+        args = argparse.Namespace(**{**generation, **vars(_parse(self._options))})
+        complete_search(args, choose_rule(args), self._given | changed_flags(vars(args)))
+        generation = {name: getattr(args, name) for name in generation}
+        check_options(args)
         if generation["prefix_size"]:
             raise WumbrError("give prefix_tokens in inference_step_args, and drop prefix_size")
         args.mbr_task, args.data = self._cfg.task._name, getattr(self._cfg.task, "data", "the task")
@@ -174,7 +211,7 @@ def _parse(options: Mapping[str, Any]) -> argparse.Namespace:
         if value is not False:
             words.append(spelled(name) if value is True else f"{spelled(name)}={value}")
     args: argparse.Namespace = parser.parse_args(words)
-    if args.mbr_aggregation is None:
+    if args.mbr_aggregation is None and args.mbr_rule is None:
         name = min(options.keys() - {"seed"})
         raise WumbrError(f"{name} has no effect without mbr_aggregation; add seq, tok or hier")
     if callable(options.get("mbr_utility")):

@@ -32,7 +32,7 @@ INCIDENTAL = {
     *(field.name for field in dataclasses.fields(configs.DistributedTrainingConfig)),
     *("num_workers", "data_buffer_size", "quiet", "results_path", "no_seed_provided", "scoring"),
     *("data", "input", "path", "mbr_output", "mbr_memory", "mbr_rule", "mbr_abstain"),
-    "mbr_precision",  # the signature has it
+    *("mbr_precision", "mbr_utility", "mbr_chosen_rule"),  # the signature has them
 } - {"seed", "fp16"}
 
 

@@ -66,9 +66,14 @@ def read_search_plan(
     lengths = flags.max_len_a, flags.max_len_b
     plan = SearchPlan(candidates, references, *lengths, nbest, stock_only, flags.prefix_size)
     plan.searches(width=max_positions)  # refuses a --min-len that no batch can meet
-    if args.mbr_weighting == "model" and not plan.has_logprobs:
+    if not plan.has_logprobs:
         flag = spelled(next(name for name in RESCORING if name in stock_only))
-        raise WumbrError(f"{flag} leaves no log-probabilities for --mbr-weighting model; drop one")
+        if args.mbr_weighting == "model":
+            raise WumbrError(
+                f"{flag} leaves no log-probabilities for --mbr-weighting model; drop one"
+            )
+        if args.mbr_chosen_rule is not None and args.mbr_chosen_rule.built_in:
+            raise WumbrError(f"{flag} leaves no log-probabilities for the built-in rule; drop one")
     return plan
 
 

@@ -1,5 +1,6 @@
 """fairseq's own generator on our members, as an engine for the scheduler."""
 
+import copy
 import itertools
 import math
 from argparse import Namespace
@@ -85,7 +86,11 @@ class StockEngine:
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         (group,) = groups
         models = [member() for member in self._groups[group]]
-        return LoadedGroups(partial(self._run, models, group), partial(_score, models))
+
+        def search(batch: Batch, searches: Sequence[Search]) -> list[list[list[SearchResult]]]:
+            return [self._run(models, group, batch, each) for each in searches]
+
+        return LoadedGroups(search, partial(_score, models))
 
     def reset(self, limit: float) -> None:
         """fairseq keeps no buffers between batches, and takes no limit."""
@@ -137,7 +142,8 @@ def _score(models: list[Any], batch: Batch, search: Search) -> list[list[Tensor]
         copies = targets.new_full((len(targets),), sentence)
         by_member = []
         for model, whole in zip(models, encoded, strict=True):
-            own = model.encoder.reorder_encoder_out(whole, copies)
+            # The convolutional models reorder their dictionary in place.
+            own = model.encoder.reorder_encoder_out(copy.copy(whole), copies)
             logits, *rest = model.decoder(previous, encoder_out=own)
             logs = model.get_normalized_probs((logits / search.temperature, *rest), log_probs=True)
             by_member.append(logs.gather(2, targets[..., None])[..., 0].float())

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator, Printed, batch_of
@@ -13,13 +14,17 @@ from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator, Print
 
 @dataclass(frozen=True)
 class TaskDecoder:
-    """`stock` is the generator that the task would have used. `signature` is the pool file's."""
+    """`stock` is the generator that the task would have used.
+
+    `signature` and `checkpoints` are the pool file's.
+    """
 
     task: Any
     models: list[Any]
     stock: Any
     generator: PosteriorSequenceGenerator
     signature: str
+    checkpoints: list[CheckpointId]
     reads_text: bool
 
     def step(

@@ -1,4 +1,4 @@
-"""Tokens to the text that fairseq prints after `D-`, which is what utilities see."""
+"""Tokens to the text that utilities see: whole words, whichever flags fairseq prints with."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ from fairseq.data.data_utils import post_process
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.subwords import SCHEMES, scheme_of
 
 
 class Detokenizer:
@@ -22,7 +23,8 @@ class Detokenizer:
             raise WumbrError(
                 f"--remove-bpe {remove_bpe} is unknown; give sentencepiece or subword_nmt"
             ) from None
-        self._dictionaries, self._remove_bpe = dictionaries, remove_bpe
+        self._dictionaries = dictionaries
+        self._schemes = {side: _scheme(each, remove_bpe) for side, each in dictionaries.items()}
         self.bpe: Any = None
         self.tokenizer: Any = None
         self.leave_out(())
@@ -54,11 +56,20 @@ class Detokenizer:
         joined = [
             " ".join([symbols[t] for t in tokens if t not in dropped]) for tokens in sentences
         ]
-        decoded = {text: self._decode(text) for text in set(joined)}
+        decoded = {text: self._decode(side, text) for text in set(joined)}
         return [decoded[text] for text in joined]
 
-    def _decode(self, text: str) -> str:
-        text = post_process(text, self._remove_bpe)
+    def _decode(self, side: str, text: str) -> str:
+        # Joining SentencePiece's pieces a second time would delete the spaces between words.
         if self.bpe is not None:
             text = self.bpe.decode(text)
+        else:
+            text = post_process(text, self._schemes[side])
         return text if self.tokenizer is None else self.tokenizer.decode(text)
+
+
+def _scheme(dictionary: Any, remove_bpe: str | None) -> str | None:
+    """The dictionary knows its markers better than a `--remove-bpe` that is missing or mixed up."""
+    if remove_bpe is None or remove_bpe in SCHEMES:
+        return scheme_of(dictionary.symbols) or remove_bpe
+    return remove_bpe

@@ -25,7 +25,7 @@ def check_trained_task(path: str, args: Namespace) -> None:
     """`--model-overrides` changes what the checkpoint says, for a user who knows better."""
     state = read_once(path)
     with blaming(path):
-        stored = _stored_task(state)
+        stored = stored_task(state)
     stored |= _overrides(args.model_overrides)
     trained, given = str(stored["task"]), args.mbr_task
     if trained == given:
@@ -39,7 +39,7 @@ def check_trained_task(path: str, args: Namespace) -> None:
         )
 
 
-def _stored_task(state: Mapping[str, Any]) -> dict[str, Any]:
+def stored_task(state: Mapping[str, Any]) -> dict[str, Any]:
     task = state["cfg"].get("task") if state.get("args") is None else state["args"]
     settings = dict(vars(task) if isinstance(task, Namespace) else task or {})
     return settings | {"task": settings.get("_name") or settings.get("task") or DEFAULT_TASK}

@@ -11,9 +11,22 @@ from fairseq import utils
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
+from fairseq_wumbr.generation.generator import Outcome
+from fairseq_wumbr.generation.search_plan import DEFAULT_MAX_LENGTH
 from fairseq_wumbr.generation.translation import Translation
 from fairseq_wumbr.plugin.generation import datasets
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
+
+
+class SourceError(WumbrError):
+    """One source cannot be translated. `why` completes a sentence that starts with its name."""
+
+    def __init__(self, place: int, why: str) -> None:
+        super().__init__(place, why)
+        self.why = why
+
+    def __str__(self) -> str:
+        return f"sources[{self.args[0]}] {self.why}"
 
 
 @dataclass(frozen=True)
@@ -26,7 +39,10 @@ class BatchLimits:
 
 
 class Call:
-    """`errors` holds, by their place in `sources`, the ones that cannot be translated."""
+    """`errors` holds, by their place in `sources`, the ones that cannot be translated.
+
+    Sources that `are_raw_text` go into the pools as they are, with the words that the model lacks.
+    """
 
     def __init__(
         self,
@@ -34,7 +50,10 @@ class Call:
         limits: BatchLimits,
         sources: Sequence[Any],
         encode: Callable[[str], str],
+        are_raw_text: bool,
     ) -> None:
+        self._are_raw_text = are_raw_text
+        self._tokens: dict[int, int] = {}  # of each source, by its place
         self._decoder, self._limits, self._sources = task.decoder, limits, sources
         self.errors: dict[int, WumbrError] = {}
         self._places: list[int] = []  # of the data set's sentences
@@ -46,6 +65,7 @@ class Call:
                 self._fail(place, str(error))
                 continue
             self._places.append(place)
+            self._tokens[place] = int(length)
             tokens.append(own_tokens)
             lengths.append(length)
 
@@ -68,8 +88,7 @@ class Call:
         while waiting:
             indices = waiting.pop(0)
             try:
-                for each in self._search(indices, first_id, seed):
-                    results[each.pool.id - first_id] = each
+                outcomes = self._search(indices, first_id, seed)
             except WumbrError as error:
                 if len(indices) > 1:  # one at a time, to learn which it was
                     waiting += np.split(indices, len(indices))
@@ -77,11 +96,36 @@ class Call:
                 failure = self._fail(self._places[indices[0]], f"failed ({error})")
                 if not return_errors:
                     raise failure from error
+                continue
+            for each in outcomes:
+                place = each.decision.pool.id - first_id
+                results[place] = each.translation()
+                if why := self._why_cut_off(place, each):
+                    failure = self._fail(place, why)
+                    if not return_errors:
+                        raise failure
         results |= self.errors
         return [results[place] for place in range(len(self._sources))]
 
+    def _why_cut_off(self, place: int, outcome: Outcome) -> str | None:
+        """fairseq's default limit on an output is far below its limit on a source.
+
+        A short source whose output reaches the limit has only sent the model into a loop, and a
+        limit below the default was set to cut.
+        """
+        plan, tokens = self._decoder.generator.plan, self._tokens[place]
+        limit = int(plan.length_ratio * tokens + plan.length_offset)
+        limit = min(limit, plan.candidates.max_length)
+        is_long = self._decoder.reads_text and 2 * tokens > limit
+        if not (is_long and DEFAULT_MAX_LENGTH <= limit < outcome.tokens):
+            return None
+        return (
+            f"is so long that its translation was cut off at {limit} tokens; split it into "
+            "sentences, or raise --max-len-b"
+        )
+
     def _fail(self, place: int, why: str) -> WumbrError:
-        self.errors[place] = WumbrError(f"sources[{place}] {why}")
+        self.errors[place] = SourceError(place, why)
         return self.errors[place]
 
     def _batches(self, seed: int | None) -> list[np.ndarray]:
@@ -99,7 +143,7 @@ class Call:
             for batch in dataset.batch_by_size(group, limits.tokens, limits.sentences)
         ]
 
-    def _search(self, indices: np.ndarray, first_id: int, seed: int | None) -> list[Translation]:
+    def _search(self, indices: np.ndarray, first_id: int, seed: int | None) -> list[Outcome]:
         device = next(self._decoder.models[0].parameters()).device
         sample = datasets.collate(self._dataset, indices)
         places = [self._places[index] for index in sample["id"].tolist()]
@@ -108,7 +152,8 @@ class Call:
         if seed is not None:
             keys = [_key(self._sources[place]) for place in places]
             batch = replace(batch, keys=torch.tensor(keys, device=device))
-        return [each.translation() for each in self._decoder.generator.translate(batch, seed=seed)]
+        raw = [self._sources[place] for place in places] if self._are_raw_text else None
+        return self._decoder.generator.translate(batch, seed=seed, raw_sources=raw)
 
 
 def _read(task: TaskWrapper, source: object, encode: Callable[[str], str]) -> tuple[Any, int]:

@@ -15,7 +15,7 @@ FLAGS = "--mbr-aggregation seq --sampling --beam 4 --nbest 4"
 
 
 def command(name, corpus, checkpoint, flags, **options):
-    words = generate_words(corpus, checkpoint, f"--user-dir fairseq_wumbr {flags}")
+    words = generate_words(corpus, checkpoint, flags)
     return run(name, *words, **options)
 
 
@@ -73,7 +73,7 @@ def test_a_failure_is_one_message_and_leaves_no_file(
     ],
 )
 def test_a_signal_leaves_no_partial_file(corpus, ivon_checkpoint, tmp_path, before, number, left):
-    flags = f"--user-dir fairseq_wumbr {FLAGS} --mbr-output {tmp_path / 'pool.jsonl'}"
+    flags = f"{FLAGS} --mbr-output {tmp_path / 'pool.jsonl'}"
     words = [*before, BIN / "fairseq-interactive", *generate_words(corpus, ivon_checkpoint, flags)]
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     # The tests may themselves run under nohup.

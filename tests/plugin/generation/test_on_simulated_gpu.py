@@ -98,7 +98,9 @@ def test_the_device_finds_what_the_cpu_finds(on_gpu, generate, flags):
         assert one == pytest.approx(other, abs=1e-4)
 
 
-@pytest.mark.parametrize("search", ["--beam 5", SAMPLING], ids=["beam", "sampling"])
+@pytest.mark.parametrize(
+    "search", ["--beam 5 --mbr-utility bleu", SAMPLING], ids=["beam", "sampling"]
+)
 @pytest.mark.parametrize("members", [SEQ, TOK], ids=["seq", "tok"])
 def test_a_step_of_six_layers_takes_200_launches_and_one_wait(on_gpu, six_layers, members, search):
     gpu, _ = on_gpu(f"{members} {search} {LENGTHS} --fp16", six_layers)

@@ -45,12 +45,13 @@ def no_decoding(monkeypatch, tmp_path):
         (f"{SEQ} --max-source-positions 6", r"line \d is longer"),
         (f"{SEQ} --max-tokens 5", r"line \d.*--max-tokens"),
         (f"{SEQ} --temperature 0", "--temperature must be a finite number above 0"),
-        (f"{SEQ} --sampling-epsilon 0.1", "--sampling-epsilon needs --sampling"),
+        (f"{SEQ} --sampling-epsilon 0.1 --mbr-utility bleu", "--sampling-epsilon needs --sampling"),
         (f"{SEQ} --min-len 13", "--min-len 13 is above"),
         (f"{SEQ} --beam 3000", "limit of 10,000"),
         (f"{SEQ} --score-reference", "--score-reference does not work with MBR"),
         (f"{SEQ} --mbr-decoder stock --mbr-memory 1", "cannot honour --mbr-memory"),
         (f"{SEQ} --diversity-rate 0.5 --mbr-weighting model", "--diversity-rate leaves no log"),
+        ("--mbr-rule builtin --diversity-rate 0.5", "no log-probabilities for the built-in rule"),
     ],
 )
 def test_impossible_flags(generate, flags, message):

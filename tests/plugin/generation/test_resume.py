@@ -32,7 +32,6 @@ SEARCH = "fairseq_wumbr.decoding.scheduler:Scheduler run"
 
 
 def kill(command, words, where, **options):
-    words = [*words, "--user-dir", "fairseq_wumbr"]
     program = [sys.executable, "-c", KILLER, f"fairseq_cli.{command}", *where.split()]
     done = run(*program, *words, check=False, **options)
     assert done.returncode == -signal.SIGKILL, done.stderr
@@ -86,7 +85,7 @@ def test_a_killed_run_carries_on(
 def test_interactive_resumes_only_on_the_same_input(corpus, ivon_checkpoint, tmp_path):
     def words(name, more=""):
         flags = f"{FLAGS} --buffer-size 2 --mbr-output {tmp_path / name} {more}"
-        return generate_words(corpus, ivon_checkpoint, f"--user-dir fairseq_wumbr {flags}")
+        return generate_words(corpus, ivon_checkpoint, flags)
 
     typed = (corpus / "test.src-tgt.src").read_text()
     whole = run("fairseq-interactive", *words("whole.gz"), input=typed)

@@ -39,7 +39,7 @@ def test_every_route_gives_the_same_result(generate, rule, corpus, ivon_checkpoi
     assert Run("", pool).records == decoded.records
 
     sources = (corpus / "test.src-tgt.src").read_text().splitlines()
-    words = generate_words(corpus, ivon_checkpoint, f"--user-dir fairseq_wumbr {SEARCH} {flags}")
+    words = generate_words(corpus, ivon_checkpoint, f"{SEARCH} {flags}")
     typed = run("fairseq-interactive", *words, "--mbr-print-confidence", input="\n".join(sources))
     interactive = Run(typed.stdout, pool)
     assert interactive.outputs == decoded.outputs
@@ -65,7 +65,7 @@ def test_another_search_is_refused_and_other_checkpoints_warn(
         with pytest.raises(WumbrError, match=message):
             generate(f"{SEARCH} --mbr-rule {rule} {flags}")
     with pytest.raises(WumbrError, match="needs the feature LM0, which decoding does not give"):
-        generate(f"{SEARCH} --mbr-rule {write_rule(tmp_path / 'moses', {'LM0': 1})}")
+        generate(f"{SEARCH} --mbr-rule {write_rule(tmp_path / 'moses', {'LM0': 1}, 'refs:var')}")
 
     threshold, pool = tmp_path / "threshold", generate(f"{SEARCH} --mbr-rule {rule}").pool
     run("wumbr", "abstain", "fit", pool, "--coverage", 0.5, "--output", threshold)
@@ -82,7 +82,7 @@ def test_the_ensembles_logprob_is_what_stock_fairseq_gives_the_same_text(
     generate, corpus, ivon_checkpoint, second_checkpoint, tmp_path, decoder
 ):
     paths = [ivon_checkpoint, second_checkpoint]
-    flags = f"--mbr-aggregation seq --beam 2 --mbr-decoder {decoder}"
+    flags = f"--mbr-aggregation seq --beam 2 --mbr-utility bleu --mbr-decoder {decoder}"
     assert "features" not in generate(flags, paths).records[0]["hypotheses"][0]
     records = generate(f"{flags} --mbr-features ensemble_logprob,ensemble_score", paths).records
     found = [(record["source"], each) for record in records for each in record["hypotheses"]]

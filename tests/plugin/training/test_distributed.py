@@ -23,8 +23,8 @@ def torchrun(*arguments):
     return run("torchrun", *launcher, *arguments, env=env, timeout=600)
 
 
-def test_torchrun_starts_fairseq_train_with_the_user_dir(corpus, tmp_path):
-    flags = f"--user-dir fairseq_wumbr {IVON} --max-epoch 1 --distributed-backend gloo"
+def test_torchrun_starts_fairseq_train_and_each_rank_loads_the_plugin(corpus, tmp_path):
+    flags = f"{IVON} --max-epoch 1 --distributed-backend gloo"
     result = torchrun("--no-python", "fairseq-train", *command_line(corpus, tmp_path, flags))
     assert "training on 2 devices" in result.stdout
     assert learned(tmp_path / "checkpoint_last.pt")["steps"] == 7  # 13 batches, two at a time
@@ -75,7 +75,7 @@ def test_fairseq_trains_and_resumes_on_every_gpu(corpus, tmp_path, precision):
     script.write_text(SAVE_EACH_RANK)
     losses, gpus = [], torch.cuda.device_count()
     for epochs in (1, 6):
-        flags = f"--user-dir fairseq_wumbr {IVON} --mc-samples 2 --max-epoch {epochs} {precision}"
+        flags = f"{IVON} --mc-samples 2 --max-epoch {epochs} {precision}"
         arguments = command_line(corpus, tmp_path, f"{flags} --distributed-world-size {gpus}")
         arguments.remove("--cpu")
         result = run(sys.executable, script, *arguments, timeout=600)

@@ -107,7 +107,7 @@ def test_other_tasks_and_models_learn_a_posterior(corpus, tmp_path, model):
 def test_hydra_trains_the_same_posterior_as_the_flags(corpus, ivon_checkpoint, tmp_path):
     layer = {"layers": 1, "embed_dim": 16, "ffn_embed_dim": 32, "attention_heads": 2}
     settings = {
-        "common": {"user_dir": "fairseq_wumbr", "cpu": True, "log_format": "simple"},
+        "common": {"cpu": True, "log_format": "simple"},
         "task": {
             "_name": "translation",
             "data": str(corpus),

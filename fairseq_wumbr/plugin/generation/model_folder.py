@@ -1,0 +1,121 @@
+"""Finds what belongs to a model: its checkpoints, its dictionaries and its two languages."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from itertools import permutations
+from pathlib import Path
+
+from fairseq.data import Dictionary
+
+from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
+from fairseq_wumbr.plugin.generation.trained_task import stored_task
+from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.posterior.checkpoint import blaming
+
+logger = logging.getLogger(__name__)
+
+# A folder's model is the first of these that it has. Published ensembles number their files.
+CHECKPOINT_NAMES = ("model.pt", r"model\d+.pt", "checkpoint_best.pt", "checkpoint_last.pt")
+# What fairseq-preprocess writes, such as train.de-en.de.bin.
+_DATA_FILE = re.compile(r"[^.]+\.([^.-]+)-([^.-]+)\.")
+
+Languages = tuple[str, str]
+
+
+def find_checkpoints(model: StrPath | Sequence[StrPath]) -> list[str]:
+    """`model` has files and folders, as a list or with `:` between them."""
+    parts = [model] if isinstance(model, str | os.PathLike) else model
+    paths = []
+    for name in (name for part in parts for name in os.fspath(part).split(os.pathsep)):
+        paths += _checkpoints_in(Path(name)) if os.path.isdir(name) else [name]
+    if not paths or "" in paths:
+        raise WumbrError("the name of a checkpoint is empty; check the variable that has it")
+    return paths
+
+
+def find_dictionaries(checkpoint: str) -> Path:
+    """The checkpoint's own folder if it has any, and otherwise the folder that it trained on."""
+    beside = Path(checkpoint).parent
+    folder = beside if _has_dictionaries(beside) else _training_folder(checkpoint)
+    if folder is None:
+        raise WumbrError(
+            f"there is no dict.*.txt beside {checkpoint}, and the data that it was trained on is "
+            "not here; copy the dictionaries there, or name their folder with --data"
+        )
+    logger.info("using the dictionaries in %s", folder)
+    return folder
+
+
+def find_languages(checkpoint: str, data: Path) -> Languages | None:
+    """As the checkpoint or the data says, or else the only way in which the dictionaries fit."""
+    task = _task_settings(checkpoint)
+    if task.get("source_lang") and task.get("target_lang"):
+        return str(task["source_lang"]), str(task["target_lang"])
+    for folder in filter(None, (data, _training_folder(checkpoint))):
+        matches = filter(None, (_DATA_FILE.match(path.name) for path in folder.glob("*.*-*.*")))
+        pairs = {(match[1], match[2]) for match in matches}
+        if len(pairs) == 1 and set(pair := pairs.pop()) <= set(languages_in(data)):
+            return pair
+    fitting = [
+        (source, target)
+        for source, target in permutations(languages_in(data)[:3], 2)
+        if _fits(checkpoint, data, source, target)
+    ]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def shared_dictionary(data: Path) -> Languages | None:
+    """The two languages in any order, if they have one dictionary, so that either order serves."""
+    languages = languages_in(data)
+    contents = {(data / f"dict.{language}.txt").read_bytes() for language in languages[:3]}
+    return (languages[0], languages[1]) if len(languages) == 2 and len(contents) == 1 else None
+
+
+def languages_in(folder: Path) -> list[str]:
+    return sorted(path.name[len("dict.") : -len(".txt")] for path in folder.glob("dict.*.txt"))
+
+
+def _checkpoints_in(folder: Path) -> list[str]:
+    names = sorted(path.name for path in folder.glob("*.pt"))
+    found = names if len(names) == 1 else []
+    for pattern in CHECKPOINT_NAMES:
+        found = found or [name for name in names if re.fullmatch(pattern, name)]
+    if not names:
+        raise WumbrError(f"{folder} holds no checkpoint (*.pt); name a model's folder or file")
+    if not found:
+        raise WumbrError(
+            f"{folder} holds {len(names)} checkpoints ({', '.join(names[:3])}), and none is called "
+            "model.pt or checkpoint_best.pt; name one, or several with : between them"
+        )
+    logger.info("using %s in %s", " and ".join(found), folder)
+    return [str(folder / name) for name in found]
+
+
+def _has_dictionaries(folder: Path) -> bool:
+    return os.path.isdir(folder) and any(folder.glob("dict*.txt"))
+
+
+def _task_settings(checkpoint: str) -> dict[str, object]:
+    state = read_once(checkpoint)
+    with blaming(checkpoint):
+        return stored_task(state)
+
+
+def _training_folder(checkpoint: str) -> Path | None:
+    """A relative path starts where training ran, which is most often above the checkpoint."""
+    stored = str(_task_settings(checkpoint).get("data") or "").split(os.pathsep)[0]
+    starts = [*Path(checkpoint).resolve().parents, Path()] if stored else []
+    return next((start / stored for start in starts if _has_dictionaries(start / stored)), None)
+
+
+def _fits(checkpoint: str, data: Path, *languages: str) -> bool:
+    try:
+        sides = [Dictionary.load(str(data / f"dict.{language}.txt")) for language in languages]
+        check_dictionaries(checkpoint, str(data), *sides)
+    except Exception:  # fairseq raises a bare one for a file that is no dictionary
+        return False
+    return True

@@ -1,0 +1,69 @@
+"""Loads the plugin when a fairseq command names it, or has one of its flags."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+PLUGIN = "fairseq_wumbr"
+
+DECODING_FLAGS = ("--mbr-", "--posterior-samples", "--posterior-temperature", "--sampling-epsilon")
+
+
+def import_user_module(stock: Callable[[Any], None], args: Any) -> None:
+    """Takes the place of `stock`, which fairseq calls before it builds a parser, and in workers."""
+    given = getattr(args, "user_dir", None)
+    if given is not None and os.path.basename(os.path.abspath(given)) == PLUGIN:
+        _import_named_copy(stock, given)
+        return
+    stock(args)
+    if _needs_plugin(sys.argv[1:], args):
+        importlib.import_module(f"{PLUGIN}.plugin")
+
+
+def _needs_plugin(words: Sequence[str], args: Any) -> bool:
+    from fairseq.optim import OPTIMIZER_REGISTRY
+
+    if any(word.startswith(DECODING_FLAGS) for word in words):
+        return True
+    if _has_option(words, "--task", "translation_mbr"):
+        return True
+    if "ivon" in OPTIMIZER_REGISTRY:  # the user's own --user-dir may have an optimizer of that name
+        return False
+    return _has_option(words, "--optimizer", "ivon") or _configured_optimizer(args) == "ivon"
+
+
+def _has_option(words: Sequence[str], flag: str, value: str) -> bool:
+    return f"{flag}={value}" in words or (flag, value) in pairwise(words)
+
+
+def _configured_optimizer(args: Any) -> str | None:
+    """fairseq-hydra-train has no flags. It passes the group `common` of its configuration."""
+    whole = args._get_parent() if hasattr(type(args), "_get_parent") else None
+    if whole is None or "optimizer" not in whole:
+        return None
+    return getattr(whole["optimizer"], "_name", None)
+
+
+def _import_named_copy(stock: Callable[[Any], None], given: str) -> None:
+    """Make `--user-dir fairseq_wumbr` work from any folder, however it is spelled."""
+    # A clone has the package's name too, and would import as an empty namespace package.
+    inner = os.path.join(given, PLUGIN)
+    folder = inner if os.path.isfile(os.path.join(inner, "__init__.py")) else given
+    is_package = os.path.isfile(os.path.join(folder, "__init__.py"))
+    if not is_package and os.path.normpath(given) != PLUGIN:
+        raise SystemExit(
+            f"error: --user-dir {given} is not the plugin's folder; "
+            f"give --user-dir {PLUGIN}, or the path that `wumbr user-dir` prints"
+        )
+    if is_package and PLUGIN not in sys.modules:
+        stock(argparse.Namespace(user_dir=folder))
+    loaded = importlib.import_module(PLUGIN).__path__[0]
+    if is_package and not os.path.samefile(loaded, folder):
+        logging.getLogger(PLUGIN).warning(
+            "--user-dir is %s, but the copy in %s was imported first and is used", given, loaded
+        )
