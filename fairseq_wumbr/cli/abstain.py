@@ -6,13 +6,15 @@ import argparse
 import json
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fairseq_wumbr.cli.command_line import refuse_empty_values
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.core.threshold import SIGNS
+from fairseq_wumbr.core.pool import is_blank
+from fairseq_wumbr.core.threshold import NEEDS, SIGNS
 from fairseq_wumbr.evaluation.options import METRICS, QUALITIES, MetricOptions
 from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.formats.threshold_file import threshold_json
@@ -57,7 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"how sure --min-quality must be (default: {DEFAULT_CONFIDENCE})",
     )
     fit.add_argument(
-        "--score", choices=SIGNS, default="mean", help="the score to cut (default: %(default)s)"
+        "--score",
+        choices=SIGNS,
+        help="the score to cut (default: predicted if a rule decided, logprob for a beam list "
+        "without samples, and otherwise mean)",
     )
     fit.add_argument("--output", required=True, metavar="FILE", help="the threshold file to write")
 
@@ -81,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
 def _curve(args: argparse.Namespace) -> None:
     from fairseq_wumbr.evaluation.coverage import PERCENTS, curves
     from fairseq_wumbr.evaluation.plot import draw_curves, saved_axes
-    from fairseq_wumbr.evaluation.signals import NEEDS, mixed_settings, scored_records, signals
+    from fairseq_wumbr.evaluation.signals import mixed_settings, scored_records, signals
 
     options = metric_options(args, [args.metric or "bleu"])
     with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:
@@ -91,7 +96,7 @@ def _curve(args: argparse.Namespace) -> None:
             logger.warning("%s", mixed)
         available = signals(records)
         for name, needs in NEEDS.items():
-            # Most pools have no rule, and nothing is amiss with them.
+            # Plain MBR has no rule, and nothing is amiss with that.
             if name not in available and name != "predicted":
                 logger.info("there is no curve for %s, which needs %s", name, needs)
         scores = _score(args, system, options)
@@ -129,7 +134,8 @@ def _fit(args: argparse.Namespace) -> None:
     _check_fit_flags(args)
     options = metric_options(args, [args.metric or "bleu"] if args.coverage is None else [])
     with atomic_path(args.output) as temporary:
-        system = _read_pool(args.pool)
+        # A coverage needs no references, so no line has to be matched with another file's.
+        system = _read_pool(args.pool, one_shard=args.coverage is not None)
         dev = DevSet.of(scored_records(system), args.score)
         if args.coverage is not None:
             threshold, facts = dev.fit_coverage(args.coverage)
@@ -148,13 +154,14 @@ def _check_fit_flags(args: argparse.Namespace) -> None:
             raise WumbrError(f"--{name} has no effect with --coverage; drop it")
 
 
-def _read_pool(path: str) -> SystemOutput:
+def _read_pool(path: str, one_shard: bool = False) -> SystemOutput:
     from fairseq_wumbr.evaluation.systems import system_of
     from fairseq_wumbr.formats.guess import Wanted
+    from fairseq_wumbr.formats.read_options import ReadOptions
     from fairseq_wumbr.formats.reader import Input
     from fairseq_wumbr.formats.record import warn_of_skipped
 
-    file = Input.open(path, wanted=Wanted(verbatim=True))
+    file = Input.open(path, ReadOptions(one_shard=one_shard), Wanted(verbatim=True))
     if file.format != "pool":
         raise WumbrError(
             f"{file.name} is not a pool file; write one with `wumbr rerank --output` or "
@@ -164,7 +171,14 @@ def _read_pool(path: str) -> SystemOutput:
     if len(system.skipped) == len(system.outputs):
         raise WumbrError(f"every source of {system.name} was skipped; decode again")
     warn_of_skipped(list(system.skipped.values()), "they are left out")
-    return system
+    # Empty lines would take a part of the coverage, so they are left out as well.
+    records, skipped = list(system.records or ()), dict(system.skipped)
+    for position, record in enumerate(records):
+        if is_blank(record.source, record.output):
+            records[position], skipped[position] = replace(record, skipped=True), record.where
+    if len(skipped) == len(records):
+        raise WumbrError(f"every source of {system.name} is empty; decode a dev set")
+    return replace(system, records=records, skipped=skipped)
 
 
 def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOptions) -> Scores:

@@ -1,4 +1,8 @@
-"""Decides a stream of sentences, for `wumbr rerank` and `wumbr explain`."""
+"""Decides a stream of sentences, for `wumbr rerank` and `wumbr explain`.
+
+One pool file keeps the decisions that it holds, until a flag asks for others. The settings that no
+flag names are then the file's, unless `--utility` or `--rule` starts afresh.
+"""
 
 import argparse
 import time
@@ -6,25 +10,36 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fairseq_wumbr.cli.command_line import refuse_empty_values
-from fairseq_wumbr.cli.reading import checked_sentences, input_options
-from fairseq_wumbr.cli.settings_flags import read_settings
+from fairseq_wumbr.cli.input_warnings import with_skips_counted
+from fairseq_wumbr.cli.reading import checked_sentences, input_options, peek, with_stored_weights
 from fairseq_wumbr.core.checkpoint_id import warn_if_others
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import VARYING
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.core.threshold import Threshold
-from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.formats.combine import Sentence, read_sentences
+from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.threshold_file import load_threshold
+from fairseq_wumbr.mbr.builtin_rule import PLAIN_MBR_OPTIONS
 from fairseq_wumbr.mbr.reranker import Reranker
-from fairseq_wumbr.mbr.settings import Settings
+from fairseq_wumbr.mbr.settings import OPTIONS, Settings
 from fairseq_wumbr.mbr.signature import build_signature
+from fairseq_wumbr.mbr.stored_decision import (
+    ANOTHER_DECISION,
+    stored_decision,
+    stored_flags,
+    stored_rule,
+)
 
 # A batch stops growing at either: enough for many threads, and little to keep in memory.
 BATCH_HYPOTHESES = 10_000
 BATCH_SECONDS = 1.0
 # So many lists show whether a search was as wide as a rule's, even if some are short.
 FIRST_BATCH_OF_A_RULE = 32
+
+# Beside the settings, these flags ask for more than a pool file holds.
+_DECIDING = ("samples", "members", "pseudo_references", "remove_bpe", "feature_file", "matrices")
 
 
 @dataclass(frozen=True)
@@ -36,15 +51,95 @@ class Outcome:
     signature: str
     abstained: bool
 
+    @property
+    def is_ranked(self) -> bool:
+        """False if a pool file has only a rule's winner, and not how it ranked the rest."""
+        return self.decision.rule is not None or "rule" not in parse_signature(self.signature)
+
 
 class Decider:
-    """Reads the flags, the rule and the threshold. The input is opened by `sentences`."""
+    """Reads the flags, the rule and the threshold. The input is opened by `sentences`.
 
-    def __init__(self, args: argparse.Namespace):
+    With `one_shard`, a single input may be one shard of a job. Unless the command needs
+    `only_outputs`, a stored decision must come with its numbers.
+    """
+
+    def __init__(self, args: argparse.Namespace, *, one_shard: bool, only_outputs: bool = False):
         refuse_empty_values(args)
-        self._args = args
-        self.settings = settings = read_settings(args)
-        self.options = input_options(args, named_scores=bool(settings.feature_names))
+        self._args, self._only_outputs = args, only_outputs
+        self._flags = {name: getattr(args, name) for name in OPTIONS if getattr(args, name)}
+        self._starts_afresh = "utility" in self._flags or "rule" in self._flags
+        # None while the input may still have a say, and for good if its decisions are kept.
+        self._settings = Settings.from_flags(self._flags, "--") if self._starts_afresh else None
+        self.options = input_options(args, bool(args.rule or args.features), one_shard)
+        self.threshold = None if args.abstain is None else load_threshold(args.abstain)
+        self._signatures = _Signatures(self.threshold)
+        self._keeps_abstentions = False
+
+    @property
+    def inputs(self) -> list[str | None]:
+        """Every file that is read, for an output not to replace."""
+        return [*self.options.paths, self._args.abstain, self._args.rule]
+
+    @property
+    def signature(self) -> str:
+        """Of the sentences decided so far."""
+        return self._signatures.summary(self._settings or Settings())
+
+    @property
+    def first_batch(self) -> int:
+        """How many sentences are decided together at first."""
+        return FIRST_BATCH_OF_A_RULE if self._settings and self._settings.fitted_rule else 1
+
+    def sentences(self) -> Iterator[Sentence]:
+        first, sentences = peek(read_sentences(self.options))
+        record = first.records[0] if first and len(first.records) == 1 else None
+        asked = self._flags.keys() - {"word_confidence"}
+        asked |= {name for name in _DECIDING if getattr(self._args, name, None)}
+        is_decided = record is not None and record.output is not None
+        # These two compute the decisions again, but change none.
+        self._keeps_abstentions = is_decided and asked <= {"features", "matrices"}
+        if is_decided and not asked:
+            return with_skips_counted(sentences)
+        settings = self._settings or self._settings_over(record)
+        self._settings = settings = with_stored_weights(settings, first, self.options)
+        self._refuse_unused_input(settings)
+        return checked_sentences(sentences, self.options, settings)
+
+    def decide(
+        self, sentences: Iterator[Sentence], matrices: bool = False
+    ) -> Iterator[list[Outcome]]:
+        """In batches, in order."""
+        settings, args = self._settings, self._args
+        reranker = None if settings is None else Reranker(settings, args.threads, args.device)
+        rule = None if settings is None else settings.fitted_rule
+        for number, batch in enumerate(_batches(sentences, self.first_batch)):
+            translated = [sentence for sentence in batch if not sentence.skipped]
+            signatures = [self._signatures.of(sentence, settings) for sentence in translated]
+            if number == 0 and translated:
+                warn_if_others(rule, translated[0].checkpoints)
+                warn_if_others(self.threshold, translated[0].checkpoints)
+            if reranker is None:
+                decisions = list(map(self._stored, translated))
+            else:
+                decisions = reranker.decide((each.pool for each in translated), matrices=matrices)
+            rejected = map(self._abstains, translated, decisions)
+            outcomes = map(Outcome, translated, decisions, signatures, rejected)
+            yield [self._skipped(each) if each.skipped else next(outcomes) for each in batch]
+
+    def _settings_over(self, record: Record | None) -> Settings:
+        """The flags, over the settings of the only input, whose first `record` this is."""
+        if record is None:
+            return Settings.from_flags(self._flags, "--")
+        wants_plain_mbr = any(name in self._flags for name in PLAIN_MBR_OPTIONS)
+        fields = parse_signature(record.signature or "")
+        if wants_plain_mbr and ("rule" in fields or fields.get("utility") == "none"):
+            return Settings.from_flags(self._flags, "--")
+        rule = None if wants_plain_mbr else stored_rule(record)
+        stored = stored_flags(record) if rule is None else {"rule": rule}
+        return Settings.from_flags({**stored, **self._flags}, "--")
+
+    def _refuse_unused_input(self, settings: Settings) -> None:
         if self.options.pseudo_references and not settings.reads_references:
             raise WumbrError(
                 f"--pseudo-references has no effect with --utility {settings.utility}; drop one "
@@ -56,42 +151,25 @@ class Decider:
                     f"--feature-file gives {name}, which no rule uses; give a --rule that was "
                     f"tuned with it, or --features {name} to keep it in the pool file"
                 )
-        self.threshold = None if args.abstain is None else load_threshold(args.abstain)
-        self._signatures = _Signatures(settings, self.threshold)
 
-    @property
-    def inputs(self) -> list[str | None]:
-        """Every file that is read, for an output not to replace."""
-        return [*self.options.paths, self._args.abstain, self._args.rule]
+    def _stored(self, sentence: Sentence) -> Decision:
+        (record,) = sentence.records
+        if not self._only_outputs and (record.confidence is None or record.utilities is None):
+            raise WumbrError(
+                f'{record.where}: the record has no "confidence", or a hypothesis has no '
+                f'"utility"; {ANOTHER_DECISION}'
+            )
+        return stored_decision(record, sentence.pool, explained=self._args.word_confidence)
 
-    @property
-    def signature(self) -> str:
-        """Of the sentences decided so far."""
-        return self._signatures.summary()
-
-    def sentences(self) -> Iterator[Sentence]:
-        return checked_sentences(self.options, self.settings)
-
-    def decide(
-        self, sentences: Iterator[Sentence], matrices: bool = False
-    ) -> Iterator[list[Outcome]]:
-        """In batches, in order."""
-        reranker = Reranker(self.settings, self._args.threads, self._args.device)
-        rule, threshold = self.settings.fitted_rule, self.threshold
-        for number, batch in enumerate(_batches(sentences, FIRST_BATCH_OF_A_RULE if rule else 1)):
-            translated = [sentence for sentence in batch if not sentence.skipped]
-            signatures = [self._signatures.of(sentence) for sentence in translated]
-            if number == 0 and translated:
-                warn_if_others(rule, translated[0].checkpoints)
-                warn_if_others(threshold, translated[0].checkpoints)
-            decisions = reranker.decide((each.pool for each in translated), matrices=matrices)
-            rejected = [bool(threshold and threshold.rejects(d.confidence)) for d in decisions]
-            outcomes = map(Outcome, translated, decisions, signatures, rejected)
-            yield [self._skipped(each) if each.skipped else next(outcomes) for each in batch]
+    def _abstains(self, sentence: Sentence, decision: Decision) -> bool:
+        if self.threshold is not None:
+            return self.threshold.rejects(decision)
+        return self._keeps_abstentions and sentence.records[0].abstained
 
     def _skipped(self, sentence: Sentence) -> Outcome:
         decision = Decision(sentence.pool, (0.0,), (0,), Confidence(0.0, 0.0), 0)
-        return Outcome(sentence, decision, self._signatures.first(), abstained=False)
+        signature = self._signatures.first(self._settings or Settings())
+        return Outcome(sentence, decision, signature, abstained=False)
 
 
 def _batches(sentences: Iterator[Sentence], first: int) -> Iterator[list[Sentence]]:
@@ -120,37 +198,45 @@ def _batches(sentences: Iterator[Sentence], first: int) -> Iterator[list[Sentenc
 class _Signatures:
     """Each pool's signature, checked against the rule and threshold. Ragged pools have several."""
 
-    def __init__(self, settings: Settings, threshold: Threshold | None):
-        self._settings = settings
+    def __init__(self, threshold: Threshold | None):
         self._threshold = threshold
-        self._seen: dict[tuple[object, ...], str] = {}
+        self._seen: dict[object, str] = {}
 
-    def of(self, sentence: Sentence) -> str:
+    def of(self, sentence: Sentence, settings: Settings | None) -> str:
+        """Without `settings`, the stored one."""
         references = sentence.pool.references and len(sentence.pool.references)
-        key = (sentence.members, sentence.samples, references, *sentence.provenance.items())
-        if key not in self._seen:
-            self._seen[key] = build_signature(
-                self._settings,
+        stored = sentence.records[0].signature or ""
+        sizes = sentence.members, sentence.samples, references
+        key = stored if settings is None else (*sizes, *sentence.provenance.items())
+        if key in self._seen:
+            return self._seen[key]
+        signature = stored
+        if settings is not None:
+            signature = build_signature(
+                settings,
                 members=sentence.members,
                 samples=sentence.samples,
                 references=references or None,
                 provenance=sentence.provenance,
             )
-            if rule := self._settings.fitted_rule:
-                rule.check_search(self._seen[key])
-            if self._threshold is not None:
-                self._threshold.check(self._seen[key])
-        return self._seen[key]
+            if rule := settings.fitted_rule:
+                rule.check_search(signature)
+        if self._threshold is not None:
+            self._threshold.check(signature)
+        self._seen[key] = signature
+        return signature
 
-    def first(self) -> str:
+    def first(self, settings: Settings) -> str:
         """Of the first pool; with sizes of 0 if every source was skipped."""
-        return next(iter(self._seen.values()), "") or build_signature(
-            self._settings, members=0, samples=0
-        )
+        if not self._seen:
+            return build_signature(settings, members=0, samples=0)
+        return next(iter(self._seen.values()))
 
-    def summary(self) -> str:
+    def summary(self, settings: Settings) -> str:
         """The signature, with `var` for what varies between pools, as in sacreBLEU's."""
-        first, others = self.first(), self._seen.values()
+        first, others = self.first(settings), self._seen.values()
+        if len(others) <= 1:
+            return first
         own, parsed = parse_signature(first), [parse_signature(each) for each in others]
         varying = {key for key in own if any(each.get(key) != own[key] for each in parsed)}
         parts = (field.partition(":") for field in first.split("|"))

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--id", type=int, metavar="N", help="explain one sentence; the first has id 0")
     add("--html", metavar="PAGE", help="write one page with every sentence, least confident first")
+    add("--worst", type=count, metavar="N", help="show only the N least confident sentences")
     add("--nbest", type=count, default=5, metavar="K", help="candidates to show (default: 5)")
     add(
         "--color",

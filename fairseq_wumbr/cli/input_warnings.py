@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 
-from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.formats.frames import find_frame
@@ -28,21 +27,25 @@ def with_warnings(
 ) -> Iterator[Sentence]:
     """Each warning comes once."""
     texts = _TextWarnings(settings)
-    first, has_choice, skipped = None, False, []
-    for sentence in sentences:
-        if sentence.skipped:
-            skipped.append(sentence.where)
-        else:
-            if first is None:
-                first = sentence
-                _warn_of_stored_weights(sentence, options, settings)
+    first, has_choice = None, False
+    for sentence in with_skips_counted(sentences):
+        if not sentence.skipped:
+            first = first or sentence
             texts.read(sentence)
             has_choice = has_choice or len({each.text for each in sentence.pool.hypotheses}) > 1
         yield sentence
     texts.check_sample()
-    warn_of_skipped(skipped, "each gets an empty line, and takes no part in the rest")
     if first is not None and not has_choice:
         _warn_of_no_choice(first, options)
+
+
+def with_skips_counted(sentences: Iterator[Sentence]) -> Iterator[Sentence]:
+    skipped = []
+    for sentence in sentences:
+        if sentence.skipped:
+            skipped.append(sentence.where)
+        yield sentence
+    warn_of_skipped(skipped, "each gets an empty line, and takes no part in the rest")
 
 
 class _TextWarnings:
@@ -113,35 +116,3 @@ def _warn_of_no_choice(first: Sentence, options: InputOptions) -> None:
     elif first.provenance.get("input") in ("text", "columns", "json") and options.n is None:
         advice = "give -n, the number of lines for each source, or several files"
     logger.warning("there is nothing to choose from: no source has two different texts; %s", advice)
-
-
-def _warn_of_stored_weights(sentence: Sentence, options: InputOptions, settings: Settings) -> None:
-    """A pool file's weights are a setting, like its utility, and so not carried over."""
-    if settings.member_weights or settings.fitted_rule or not settings.reads_references:
-        return
-    weights: list[float] = []
-    weighted = None
-    for record in sentence.records:
-        pool = record.pool
-        members = max(each.member for each in pool.references or pool.hypotheses) + 1
-        shares = _shares(record.signature or "", members)
-        weighted = weighted or (shares and record)
-        # Each file keeps the part that it has with equal weights.
-        scale = members if len(sentence.records) > 1 else 1
-        weights += [share * scale for share in shares] or [1.0] * members
-    weights = weights[: options.members]
-    if weighted and len(set(weights)) > 1 and not options.pseudo_references:
-        logger.warning(
-            "%s was decided with unequal member weights, and is now reranked with equal ones; to "
-            "keep them, add --member-weights %s",
-            weighted.file,
-            ",".join(f"{weight:g}" for weight in weights),
-        )
-
-
-def _shares(signature: str, members: int) -> list[float]:
-    try:
-        shares = [float(each) for each in parse_signature(signature)["weights"].split(",")]
-    except (KeyError, ValueError):
-        return []
-    return shares if len(shares) >= members else []

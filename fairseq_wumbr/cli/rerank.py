@@ -4,6 +4,7 @@ import argparse
 
 from fairseq_wumbr.cli.input_flags import add_hardware_arguments, add_input_arguments, count
 from fairseq_wumbr.cli.settings_flags import add_settings_arguments
+from fairseq_wumbr.formats.printing import STYLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--nbest", type=count, default=1, metavar="K", help="print the K best distinct candidates")
     add(
         "--print",
-        choices=("text", "nbest", "hypotheses"),
-        default="text",
-        help="K lines for each source (text, the default), a Moses n-best list with utilities, "
-        "or all hypotheses, the same number for each source",
+        choices=STYLES,
+        help="K lines for each source (text, the default); id, confidence and output (tsv); a "
+        "Moses n-best list with utilities; the best and the worst candidate as JSON Lines for TRL "
+        "(pairs); or all hypotheses, the same number for each source",
+    )
+    add(
+        "--corpus",
+        nargs=2,
+        metavar=("SOURCES", "OUTPUTS"),
+        help="write the lines that --abstain lets pass as a parallel corpus, and print nothing",
     )
     add("--output", metavar="FILE", help="also write a pool file; .gz is compressed")
     add("--matrices", metavar="FILE", help="also write each pool's utilities of pairs, as .npz")

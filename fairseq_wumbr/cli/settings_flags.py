@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 
 from fairseq_wumbr.core.errors import spelled
-from fairseq_wumbr.mbr.settings import OPTIONS, Settings
+from fairseq_wumbr.mbr.settings import OPTIONS
 
 
 def add_settings_arguments(group: argparse._ArgumentGroup, names: Iterable[str] = OPTIONS) -> None:
@@ -17,7 +17,3 @@ def add_settings_arguments(group: argparse._ArgumentGroup, names: Iterable[str] 
             group.add_argument(
                 spelled(name), choices=option.choices, metavar=option.metavar, help=option.help
             )
-
-
-def read_settings(args: argparse.Namespace) -> Settings:
-    return Settings.from_flags(vars(args), "--")

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Iterator, Sequence
 
 from fairseq_wumbr.cli.layout_flags import check_reference_layout
-from fairseq_wumbr.cli.reading import checked_sentences, input_options
+from fairseq_wumbr.cli.reading import checked_sentences, input_options, peek, with_stored_weights
 from fairseq_wumbr.cli.scoring_inputs import read_references
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.systems import SystemOutput
-from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.formats.combine import Sentence, read_sentences
 from fairseq_wumbr.formats.lines import display_name
 from fairseq_wumbr.formats.printing import print_lines
 from fairseq_wumbr.formats.rule_file import rule_json
@@ -35,7 +35,9 @@ def tune_files(args: argparse.Namespace) -> None:
     refuse_replacing_input(args.output, "--output", [*options.paths, *args.reference])
     build = settings.build_options(args.threads, args.device)
     with atomic_path(args.output) as temporary:
-        sentences = list(_limited(checked_sentences(options, settings)))
+        first, unchecked = peek(read_sentences(options))
+        settings = with_stored_weights(settings, first, options)
+        sentences = list(_limited(checked_sentences(unchecked, options, settings)))
         system = _as_system(display_name(args.files[0]), sentences)
         rows = zip(*read_references(args, system), strict=True)
         pairs = [pair for pair in zip(sentences, rows, strict=True) if not pair[0].skipped]

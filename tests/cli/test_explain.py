@@ -68,8 +68,14 @@ def test_the_page_needs_no_other_file_and_keeps_text_as_text(wumbr, systems):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_a_browser_saves_the_edited_lines_in_source_order(wumbr, systems, tmp_path):
-    wumbr(f"explain {systems} --html page.html")
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("", f"the cat sat\ntwo lines\n{MARKUP}\n"), ("--worst 1", "1\ttwo lines\n")],
+)
+def test_a_browser_saves_the_edited_lines_in_source_order(
+    wumbr, systems, tmp_path, flags, expected
+):
+    wumbr(f"explain {systems} --html page.html {flags}")
     edit = """<script>
         Blob = class { constructor(parts) { document.title = encodeURIComponent(parts[0]); } };
         document.querySelector("textarea").value = "two\\nlines";
@@ -82,4 +88,4 @@ def test_a_browser_saves_the_edited_lines_in_source_order(wumbr, systems, tmp_pa
     command = ["chromium", *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     saved = unquote(re.search("<title>(.*)</title>", dom)[1])
-    assert saved == f"the cat sat\ntwo lines\n{MARKUP}\n"
+    assert saved == expected

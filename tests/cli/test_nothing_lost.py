@@ -60,16 +60,18 @@ def test_nor_is_a_file_that_the_shell_opened(command):
     assert contents() == before
 
 
-def test_stored_member_weights_are_not_dropped_in_silence():
+def test_stored_member_weights_hold_until_others_are_given():
     files = write("one", "a"), write("two", "b"), write("three", "b")
     wumbr("rerank", *files, "--member-weights", "6,1,1", "--output", "weighted")
-    again = wumbr("rerank", "weighted")
-    assert again.lines == ["b"]
-    assert again.warnings[0].endswith("add --member-weights 0.75,0.125,0.125")
-    restored = wumbr("rerank", "weighted", *again.warnings[0].split()[-2:])
-    assert (restored.lines, restored.warnings) == (["a"], [])
-    assert wumbr("rerank", "weighted", "one").warnings[0].endswith(" 2.25,0.375,0.375,1")
-    assert wumbr("rerank", "weighted", "--members", 2).warnings[0].endswith(" 0.75,0.125")
+    for flags, weights in {
+        ("--utility", "chrf"): "0.75,0.125,0.125",
+        ("one",): "0.5625,0.09375,0.09375,0.25",
+        ("--members", 2): "0.857143,0.142857",
+    }.items():
+        again = wumbr("rerank", "weighted", *flags)
+        assert (again.lines, again.warnings) == (["a"], [])
+        assert f"|weights:{weights}|" in again.stderr
+    assert wumbr("rerank", "weighted", "--member-weights", "1,1,1").lines == ["b"]
 
 
 def test_a_printed_nbest_list_reads_back_whole():

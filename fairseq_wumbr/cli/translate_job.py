@@ -1,0 +1,197 @@
+"""`wumbr translate`: read some lines, translate them, print them, and go on."""
+
+import argparse
+import io
+import json
+import logging
+import os
+import select
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from typing import Any
+
+from fairseq_wumbr.cli.command_line import refuse_empty_values
+from fairseq_wumbr.cli.progress import Progress
+from fairseq_wumbr.core.atomic import refuse_replacing_input
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.pool import check_count
+from fairseq_wumbr.formats.lines import display_name, json_line, read_lines
+from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, PoolWriter, pool_writer
+from fairseq_wumbr.formats.printing import Layout, print_lines
+from fairseq_wumbr.formats.resume_file import ResumeFile
+from fairseq_wumbr.plugin.generation.translator import Translator
+from fairseq_wumbr.plugin.generation.translator_call import SourceError
+
+logger = logging.getLogger(__name__)
+
+# Chunks double from the first size to the last. Small ones show the first lines soon, and large
+# ones make batches of sentences that are equally long.
+FIRST_CHUNK, LAST_CHUNK = 32, 512
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What some lines gave, as the resume file keeps it. `checksum` is of their sources."""
+
+    size: int
+    checksum: int
+    lines: list[str]
+    records: list[str]
+
+
+def translate_file(args: argparse.Namespace, flags: Sequence[str]) -> None:
+    _check_flags(args)
+    total = _count_lines(args.file)
+    with ExitStack() as outputs:
+        writer = args.output and outputs.enter_context(pool_writer(args.output))
+        translator = Translator(
+            args.model,
+            args.data,
+            beam=args.beam,
+            sampling=args.sampling,
+            subword_model=args.subword_model,
+            flags=flags,
+        )
+        inputs = [args.file, *translator.files, args.rule, args.abstain]
+        refuse_replacing_input(args.output, "--output", inputs)
+        job, progress = _Job(args, translator, total), Progress()
+        for chunk in job.chunks():
+            print_lines(chunk.lines)
+            for record in chunk.records:
+                writer.write_line(record)
+            progress.show(job.done, total)
+    if job.resume_file is not None:
+        job.resume_file.remove()
+    print(f"{job.done:,} sentences in {progress.seconds:.1f} s", file=sys.stderr)
+
+
+class _Job:
+    def __init__(self, args: argparse.Namespace, translator: Translator, total: int | None):
+        self._args, self._translator, self._total = args, translator, total
+        style = "tsv" if args.print_confidence else "text"
+        self._layout = Layout(style, args.nbest, signature=translator.signature)
+        self._sources = read_lines(args.file, MAX_RECORD_CHARACTERS)
+        self.done = 0
+        self.resume_file = None
+        if args.resume:
+            self.resume_file = ResumeFile(f"{args.output}.resume", self._description())
+
+    def chunks(self) -> Iterator[Chunk]:
+        size = FIRST_CHUNK
+        while chunk := self._recalled() or self._translated(size):
+            self.done += chunk.size
+            yield chunk
+            size = min(2 * size, LAST_CHUNK)
+
+    def _recalled(self) -> Chunk | None:
+        entry = self.resume_file and self.resume_file.read_next()
+        if not entry:
+            return None
+        chunk = Chunk(**entry)
+        if _checksum(list(islice(self._sources, chunk.size))) != chunk.checksum:
+            raise WumbrError(
+                f"{self._args.output}.resume is from a run on other input, in the {chunk.size} "
+                f"lines from line {self.done + 1}; give that input, or delete it to start again"
+            )
+        # A later line may have been split or removed since.
+        fields = (json.loads(record) | {"total": self._total} for record in chunk.records)
+        records = [json_line({k: v for k, v in each.items() if v is not None}) for each in fields]
+        return replace(chunk, records=records)
+
+    def _translated(self, size: int) -> Chunk | None:
+        sources = self._next_sources(size)
+        if not sources:
+            return None
+        translator, lines, records = self._translator, [], io.BytesIO()
+        writer = PoolWriter(records, self._args.output)
+        about: dict[str, Any] = {
+            "signature": translator.signature,
+            "total": self._total,
+            "checkpoints": translator.checkpoints,
+        }
+        results = translator.translate(sources, return_errors=True, first_id=self.done)
+        for id, result in enumerate(results, self.done):
+            where = f"{display_name(self._args.file)}, line {id + 1}"
+            if isinstance(result, WumbrError):
+                self._skip(result, where)
+                lines += self._layout.blank_lines(id)
+                writer.write_skipped(id, **about)
+                continue
+            lines += self._layout.lines(result, result.abstained, where)
+            if self._args.output:
+                writer.write(result, abstained=result.abstained, **about)
+        kept = records.getvalue().splitlines() if self._args.output else []
+        chunk = Chunk(len(sources), _checksum(sources), lines, [each.decode() for each in kept])
+        if self.resume_file is not None:
+            self.resume_file.append(asdict(chunk))
+        return chunk
+
+    def _next_sources(self, size: int) -> list[str]:
+        """Fewer, if the next has not been sent yet: its sender may be waiting for our answer."""
+        sources = []
+        for source in self._sources:
+            sources.append(source)
+            if len(sources) == size or (self._total is None and not _has_more(self._args.file)):
+                break
+        if self.done == 0 and sources and all("\r" in source.strip() for source in sources):
+            raise WumbrError(
+                f"{display_name(self._args.file)}: lines end in a bare carriage return; save the "
+                "file with \\n or \\r\\n"
+            )
+        return sources
+
+    def _skip(self, error: WumbrError, where: str) -> None:
+        message = f"{where} {error.why if isinstance(error, SourceError) else error}"
+        if not self._args.keep_skipped:
+            raise WumbrError(f"{message}, or give --keep-skipped for an empty line in its place")
+        logger.warning("%s (its output is empty)", message)
+
+    def _description(self) -> dict[str, str]:
+        """What a resumed run must share with the first, under the names that a message uses."""
+        args, translator = self._args, self._translator
+        threshold = args.abstain and _checksum(list(read_lines(args.abstain)))
+        printed = args.nbest, args.print_confidence, args.word_confidence, args.features
+        return {
+            "the command": "wumbr translate",
+            "the signature": translator.signature,
+            "the model": " + ".join(each.fingerprint for each in translator.checkpoints),
+            "the checksum of --abstain": str(threshold),
+            "--nbest, --print-confidence, --word-confidence, --features": str(printed),
+            "--fp16, --fairseq-flags": str((args.fp16, args.fairseq_flags)),
+        }
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    refuse_empty_values(args)
+    check_count(args.nbest, f"--nbest {args.nbest}")
+    if args.nbest > 1 and args.print_confidence:
+        raise WumbrError("--print-confidence prints one output for each line; drop --nbest")
+    for flag in ("resume", "word_confidence", "features"):
+        if getattr(args, flag) and args.output is None:
+            raise WumbrError(f"{spelled(flag)} needs a pool file; add --output")
+
+
+def _count_lines(path: str) -> int | None:
+    """Also finds a fault in the file before any work is done. A pipe can be read only once."""
+    if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+        return None
+    return sum(1 for _ in read_lines(path, MAX_RECORD_CHARACTERS))
+
+
+def _has_more(pipe: str) -> bool:
+    """Whether it can be read without waiting."""
+    if pipe == "-":
+        return bool(select.select([sys.stdin], [], [], 0)[0])
+    descriptor = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return bool(select.select([descriptor], [], [], 0)[0])
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(lines: Sequence[str]) -> int:
+    return zlib.crc32(json.dumps(lines).encode())
