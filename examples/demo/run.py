@@ -1,4 +1,4 @@
-"""Prepare data, train with IVON, tune a rule, decode and compare. `make demo` runs this."""
+"""Prepare data, train with IVON, translate and compare. `make demo` runs this."""
 
 import argparse
 import json
@@ -16,29 +16,27 @@ import sacrebleu
 import toy_corpus
 from tqdm import tqdm
 
-from fairseq_wumbr import Word
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.explanation.terminal import marked
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.formats.pool_file import read_pool_file
+from fairseq_wumbr.formats.record import Record
 
 STAGES = Path(__file__).parents[1] / "stages"
 TEST = "test_2016_flickr"
 UPDATES = {"Multi30k": 800, "generated": 500}
 
 TRAIN = """
-    --user-dir fairseq_wumbr --optimizer ivon --lr 0.15
+    --optimizer ivon --lr 0.15
     --arch transformer --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 128
     --encoder-ffn-embed-dim 512 --encoder-attention-heads 4 --decoder-attention-heads 4
     --encoder-normalize-before --decoder-normalize-before --share-all-embeddings --dropout 0
     --max-tokens 2048 --lr-scheduler inverse_sqrt --warmup-updates 200 --distributed-world-size 1
     --no-epoch-checkpoints --disable-validation --num-workers 0 --log-format json --log-interval 10
 """
-DECODE = "--user-dir fairseq_wumbr --remove-bpe sentencepiece --num-workers 0 --quiet"
-MEAN = "--mbr-aggregation tok --posterior-samples 0"
-BEAM = f"{MEAN} --beam 5 --mbr-utility none"
-PAPER = "--mbr-aggregation seq --sampling --beam 20 --nbest 20"
-SEARCH = f"{MEAN} --beam 20 --mbr-reference-samples 40 --sampling-epsilon 0.02"
+PLAIN_TEXT = "--remove-bpe sentencepiece"
+OURS = "--mbr-aggregation seq"
+PAPER = f"{OURS} --sampling --beam 20 --nbest 20"
 
 
 def say(text: str) -> None:
@@ -90,30 +88,39 @@ def train(data: Path, folder: Path, updates: int) -> Path:
             state = json.loads(logged[0])
             bar.set_postfix(perplexity=state["ppl"], refresh=False)
             bar.update(int(state["num_updates"]) - bar.n)
+    # With these beside the checkpoint, `wumbr translate` needs nothing but the folder.
+    for path in [*data.glob("dict.*.txt"), data.with_name("spm.model")]:
+        shutil.copy(path, folder)
     return folder / "checkpoint_last.pt"
 
 
-def decode(checkpoint: Path, flags: str, pool: Path, *more: object) -> str:
-    """Returns the seconds that it took, as fairseq reports them."""
-    more = "--path", checkpoint, "--mbr-output", pool, *more
-    log = "".join(fairseq("generate", pool.parent / "bin", f"{DECODE} {flags}", *more))
-    return re.findall(r"Translated .* in ([\d.]+)s", log)[-1]
+def decode(data: Path, checkpoint: Path, flags: str, *more: object) -> tuple[list[str], str]:
+    """The translations in source order, and the seconds that fairseq reports."""
+    lines = list(fairseq("generate", data, f"{flags} {PLAIN_TEXT}", "--path", checkpoint, *more))
+    fields = [line.removesuffix("\n").split("\t") for line in lines if line.startswith("D-")]
+    fields.sort(key=lambda each: int(each[0].removeprefix("D-")))
+    seconds = re.findall(r"Translated .* in ([\d.]+)s", "".join(lines))[-1]
+    return [each[-1] for each in fields], seconds
 
 
-def wumbr(*words: object) -> None:
-    """Show a command and run it."""
-    print(f"$ wumbr {shlex.join(map(str, words))}", flush=True)
-    if status := subprocess.run(
-        [Path(sys.executable).parent / "wumbr", *map(str, words)]
-    ).returncode:
-        sys.exit(status)
+def translate(model: Path, sources: list[str]) -> None:
+    """Show `wumbr translate` at work on raw text."""
+    words = ["translate", str(model), "--print-confidence"]
+    text = "".join(f"{line}\n" for line in sources)
+    print(f"$ wumbr {shlex.join(words)}\n{text}", flush=True)
+    wumbr = Path(sys.executable).parent / "wumbr"
+    done = subprocess.run([wumbr, *words], input=text, capture_output=True, encoding="utf-8")
+    if done.returncode:
+        raise WumbrError(f"wumbr translate failed:\n{done.stderr}")
+    print(done.stdout, end="")
 
 
-def show_examples(pool: Path, references: list[str]) -> None:
-    records = sorted(
-        map(json.loads, pool.read_bytes().splitlines()),
-        key=lambda each: -each["confidence"]["predicted"],
-    )
+def by_confidence(pool: Path) -> list[Record]:
+    """The most confident first."""
+    return sorted(read_pool_file(pool), key=lambda record: -record.confidence.predicted)
+
+
+def show_examples(records: list[Record], references: list[str]) -> None:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     legend = (
         "Red words are doubtful, and yellow"
@@ -123,19 +130,25 @@ def show_examples(pool: Path, references: list[str]) -> None:
     print(f"{legend} ones unsure.")
     for place in sorted({0, len(records) // 4, len(records) // 2, len(records) * 3 // 4}):
         record = records[place]
-        words = tuple(Word(**word) for word in record["words"])
-        predicted = record["confidence"]["predicted"]
+        predicted = record.confidence.predicted
         print(f"\npredicted chrF {predicted:.0f}, rank {place + 1} of {len(records)}")
-        print(f"  source     {record['source']}")
-        print(f"  output     {marked(record['output'], words, colour)}")
-        print(f"  reference  {references[record['id']]}")
+        print(f"  source     {record.pool.source}")
+        print(f"  output     {marked(record.output, record.words, colour)}")
+        print(f"  reference  {references[record.pool.id]}")
 
 
-def score_row(name: str, pool: Path, seconds: str, references: list[str]) -> str:
-    outputs = [record.output for record in read_pool_file(pool)]
+def score_row(name: str, outputs: list[str], references: list[str], seconds: str = "") -> str:
     metrics = sacrebleu.BLEU(force=True), sacrebleu.CHRF()
     bleu, chrf = (metric.corpus_score(outputs, [references]).score for metric in metrics)
-    return f"{name:<40}{bleu:>6.1f}{chrf:>6.1f}{seconds:>9}"
+    return f"{name:<40}{bleu:>6.1f}{chrf:>6.1f}{seconds:>9}".rstrip()
+
+
+def half_rows(records: list[Record], references: list[str]) -> Iterator[str]:
+    middle = len(records) // 2
+    for name, half in (("more", records[:middle]), ("less", records[middle:])):
+        outputs = [record.output for record in half]
+        own = [references[record.pool.id] for record in half]
+        yield score_row(f"  its {name} confident half", outputs, own)
 
 
 @exit_on_error()
@@ -146,7 +159,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/demo"))
     parser.add_argument("--updates", type=int, help="train for more or fewer updates")
     parser.add_argument(
-        "--sentences", type=int, default=300, help="in a generated dev and test set"
+        "--sentences", type=int, default=300, help="in a generated dev and test set, 2 or more"
     )
     args = parser.parse_args()
     start = time.perf_counter()
@@ -156,33 +169,35 @@ def main() -> None:
     if status := subprocess.run([sys.executable, STAGES / "binarize.py", raw, args.out]).returncode:
         sys.exit(status)
     # For the commands of the README and the tutorial, which need the text before it was split.
-    shutil.copyfile(raw / "val.en", args.out / "dev.en")
-    shutil.copyfile(raw / f"{TEST}.en", args.out / "test.en")
+    for name, stem in (("dev", "val"), ("test", TEST)):
+        for language in ("de", "en"):
+            shutil.copyfile(raw / f"{stem}.{language}", args.out / f"{name}.{language}")
     say("Training with IVON")
-    checkpoint = train(args.out / "bin", args.out / "model", args.updates or UPDATES[corpus])
+    data, model, pool = args.out / "bin", args.out / "model", args.out / "test.jsonl"
+    checkpoint = train(data, model, args.updates or UPDATES[corpus])
 
-    say("Tuning a rule on the validation set")
-    dev, rule = args.out / "dev.jsonl", args.out / "rule.json"
-    decode(checkpoint, f"{SEARCH} --gen-subset valid", dev)
-    wumbr("tune", dev, "--reference", args.out / "dev.en", "--output", rule)
+    say("Translating raw text: each line's id, predicted chrF and translation")
+    translate(model, list(read_lines(args.out / "test.de"))[:3])
 
-    references, rows = list(read_lines(raw / f"{TEST}.en")), []
+    references, rows = list(read_lines(args.out / "test.en")), []
     methods = {
-        "beam search, 5 wide": ("beam", BEAM),
-        "the paper's MBR, 4 draws x 20 samples": ("paper", PAPER),
-        "the tuned rule": ("test", f"{SEARCH} --mbr-word-confidence", "--mbr-rule", rule),
+        "stock beam search, 5 wide": ("",),
+        "the paper's MBR, 4 draws x 20 samples": (PAPER,),
+        "the built-in rule": (OURS, "--mbr-word-confidence", "--mbr-output", pool),
     }
-    for name, (file, flags, *more) in methods.items():
+    for name, flags in methods.items():
         say(f"Decoding the test set: {name}")
-        pool = args.out / f"{file}.jsonl"
-        rows.append(score_row(name, pool, decode(checkpoint, flags, pool, *more), references))
+        outputs, seconds = decode(data, checkpoint, *flags)
+        rows.append(score_row(name, outputs, references, seconds))
 
-    say("The rule's outputs, from the most confident down")
-    show_examples(pool, references)
+    say("The built-in rule's outputs, from the most confident down")
+    records = by_confidence(pool)
+    show_examples(records, references)
     say(f"{len(references)} test sentences ({corpus})")
+    rows += half_rows(records, references)
     print(f"{'':<40}{'BLEU':>6}{'chrF':>6}{'seconds':>9}", *rows, sep="\n")
-    print(f"\nDone in {time.perf_counter() - start:.0f} s. The model and pools are in {args.out}.")
-    explain = "wumbr", "explain", pool, "--rule", rule, "--html", args.out / "check.html"
+    print(f"\nDone in {time.perf_counter() - start:.0f} s. The model and pool are in {args.out}.")
+    explain = "wumbr", "explain", pool, "--html", args.out / "check.html"
     print(f"To see why each line won: {shlex.join(map(str, explain))}")
     print("docs/tutorial.md goes on from here.")
 

@@ -1,9 +1,9 @@
-"""Write a pool file from a Hugging Face sequence-to-sequence model, for `wumbr tune` and `rerank`.
+"""Write a pool file from a Hugging Face sequence-to-sequence model, for `wumbr rerank` and `tune`.
 
     python examples/huggingface/write_pool.py google-t5/t5-small dev.en dev.jsonl \\
         --prefix "translate English to German: "
 
-A beam search gives the candidates, and epsilon sampling the references.
+A beam search gives the candidates and epsilon sampling the references, as the built-in rule needs.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.core.signature import format_signature
 from fairseq_wumbr.formats.lines import read_lines
+from fairseq_wumbr.mbr.builtin_rule import BEAM, EPSILON, REFERENCES
 
 # A model's own generation settings may hold others, which would bend the search or the samples.
 NEUTRAL = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "length_penalty": 1.0}
@@ -124,9 +125,14 @@ def parse_arguments() -> argparse.Namespace:
     add("output", help="the pool file to write")
     add("--prefix", default="", help="put before each source, as T5 needs")
     add("--language-token", help="the first token of each output, as NLLB and mBART need")
-    add("--beam", type=int, default=10, help="candidates (default: 10)")
-    add("--references", type=int, default=16, help="samples to compare them with (default: 16)")
-    add("--epsilon", type=float, default=0.02, help="sample no rarer token (default: 0.02)")
+    add("--beam", type=int, default=BEAM, help="candidates (default: %(default)s)")
+    add("--references", type=int, default=REFERENCES, help="samples (default: %(default)s)")
+    add(
+        "--epsilon",
+        type=float,
+        default=EPSILON,
+        help="sample no rarer token (default: %(default)s)",
+    )
     add("--batch-size", type=int, default=4, help="sources at once (default: 4)")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--precision", choices=("float32", "bfloat16", "float16"), default="float32")

@@ -59,7 +59,7 @@ def main() -> None:
     parser.add_argument("checkpoints", help="one, or several with : between them")
     parser.add_argument("data", help="the folder with their dictionaries")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any free one")
-    parser.add_argument("--beam", type=int, default=20)
+    parser.add_argument("--beam", type=int)
     parser.add_argument("--sampling", action="store_true")
     parser.add_argument("--sentencepiece-model")
     args, flags = parser.parse_known_args()

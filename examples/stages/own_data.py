@@ -1,18 +1,16 @@
 """What a user's --data folder holds: raw text, or the output of fairseq-preprocess."""
 
-import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.subwords import COMMON_SYMBOLS, has_moses_escapes, scheme_of
 from fairseq_wumbr.formats.lines import read_lines
 
 SPLITS = ("train", "valid", "test")
 # Crawled text has very long lines. They are read, and dropped later for their length.
 MAX_LINE_CHARACTERS = 1_000_000
-# So many symbols of a dictionary, the most frequent, show how the text was split.
-_COMMON_SYMBOLS = 2000
 
 
 def is_binarised(data: Path) -> bool:
@@ -53,13 +51,11 @@ def binary_files(data: Path, languages: Sequence[str], train: bool) -> dict[str,
 
 def guess_detokenize(dictionary: Path) -> tuple[str, ...]:
     """fairseq-generate's flags that undo the splitting whose marks the dictionary has."""
-    symbols = [line.partition(" ")[0] for line in islice(read_lines(dictionary), _COMMON_SYMBOLS)]
+    symbols = [line.partition(" ")[0] for line in islice(read_lines(dictionary), COMMON_SYMBOLS)]
     flags: list[str] = []
-    if any(symbol.startswith("▁") for symbol in symbols):
-        flags += ["--remove-bpe", "sentencepiece"]
-    elif any(symbol.endswith("@@") for symbol in symbols):
-        flags += ["--remove-bpe", "subword_nmt"]
-    if any(re.match("&apos;|&quot;|@-@", symbol) for symbol in symbols):
+    if scheme := scheme_of(symbols):
+        flags += ["--remove-bpe", scheme]
+    if has_moses_escapes(symbols):
         flags += ["--tokenizer", "moses"]
     return tuple(flags)
 

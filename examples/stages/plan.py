@@ -24,6 +24,7 @@ STAGES = (
     "train",
     "extend",
     "choose",
+    "model",
     "decode",
     "merge",
     "tune",

@@ -56,6 +56,9 @@ def training_tasks(settings: ExperimentConfig, corpus: Corpus) -> Iterator[Task]
     yield from (*runs, *adams)
 
     yield _choose("runs", runs)
+    command = ["model_folder.py", "in/runs/1.pt", "in/data"]
+    inputs = {"runs": "choose/runs", "data": "prepare"}
+    yield Task("model", command, ["model.pt", "dict.*.txt"], inputs)
     if len(adams) > 1:
         yield _choose("adam", adams)
     if "snapshot" in settings.posteriors:

@@ -4,7 +4,6 @@ import gzip
 import re
 import shlex
 import sys
-from string import Template
 
 import pytest
 from harness import ROOT, run
@@ -26,7 +25,9 @@ def test_offline_the_demo_says_so_and_prints_its_table(demo):
     _, printed = demo
     assert "GENERATED corpus" in printed and "predicted chrF" in printed
     rows = re.findall(r"^(\w+ \w+).*?(?: +\d+\.\d){3}$", printed, re.MULTILINE)
-    assert rows == ["beam search", "the paper", "the tuned"]
+    assert rows == ["stock beam", "the paper", "the built"]
+    assert len(re.findall(r"^  its \w+ confident half(?: +\d+\.\d){2}$", printed, re.M)) == 2
+    assert re.findall(r"^(\d)\t\d+\.\d\d\t", printed, re.MULTILINE) == ["0", "1", "2"]
     assert re.search(r"^  output .*\[\[.+\]\]", printed, re.MULTILINE)
 
 
@@ -47,17 +48,9 @@ def test_the_tutorial_shows_the_command_that_the_demo_trains_with(demo):
     assert shlex.split(shown.replace("\\\n", "")) == shlex.split(command)
 
 
-def test_the_tutorial_shows_the_flags_that_the_demo_decodes_its_dev_set_with(demo):
-    page = (DOCS / "tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")
-    variables = dict(re.findall(r'^\$ (\w+)="(.*)"', page, re.MULTILINE))
-    (shown,) = (each for each in blocks(DOCS / "tutorial.md", "sh") if "--gen-subset" in each)
-    (command,) = re.findall(r"^\$ (fairseq-generate .*--gen-subset.*)", demo[1], re.MULTILINE)
-    command = command.replace("runs/demo/", "").replace(" --num-workers 0 --quiet", "")
-
-    def flags(text):
-        return sorted(" ".join(text.split()).split(" --"))
-
-    assert flags(Template(shown).substitute(variables)) == flags(command)
+def test_the_page_on_translating_keeps_its_lines_aligned(demo):
+    *_, step = follow(DOCS / "translate.md", demo[0])
+    assert [bool(line) for line in step.printed.splitlines()] == [True, False, True]
 
 
 def test_the_tutorial_runs(demo):
@@ -65,14 +58,14 @@ def test_the_tutorial_runs(demo):
     steps = follow(DOCS / "tutorial.md", demo[0])
     labels = re.compile(
         r"^(?:id 0: \D+|  source |  output |coverage .*|predicted |random |feature +weight"
-        r"|INFO: the threshold \D+)",
+        r"|INFO: the threshold [a-z ]+)",
         re.MULTILINE,
     )
     for step in steps:
         assert bool(step.printed) == bool(step.shown), step.command
         shown, printed = (labels.findall(text) for text in (step.shown, step.printed))
         assert "".join(printed).split() == "".join(shown).split(), step.command
-    assert "--abstain threshold.json" in steps[-1].command
+    assert "--rule rule.json" in steps[-1].command
 
 
 def test_multi30k_is_kept_only_with_the_right_checksum(data_dir, tmp_path):

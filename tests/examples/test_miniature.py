@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -66,6 +67,7 @@ def test_from_raw_text_to_the_report(tmp_path):
     assert (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns == first_epoch
 
     check_scores(work, data)
+    check_the_model_folder(work, data)
     check_extras(work)
     check_words(work, result.stderr)
     check_a_report_made_by_hand_stays(job, work / "report")
@@ -92,6 +94,14 @@ def check_scores(work, data):
     for figure in ("diversity", "coverage", "scaling"):
         assert f"({figure}.svg)" in report
         assert (work / f"report/{figure}.pdf").read_bytes().startswith(b"%PDF")
+
+
+def check_the_model_folder(work, data):
+    moved = shutil.copytree(work / "model", work.parent / "moved", ignore=lambda *_: ["in"])
+    outputs = run("wumbr", "translate", moved, data / "test.de").stdout.splitlines()
+    bleu = sacrebleu.BLEU(tokenize="zh", references=[lines_of(data / "test.zh")])
+    shifted = bleu.corpus_score(outputs[1:] + outputs[:1], None).score
+    assert bleu.corpus_score(outputs, None).score > 2 * shifted
 
 
 def check_extras(work):
