@@ -16,7 +16,7 @@ from decoding_data import excerpt, printed_lines, widen
 from decoding_side import Job, Timing, measure
 from rules_system import WUMBR, run
 
-WORK = ("seq", "tok", "one", "rule", "wide")
+WORK = ("default", "draws", "seq", "tok", "one", "rule", "wide")
 SEARCHES = ("sampling", "beam")
 # The beam and the sampled references of each recipe for a rule.
 RECIPES = ((20, 40), (10, 8))
@@ -53,6 +53,9 @@ def rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
     precision = "float16" if args.fp16 else "float32"
     base = Job("command", str(data), args.checkpoint, args.max_tokens, precision=precision)
     for work in args.work:
+        if work in ("default", "draws"):
+            yield default_row(base, members=4 if work == "draws" else 0)
+            continue
         if work in ("rule", "wide"):
             yield from rule_rows(args, base, folder / work, wide=work == "wide")
             continue
@@ -63,9 +66,16 @@ def rows(args: argparse.Namespace, folder: Path) -> Iterator[Row]:
                 peer = replace(job, side="ctranslate2", flags=())
                 yield Row(f"one member, {search}", "CTranslate2", job, peer)
             else:
-                job = replace(job, aggregation=work)
+                job = replace(job, aggregation=work, flags=("--mbr-utility", "bleu"))
                 name = "stock, 4 searches" if work == "seq" else "stock ensemble"
-                yield Row(f"`{work}` {search}", name, job, replace(job, side="stock"))
+                yield Row(f"`{work}` {search}", name, job, replace(job, side="stock", flags=()))
+
+
+def default_row(base: Job, members: int) -> Row:
+    """`--mbr-aggregation seq` alone: on one set of weights, or on an IVON checkpoint's draws."""
+    ours = replace(base, sampling=False, size=None, members=members)
+    work = f"the built-in rule, {f'{members} draws' if members else 'one model'}"
+    return Row(work, "stock command, beam 5", ours, replace(ours, aggregation=None, size=5))
 
 
 def rule_rows(args: argparse.Namespace, base: Job, folder: Path, wide: bool) -> Iterator[Row]:

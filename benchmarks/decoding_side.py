@@ -24,7 +24,8 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32 - 1), "MALLOC_TRIM_THRESHOLD_":
 class Job:
     """Decodes the test set of `data`. `members` 0 is the mean alone.
 
-    Without an `aggregation`, the command is stock fairseq's. It prints to the file `printed`.
+    Without an `aggregation`, the command is stock fairseq's. Without a `size`, it has its default
+    beam. It prints to the file `printed`.
     """
 
     side: str
@@ -34,21 +35,22 @@ class Job:
     aggregation: str | None = "seq"
     sampling: bool = True
     members: int = 4
-    size: int = 20
+    size: int | None = 20
     precision: str = "float32"
     flags: tuple[str, ...] = ()
     printed: str = os.devnull
 
     def words(self) -> list[str]:
         """The arguments of fairseq-generate."""
-        flags = f"--beam {self.size} --max-tokens {self.max_tokens} --remove-bpe sentencepiece"
-        flags += " --num-workers 0"
+        flags = f"--max-tokens {self.max_tokens} --remove-bpe sentencepiece --num-workers 0"
+        if self.size is not None:
+            flags += f" --beam {self.size}"
         if self.sampling:
             flags += f" --sampling --nbest {self.size}"
         if self.precision == "float16":
             flags += " --fp16"
         if self.side == "command" and self.aggregation:
-            flags += f" --user-dir fairseq_wumbr --mbr-aggregation {self.aggregation}"
+            flags += f" --mbr-aggregation {self.aggregation}"
             flags += f" --posterior-samples {self.members}"
             if self.precision in ("bfloat16", "int8"):
                 flags += f" --mbr-precision {self.precision}"

@@ -99,7 +99,7 @@ def decode(kind: str, search: str, subset: str, args: argparse.Namespace) -> Pat
     pool = args.out / (re.sub(r"[ -]+", "-", f"{subset} {checkpoints} {search}") + ".jsonl")
     if not pool.exists():
         flags = f"--mbr-aggregation {search} --gen-subset {subset} --remove-bpe sentencepiece"
-        flags += " --user-dir fairseq_wumbr --num-workers 0 --quiet"
+        flags += " --mbr-utility bleu --num-workers 0 --quiet"
         command = [sys.executable, "-m", "fairseq_cli.generate", args.data, *flags.split()]
         command += ["--path", os.pathsep.join(map(str, paths)), "--mbr-output", pool]
         env = {**os.environ, "OMP_NUM_THREADS": "1", "LOGLEVEL": "ERROR"}

@@ -44,11 +44,6 @@ def paired_gain(
 class Scoring:
     def __init__(self, raw: Path):
         self.references = {name: list(read_lines(raw / f"{TESTS[name]}.en")) for name in TESTS}
-        dev = [list(read_lines(raw / "val.en"))]
-        self._dev = [make_scorer(metric, dev, None, MetricOptions()) for metric in METRICS]
-
-    def dev(self, outputs: Sequence[str]) -> float:
-        return sum(scorer([outputs])[0].corpus for scorer in self._dev)
 
     def print_table(self, rows: Mapping[str, tuple[Sequence[Outputs], Sequence[Outputs]]]) -> None:
         """Each row has a rule's outputs and its baseline's, for each seed."""

@@ -40,54 +40,33 @@ class System:
         for subset in TESTS:
             self.pool(subset)
 
-    def beam(self, subset: str, length_penalty: float = 1.0) -> list[str]:
+    def beam(self, subset: str) -> list[str]:
         """Beam 5 on the checkpoints' ensemble, which the tests hold equal to stock fairseq's."""
-        flags = f"tok --beam 5 --lenpen {length_penalty} --mbr-utility none"
-        pool = self._decode(f"beam{length_penalty:g}.{subset}", subset, flags)
+        pool = self._decode(f"beam.{subset}", subset, "tok --beam 5 --mbr-utility none")
         return [record.output or "" for record in read_pool_file(pool)]
 
     def pool(self, subset: str) -> Path:
         """A test set is decoded with the default rule. fairseq's lines are kept beside the pool."""
         if subset == "valid":
-            return self._decode(subset, subset, self.search)
+            return self._decode(subset, subset, self.search, "--mbr-utility", "bleu")
         rule = "--mbr-rule", self.tune("default"), "--mbr-word-confidence"
         return self._decode(subset, subset, self.search, *rule)
 
-    def tune(self, label: str, *flags: str, reference: Path | None = None) -> Path:
+    def tune(self, label: str, *flags: str) -> Path:
         rule = self.args.out / f"{self.name}.{label}.json"
         if not rule.exists():
-            reference = reference or self.args.raw / "val.en"
-            run(
-                WUMBR,
-                "tune",
-                self.pool("valid"),
-                "--reference",
-                reference,
-                "--output",
-                rule,
-                *flags,
-            )
+            reference = "--reference", self.args.raw / "val.en"
+            run(WUMBR, "tune", self.pool("valid"), *reference, "--output", rule, *flags)
         return rule
 
     def outputs(self) -> dict[str, list[str]]:
-        return self.reranked("default")
-
-    def reranked(
-        self, label: str, *flags: str, reference: Path | None = None
-    ) -> dict[str, list[str]]:
-        return self._rerank("--rule", self.tune(label, *flags, reference=reference))
-
-    def plain_mbr(self) -> dict[str, list[str]]:
-        return self._rerank()
-
-    def _rerank(self, *flags: object) -> dict[str, list[str]]:
-        return {name: rerank(self.pool(name), *flags) for name in TESTS}
+        return {name: rerank(self.pool(name), "--rule", self.tune("default")) for name in TESTS}
 
     def _decode(self, label: str, subset: str, search: str, *more: object) -> Path:
         pool = self.args.out / f"{self.name}.{label}.jsonl"
         if not pool.exists():
             flags = f"--mbr-aggregation {search} --posterior-samples 0 --gen-subset {subset}"
-            flags += " --user-dir fairseq_wumbr --num-workers 0 --bpe sentencepiece"
+            flags += " --num-workers 0 --bpe sentencepiece"
             printed = run(
                 *(sys.executable, "-m", "fairseq_cli.generate", self.args.data / "bin"),
                 *("--sentencepiece-model", self.args.data / "spm.model", *flags.split(), *more),

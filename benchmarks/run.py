@@ -50,7 +50,7 @@ def trained(data: Path, out: Path) -> tuple[Path, Path, Path]:
     """The binarised data and the two checkpoints. A finished run resumes and ends at once."""
     if not (out / "bin").exists():
         python(HERE.parent / "examples/stages/binarize.py", data / "multi30k", out)
-    common = "--user-dir fairseq_wumbr --optimizer ivon --no-epoch-checkpoints"
+    common = "--optimizer ivon --no-epoch-checkpoints"
     common += " --disable-validation --distributed-world-size 1"
     for name, recipe in RECIPES.items():
         flags = f"{common} {recipe}".split()
@@ -63,8 +63,10 @@ def decode_on_cpu(data: Path, small: Path, large: Path, sentences: int) -> None:
     """The slower the peer, the smaller the share of `sentences` that a row takes."""
     for checkpoint, share, flags in (
         (small, 1, "--work rule --repeats 3"),
+        (small, 1, "--work default draws --max-tokens 12000 --repeats 3"),
         (small, 4, "--work wide seq tok one --search beam --repeats 3"),
         (small, 4, "--work seq tok one --search sampling"),
+        (large, 5, "--work default --max-tokens 12000 --repeats 3"),
         (large, 25, "--work rule seq one --int8 --repeats 3"),
         (large, 25, "--work tok --search beam --int8 --repeats 3"),
     ):

@@ -22,8 +22,8 @@ from simulated_gpu import SimulatedGpu
 
 BEAM = "--beam 20"
 SAMPLING = "--beam 20 --nbest 20 --sampling"
-SEQ = "--mbr-aggregation seq --posterior-samples 4"
-TOK = "--mbr-aggregation tok --posterior-samples 4"
+SEQ = "--mbr-aggregation seq --posterior-samples 4 --mbr-utility bleu"
+TOK = "--mbr-aggregation tok --posterior-samples 4 --mbr-utility bleu"
 ROWS = {
     "stock beam": BEAM,
     "stock sampling": SAMPLING,

@@ -27,7 +27,7 @@ ROUNDS = 41
 # Some hundreds of modules, each of which the hook is asked about.
 PROGRAM = "import numpy, asyncio, unittest, email.message"
 GENERATE_ROUNDS = 5
-OURS = "--user-dir fairseq_wumbr --mbr-aggregation seq --posterior-samples"
+OURS = "--mbr-aggregation seq --posterior-samples"
 SIDES = {"stock": "", "ours, the mean": f"{OURS} 0", "ours, 4 draws": f"{OURS} 4"}
 
 
