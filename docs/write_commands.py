@@ -26,8 +26,10 @@ flags' declarations, so change those and not this file.
 """
 # A command that shares more flags than this with an earlier one points there.
 MOST_REPEATED = 4
+# In the order of the page. The first command that has a flag describes it.
 GUIDES = {
     "rerank": "rerank.md",
+    "translate": "translate.md",
     "tune": "tune.md",
     "explain": "explain.md",
     "evaluate": "evaluate.md",
@@ -52,13 +54,13 @@ def fairseq_parser(command: str, description: str, flags: object) -> argparse.Ar
 
 def parsers() -> Iterator[tuple[argparse.ArgumentParser, str]]:
     """Each command with its guide."""
-    about = "our flags, which need `--user-dir fairseq_wumbr --optimizer ivon`"
+    about = "our flags, which need `--optimizer ivon`"
     yield fairseq_parser("fairseq-train", about, IVONConfig()), "train.md"
-    about = "our flags, which need `--user-dir fairseq_wumbr` and `--mbr-aggregation`"
+    about = "our flags, which need `--mbr-aggregation` or `--mbr-rule`"
     names = "fairseq-generate and fairseq-interactive"
     yield fairseq_parser(names, about, MbrFlags()), "decode.md"
-    for name, summary in COMMANDS.items():
-        parser = argparse.ArgumentParser(f"wumbr {name}", description=summary)
+    for name in sorted(COMMANDS, key=list(GUIDES).index):
+        parser = argparse.ArgumentParser(f"wumbr {name}", description=COMMANDS[name])
         importlib.import_module(f"fairseq_wumbr.cli.{name.replace('-', '_')}").add_arguments(parser)
         groups = [each for each in parser._actions if isinstance(each, argparse._SubParsersAction)]
         for command in groups[0].choices.values() if groups else [parser]:
@@ -67,6 +69,8 @@ def parsers() -> Iterator[tuple[argparse.ArgumentParser, str]]:
 
 def row(action: argparse.Action) -> str:
     value = action.metavar or action.dest.upper()
+    if isinstance(value, tuple):
+        value = " ".join(value)
     if action.choices and not action.metavar:
         value = "{" + ",".join(map(str, action.choices)) + "}"
     forms = {0: "", "?": f"[{value}]", "+": f"{value}...", "*": f"[{value}...]"}
