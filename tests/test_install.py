@@ -5,8 +5,10 @@ import os
 import shutil
 import sys
 import sysconfig
+from argparse import Namespace
 
 import pytest
+from fairseq import utils
 from harness import ROOT, run
 from training_rig import IVON, command_line, corpus  # noqa: F401
 
@@ -40,7 +42,7 @@ def train_and_decode(interpreter, data, folder, updates=(2,)):
     for count in updates:
         log = fairseq("train", *command_line(data, "model", f"{IVON} --max-update {count}"))
     printed = fairseq("generate", data, "--path", "model/checkpoint_last.pt", *DECODE.split())
-    assert printed.count("\nD-") == 8 and "using 4 draws" in printed
+    assert printed.count("\nD-") == 8 and "using the mean of" in printed
     return log
 
 
@@ -88,6 +90,13 @@ def test_every_spelling_of_user_dir_after_the_core_was_imported(tmp_path):
     code += "".join(map(PARSE.format, [*spellings, "links/fairseq_wumbr", "typo/fairseq_wumbr"]))
     done = python(code, cwd=tmp_path, check=False)
     assert done.stderr.splitlines()[-1].startswith("error: --user-dir typo/fairseq_wumbr is not")
+
+
+def test_a_user_dir_that_is_not_the_imported_copy_is_an_error(tmp_path):
+    (other := tmp_path / "fairseq_wumbr").mkdir()
+    (other / "__init__.py").touch()
+    with pytest.raises(SystemExit, match=f"--user-dir is {other}, but the copy in .* first"):
+        utils.import_user_module(Namespace(user_dir=str(other)))
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ TRAIN = """
 """
 PLAIN_TEXT = "--remove-bpe sentencepiece"
 OURS = "--mbr-aggregation seq"
-PAPER = f"{OURS} --sampling --beam 20 --nbest 20"
+PAPER = f"{OURS} --posterior-samples 4 --sampling --beam 20 --nbest 20"
 
 
 def say(text: str) -> None:

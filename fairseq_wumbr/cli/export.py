@@ -89,7 +89,12 @@ def _outputs(args: argparse.Namespace) -> list[Path]:
 
 
 def _states(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    from fairseq_wumbr.posterior.checkpoint import posterior_in, read_checkpoint, require_fairseq
+    from fairseq_wumbr.posterior.checkpoint import (
+        blaming,
+        posterior_in,
+        read_checkpoint,
+        require_fairseq,
+    )
     from fairseq_wumbr.posterior.diagnostics import warn_of_doubts
     from fairseq_wumbr.posterior.gaussian import fp32_weights
     from fairseq_wumbr.posterior.slim import plain_checkpoint, slim_checkpoint
@@ -97,13 +102,15 @@ def _states(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     source = read_checkpoint(args.checkpoint)
     if args.posterior_samples == 0:
         require_fairseq(source, args.checkpoint)
-        yield plain_checkpoint(source, fp32_weights(source["model"]), args.half)
+        with blaming(args.checkpoint):
+            mean = plain_checkpoint(source, fp32_weights(source["model"]), args.half)
+        yield mean
         return
     posterior = posterior_in(source, args.checkpoint)
-    warn_of_doubts(posterior, args.checkpoint)
     if args.posterior_samples is None:
         yield slim_checkpoint(source, posterior, args.half)
         return
+    warn_of_doubts(posterior, args.checkpoint)
     seed = DEFAULT_SEED if args.seed is None else args.seed
     temperature = 1.0 if args.posterior_temperature is None else args.posterior_temperature
     for index in range(args.posterior_samples):

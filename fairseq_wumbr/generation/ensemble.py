@@ -39,7 +39,7 @@ def plan_ensemble(
     read: Reader = read_checkpoint,
 ) -> Ensemble:
     """`samples` and `temperature` are the posterior's. `weights` has one for each checkpoint."""
-    members = plan_members(paths, samples, temperature, seed, read)
+    members = plan_members(paths, samples, temperature, seed, read, aggregation == "hier")
     draws = 0 if members[0].draw is None else len(members) // len(paths)
     if aggregation == "hier" and not draws:
         raise WumbrError(

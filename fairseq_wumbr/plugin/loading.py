@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
@@ -142,3 +143,10 @@ def stored_model(state: Mapping[str, Any]) -> Any:
     if state.get("args") is not None:
         return state["args"]
     return state["cfg"]["model"]
+
+
+def stored_task(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The task's settings, with its name under "task"."""
+    task = state["cfg"].get("task") if state.get("args") is None else state["args"]
+    settings = dict(vars(task) if isinstance(task, Namespace) else task or {})
+    return settings | {"task": settings.get("_name") or settings.get("task") or "translation"}

@@ -16,9 +16,9 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.memory import is_out_of_memory
 from fairseq_wumbr.posterior.foreign import is_ivon_opt_state, state_from_flat_layout
-from fairseq_wumbr.posterior.gaussian import Posterior
-from fairseq_wumbr.posterior.learned import LearnedState, is_own_state, state_by_name
-from fairseq_wumbr.posterior.slim import SLIM_KEY, posterior_from_slim
+from fairseq_wumbr.posterior.gaussian import MEAN_ONLY, Posterior, VarianceMisfitError
+from fairseq_wumbr.posterior.learned import SLIM_KEY, LearnedState, is_own_state, state_by_name
+from fairseq_wumbr.posterior.slim import posterior_from_slim
 from fairseq_wumbr.posterior.stored_settings import check_settings
 from fairseq_wumbr_hook.plain_data import allow_plain_data
 
@@ -91,6 +91,8 @@ def blaming(path: StrPath) -> Iterator[None]:
     """Name `path` in whatever goes wrong while its contents are interpreted."""
     try:
         yield
+    except VarianceMisfitError as error:
+        raise VarianceMisfitError(f"{path}: {error}") from None
     except WumbrError as error:
         raise WumbrError(f"{path}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -124,7 +126,7 @@ def posterior_in(state: Mapping[str, Any], path: StrPath) -> Posterior:
     require_fairseq(state, path)
     raise WumbrError(
         f"{path} holds no posterior: it was not trained with --optimizer ivon, or was saved without"
-        " its optimizer's state; it can serve only as a mean (--posterior-samples 0)"
+        f" its optimizer's state; {MEAN_ONLY}"
     )
 
 

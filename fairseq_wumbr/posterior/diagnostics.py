@@ -64,22 +64,34 @@ def _quantiles(values: Tensor) -> tuple[float, ...]:
     return tuple(values.quantile(torch.tensor(QUANTILES)).tolist())
 
 
-def warn_if_unlearned(initial_share: float | None, where: object) -> None:
-    if initial_share is not None and initial_share > UNLEARNED_SHARE:
-        logger.warning(
-            "%s: the Hessian is still %.0f%% its initial value, so the spread of the draws reflects"
-            " --hess-init more than the data; train for longer, or with a lower --beta2",
-            where,
-            100 * initial_share,
+def doubt_about(posterior: Posterior) -> str | None:
+    """Why the spread of its draws was not learned from the data, if it was not."""
+    if posterior.edited:
+        return (
+            "the weights were changed after training, as by averaging checkpoints, but the Hessian"
+            " was not"
         )
+    return _unlearned(posterior.initial_share)
 
 
 def warn_of_doubts(posterior: Posterior, where: object) -> None:
-    """Say what a user should know before drawing from `posterior`."""
-    warn_if_unlearned(posterior.initial_share, where)
-    if posterior.edited:
+    """For a user who asks for draws from `posterior`, or about it."""
+    if doubt := doubt_about(posterior):
+        logger.warning("%s: %s, so its draws may translate worse than its mean", where, doubt)
+
+
+def warn_if_unlearned(initial_share: float | None, where: object) -> None:
+    """For a user who trains."""
+    if doubt := _unlearned(initial_share):
         logger.warning(
-            "%s: the weights were changed after training, as by averaging checkpoints, but the"
-            " Hessian was not; the draws have the spread of one checkpoint only",
+            "%s: %s, so decoding takes the mean unless it is asked for draws; for a posterior,"
+            " train for longer, or with a lower --beta2",
             where,
+            doubt,
         )
+
+
+def _unlearned(initial_share: float | None) -> str | None:
+    if initial_share is None or initial_share <= UNLEARNED_SHARE:
+        return None
+    return f"the Hessian is still {initial_share:.0%} its initial value"

@@ -9,6 +9,7 @@ from torch import Tensor
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.gaussian import (
     Posterior,
+    VarianceMisfitError,
     fp32_weights,
     log_sigma_from_hessian,
     tied_names,
@@ -116,7 +117,7 @@ def _split(flat: Tensor, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _mismatch(saved: str, found: str) -> WumbrError:
-    return WumbrError(
+    return VarianceMisfitError(
         f"its flat Hessian covers {saved} but the model has {found}, so the two cannot be matched;"
         " if weights were frozen, load it in Python and call posterior_from_ivon(model, optimizer)"
     )

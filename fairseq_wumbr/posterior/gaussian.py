@@ -12,6 +12,12 @@ from fairseq_wumbr.posterior.noise import noise_key
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 from fairseq_wumbr_native import ivon as kernel
 
+MEAN_ONLY = "it can serve only as a mean (--posterior-samples 0)"
+
+
+class VarianceMisfitError(WumbrError):
+    """A checkpoint's variances are not those of its weights, as after trimming its vocabulary."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
@@ -29,7 +35,9 @@ class Posterior:
     def __post_init__(self) -> None:
         for name, log_sigma in self.log_sigma.items():
             if name not in self.mean or self.mean[name].shape != log_sigma.shape:
-                raise WumbrError(f"the variance of {name} fits no weight of that name and shape")
+                raise VarianceMisfitError(
+                    f"the variance of {name} fits no weight of that name and shape; {MEAN_ONLY}"
+                )
 
     def draw(
         self, seed: int, index: int, temperature: float = 1.0, component: int = 0

@@ -8,9 +8,16 @@ from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.fingerprint import fingerprint
-from fairseq_wumbr.posterior.gaussian import Posterior, fp32_weights, log_sigma_from_hessian
+from fairseq_wumbr.posterior.gaussian import (
+    MEAN_ONLY,
+    Posterior,
+    VarianceMisfitError,
+    fp32_weights,
+    log_sigma_from_hessian,
+)
 
 STATE_VERSION = 1
+SLIM_KEY = "wumbr_posterior"  # where a slim posterior has its variances, for lack of that state
 
 # Starts the names of a criterion's own parameters, which are trained but are no part of the model.
 CRITERION = "criterion:"
@@ -56,7 +63,9 @@ def state_by_name(optimizer: Mapping[str, Any], model: Mapping[str, Tensor]) -> 
     check_version(optimizer["ivon_version"], STATE_VERSION)
     names = [name for name in optimizer["hess"] if not name.startswith(CRITERION)]
     if missing := [name for name in names if name not in model]:
-        raise WumbrError(f"it has a Hessian for {missing[0]}, but no such weight")
+        raise VarianceMisfitError(
+            f"it has a Hessian for {missing[0]}, but no such weight; {MEAN_ONLY}"
+        )
     return LearnedState(
         hess={name: optimizer["hess"][name] for name in names},
         momentum={name: optimizer["momentum"][name] for name in names},

@@ -1,17 +1,23 @@
 """Turns checkpoints and the `--posterior-*` flags into the sets of weights to decode with."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import Reader, has_posterior, posterior_in, read_checkpoint
-from fairseq_wumbr.posterior.diagnostics import warn_of_doubts
-from fairseq_wumbr.posterior.gaussian import Posterior, check_temperature, fp32_weights
+from fairseq_wumbr.posterior.diagnostics import doubt_about, warn_of_doubts
+from fairseq_wumbr.posterior.gaussian import (
+    Posterior,
+    VarianceMisfitError,
+    check_temperature,
+    fp32_weights,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +46,12 @@ def plan_members(
     temperature: float | None,
     seed: int,
     read: Reader = read_checkpoint,
+    needs_draws: bool = False,
 ) -> list[Member]:
     """`samples` draws from each checkpoint, ordered by checkpoint and then draw; 0 takes the means.
 
     With `samples` unset, a single IVON checkpoint gives four draws and anything else the means.
+    If its variances were not learned, it gives draws only for a `temperature` or `needs_draws`.
     The members keep no file mapped, so draws stay the same if a checkpoint is overwritten.
     """
     if not paths:
@@ -54,12 +62,8 @@ def plan_members(
     states = [read(path) for path in paths]
 
     if samples is None:
-        if len(paths) > 1:
-            samples, choice = 0, f"the means of the {len(paths)} checkpoints"
-        elif has_posterior(states[0]):
-            samples, choice = DEFAULT_SAMPLES, f"{DEFAULT_SAMPLES} draws from {paths[0]}"
-        else:
-            samples, choice = 0, f"the weights in {paths[0]}, which holds no posterior"
+        asked = needs_draws or temperature is not None
+        samples, choice = _default_samples(paths, states[0], asked)
         logger.info("--posterior-samples is not set: using %s", choice)
     if samples == 0:
         if temperature is not None:
@@ -79,6 +83,24 @@ def plan_members(
             for draw in range(samples)
         ]
     return members
+
+
+def _default_samples(
+    paths: Sequence[StrPath], first: Mapping[str, Any], asked: bool
+) -> tuple[int, str]:
+    """The number of draws from each checkpoint, and what the log calls those members."""
+    if len(paths) > 1:
+        return 0, f"the means of the {len(paths)} checkpoints"
+    if not has_posterior(first):
+        return 0, f"the weights in {paths[0]}, which holds no posterior"
+    if not asked:
+        try:
+            doubt = doubt_about(posterior_in(first, paths[0]))
+        except VarianceMisfitError:
+            doubt = "its variances do not fit its weights"
+        if doubt:
+            return 0, f"the mean of {paths[0]}, since {doubt}"
+    return DEFAULT_SAMPLES, f"{DEFAULT_SAMPLES} draws from {paths[0]}"
 
 
 def _mean(path: StrPath) -> dict[str, Tensor]:

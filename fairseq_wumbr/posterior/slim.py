@@ -7,25 +7,24 @@ import torch
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.posterior.dictionary_record import DICTIONARIES_KEY, read_record
 from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import Posterior, fp32_weights
-from fairseq_wumbr.posterior.learned import check_version
+from fairseq_wumbr.posterior.learned import SLIM_KEY, check_version
+from fairseq_wumbr.posterior.private_paths import without_paths
 
-SLIM_KEY = "wumbr_posterior"
 SLIM_VERSION = 1
-DICTIONARIES_KEY = "wumbr_dictionaries"  # optional: checksums of the symbols trained with
 
 
 def plain_checkpoint(
     source: Mapping[str, Any], weights: Mapping[str, Tensor], half: bool = False
 ) -> dict[str, Any]:
     """`weights`, with just what fairseq needs from the checkpoint `source` to build their model."""
-    kept = ("args", "cfg", "optimizer_history", "task_state", DICTIONARIES_KEY)
-    return {
-        **{key: source[key] for key in kept if key in source},
-        "extra_state": {},
-        "model": _stored(weights, half),
-    }
+    state = {key: without_paths(source[key]) for key in ("args", "cfg") if key in source}
+    state |= {key: source[key] for key in ("optimizer_history", "task_state") if key in source}
+    if record := read_record(source):
+        state[DICTIONARIES_KEY] = record
+    return state | {"extra_state": {}, "model": _stored(weights, half)}
 
 
 def slim_checkpoint(
@@ -49,7 +48,8 @@ def posterior_from_slim(state: Mapping[str, Any]) -> Posterior:
     slim = state[SLIM_KEY]
     check_version(slim["version"], SLIM_VERSION)
     mean, log_sigma = fp32_weights(state["model"], slim["tied"]), fp32_weights(slim["log_sigma"])
-    edited = slim["edited"] or slim["fingerprint"] != fingerprint(mean[name] for name in log_sigma)
+    trained = (mean[name] for name in log_sigma if name in mean)  # `Posterior` objects to the rest
+    edited = slim["edited"] or slim["fingerprint"] != fingerprint(trained)
     return Posterior(mean, log_sigma, dict(slim["tied"]), slim["initial_share"], edited)
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -63,7 +62,9 @@ def _import_named_copy(stock: Callable[[Any], None], given: str) -> None:
     if is_package and PLUGIN not in sys.modules:
         stock(argparse.Namespace(user_dir=folder))
     loaded = importlib.import_module(PLUGIN).__path__[0]
-    if is_package and not os.path.samefile(loaded, folder):
-        logging.getLogger(PLUGIN).warning(
-            "--user-dir is %s, but the copy in %s was imported first and is used", given, loaded
+    # The bare name stands for whichever copy is installed.
+    if is_package and given != PLUGIN and not os.path.samefile(loaded, folder):
+        raise SystemExit(
+            f"error: --user-dir is {given}, but the copy in {loaded} was imported first; drop the"
+            " flag, or put the folder that holds your copy first in PYTHONPATH"
         )

@@ -3,15 +3,19 @@ import shutil
 
 import pytest
 import torch
+from decoding_rig import generate
 from fairseq import checkpoint_utils
+from fairseq.models.transformer import TransformerModel
 from harness import run
-from training_rig import IVON, assert_same_bits, train
+from omegaconf import OmegaConf
+from training_rig import IVON, assert_same_bits, edited, train
 
+from fairseq_wumbr import Translator
 from fairseq_wumbr.cli import export
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
+from fairseq_wumbr.posterior.learned import SLIM_KEY
 from fairseq_wumbr.posterior.members import plan_members
-from fairseq_wumbr.posterior.slim import SLIM_KEY
 
 
 def wumbr_export(*arguments):
@@ -40,13 +44,39 @@ def test_a_slim_posterior_is_small_and_loads_in_fairseq(corpus, tmp_path, flags,
     wumbr_export(checkpoint, "-o", slim, *flags)
     assert slim.stat().st_size <= limit * checkpoint.stat().st_size
 
-    (model,), _ = checkpoint_utils.load_model_ensemble([str(slim)])
+    (model,), _ = checkpoint_utils.load_model_ensemble([str(slim)], {"data": str(corpus)})
     expected, exported = load_posterior(checkpoint), load_posterior(slim)
     loaded = {name: model.state_dict()[name] for name in expected.log_sigma}
     means = {name: expected.mean[name] for name in expected.log_sigma}
     torch.testing.assert_close(loaded, means, rtol=error, atol=error / 100)
     torch.testing.assert_close(exported.log_sigma, expected.log_sigma, rtol=error, atol=0)
     assert exported.initial_share == expected.initial_share
+
+
+@pytest.mark.parametrize("flags", ["", "--posterior-samples 0", "--posterior-samples 1"])
+def test_no_path_of_the_training_machine_is_left(corpus, ivon_checkpoint, tmp_path, flags):
+    url = "https://example.org/encoder.json"
+
+    def hide_paths(state):
+        vars(state["cfg"]["model"]).update(
+            encoder_embed_path="/home/alice/vectors.txt",
+            extra_data="{'mono': '/home/alice/mono'}",
+            shards=["relative:/home/alice/b", "~/alice/c", r"C:\alice\d"],
+            w2v_args=OmegaConf.create({"task": {"labels": ["/home/alice/labels"]}}),
+            gpt2_encoder_json=url,
+        )
+        state["cfg"]["common"]["user_dir"] = "/home/alice/plugin"
+        state["cfg"]["distributed_training"]["distributed_init_method"] = "tcp://alice:1234"
+
+    path = edited(ivon_checkpoint, tmp_path / "private.pt", hide_paths)
+    wumbr_export(path, "-o", tmp_path / ("" if flags else "slim.pt"), *flags.split())
+    (exported,) = set(tmp_path.glob("*.pt")) - {path}
+    content = exported.read_bytes()
+    assert b"alice" not in content and bytes(corpus.parent) not in content
+    assert url.encode() in content
+    if not flags:  # the data's last name is enough to find it from a folder nearby
+        translator = Translator(exported, flags=["--cpu"])
+        assert corpus / "dict.src.txt" in translator.files
 
 
 def test_a_newer_slim_format_is_refused(ivon_checkpoint, tmp_path):
@@ -85,6 +115,22 @@ def exported_draw(ivon_checkpoint, tmp_path_factory):
     result = run("wumbr", "export", ivon_checkpoint, "-o", folder, *flags)
     assert result.stdout == f"{folder / 'draw0.pt'}\n"
     return folder / "draw0.pt"
+
+
+def test_the_draws_of_a_pruned_model_are_stock_fairseqs(corpus, tmp_path):
+    path = train(corpus, tmp_path, f"{IVON} --encoder-layers 2 --decoder-layers 2 --max-update 1")
+    draw = "--posterior-samples 1 --posterior-temperature 100"
+    wumbr_export(path, "-o", tmp_path, *draw.split())
+    kept = {"encoder_layers_to_keep": "1", "decoder_layers_to_keep": "0"}
+    flags, pool = f"--model-overrides {str(kept).replace(' ', '')}", tmp_path / "pool"
+    stock = generate(corpus, tmp_path / "draw0.pt", flags, pool)
+    ours = generate(corpus, path, f"{flags} {draw} --mbr-aggregation seq --mbr-utility none", pool)
+    assert ours.lines("P") == stock.lines("P") and ours.outputs == stock.outputs
+
+    hub = TransformerModel.from_pretrained(str(tmp_path), path.name, str(corpus), **kept)
+    lines = (corpus / "test.src-tgt.src").read_text().splitlines()
+    options = {"posterior_samples": 1, "posterior_temperature": 100, "mbr_utility": "none"}
+    assert hub.translate(lines, max_len_b=12, mbr_aggregation="seq", **options) == stock.outputs
 
 
 def log_probabilities(checkpoint, weights, source, target):

@@ -2,9 +2,11 @@ import math
 
 import pytest
 import torch
+from decoding_rig import generate
 from training_rig import IVON, assert_same_bits, train
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.generation.ensemble import plan_ensemble
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.members import plan_members
 from fairseq_wumbr.posterior.shadow_weights import shadow_names
@@ -98,21 +100,30 @@ def test_refusals(ivon_checkpoint, adam_checkpoint, paths, samples, temperature,
         plan_members([files[name] for name in paths], samples, temperature, 1)
 
 
-def test_drawing_from_an_averaged_checkpoint_warns(
+def test_an_averaged_checkpoint_gives_draws_only_when_asked(
     ivon_checkpoint, adam_checkpoint, tmp_path, logs
 ):
     # As fairseq's scripts/average_checkpoints.py does: the first input, with the models averaged.
     state, other = read_checkpoint(ivon_checkpoint), read_checkpoint(adam_checkpoint)["model"]
     state["model"] = {name: (value + other[name]) / 2 for name, value in state["model"].items()}
     torch.save(state, tmp_path / "averaged.pt")
-    plan_members([tmp_path / "averaged.pt"], 0, None, 1)
+    assert places(plan_members([tmp_path / "averaged.pt"], None, None, 1)) == [(0, None)]
     assert "WARNING" not in logs.text
-    plan_members([tmp_path / "averaged.pt"], 2, None, 1)
+    assert len(plan_members([tmp_path / "averaged.pt"], 2, None, 1)) == 2
     assert "averaged.pt: the weights were changed after training" in logs.text
 
 
-def test_drawing_from_an_unlearned_hessian_warns(corpus, tmp_path, logs):
+def test_an_unlearned_hessian_gives_draws_only_when_asked(corpus, tmp_path, logs):
     checkpoint = train(corpus, tmp_path, f"{IVON} --max-update 2")
     logs.clear()
-    plan_members([checkpoint], 2, None, 1)
-    assert "checkpoint_last.pt: the Hessian is still 100% its initial value" in logs.text
+    flags, pool = "--mbr-aggregation seq --mbr-utility none", tmp_path / "pool"
+    ours = generate(corpus, checkpoint, flags, pool)
+    assert ours.outputs == generate(corpus, checkpoint, "", pool).outputs
+    assert "|draws:0|" in ours.records[0]["signature"]
+    assert f"using the mean of {checkpoint}, since the Hessian is still 100% its" in logs.text
+    assert "WARNING" not in logs.text
+
+    asking = {"samples": None, "temperature": None, "weights": None, "seed": 1}
+    assert plan_ensemble([checkpoint], "hier", **asking).draws == 4
+    assert plan_ensemble([checkpoint], "seq", **asking | {"temperature": 2.0}).draws == 4
+    assert plan_ensemble([checkpoint], "seq", **asking | {"samples": 2}).draws == 2

@@ -5,8 +5,9 @@ from typing import Any
 from fairseq import checkpoint_utils, utils
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.plugin.dictionaries import changed_side
+from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch
 from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.posterior.dictionary_record import TABLES
 
 
 def checkpoint_paths(path: str, suffix: str) -> list[str]:
@@ -19,21 +20,18 @@ def checkpoint_paths(path: str, suffix: str) -> list[str]:
 
 def check_dictionaries(path: str, data: str, source: Any, target: Any) -> None:
     state = read_once(path)
-    weights = state["model"]
-    for side, language, dictionary in (
-        ("encoder", "source", source),
-        ("decoder", "target", target),
-    ):
-        table = weights.get(f"{side}.embed_tokens.weight")
+    dictionaries = {"source": source, "target": target}
+    for side, dictionary in dictionaries.items():
+        table = state["model"].get(TABLES[side])
         if table is not None and len(table) != len(dictionary):
             raise WumbrError(
-                f"{path} was trained with a {language} dictionary of {len(table)} symbols, but the"
+                f"{path} was trained with a {side} dictionary of {len(table)} symbols, but the"
                 f" one in {data} has {len(dictionary)}; give the data folder and language pair that"
                 " it was trained on"
             )
-    if changed := changed_side(state, {"source": source, "target": target}):
+    if mismatch := dictionary_mismatch(path, state, dictionaries):
         raise WumbrError(
-            f"{path} was trained with a {changed} dictionary of other symbols, or another order,"
-            f" than the one in {data}; give the data folder and language pair that it was"
-            " trained on"
+            f"{path} was trained with {mismatch}, unlike the one in {data}; give the data folder"
+            " and language pair that it was trained on. If you changed its embeddings to match,"
+            " put the new dictionaries beside it, and delete any 'wumbr_dictionaries' in it"
         )

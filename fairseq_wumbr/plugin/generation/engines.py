@@ -17,7 +17,8 @@ from fairseq_wumbr.plugin.generation.stock import StockEngine
 from fairseq_wumbr.plugin.generation.task_generator import Build
 from fairseq_wumbr.posterior.members import Member
 
-# A checkpoint's place in the paths -> a new model like its own, and the configuration of both
+# A checkpoint's place in the paths -> a new model like its own, and its configuration as it was
+# before any weights were loaded: loading erases the layers to keep, which a draw needs again
 BlankModel = Callable[[int], tuple[Any, Any]]
 
 

@@ -47,8 +47,8 @@ class MbrFlags(SettingsFlags):
     )
     posterior_samples: Optional[int] = flag(
         None,
-        "draws from each checkpoint; 0 takes its mean (default: 4 from a single IVON checkpoint,"
-        " otherwise the means)",
+        "draws from each checkpoint; 0 takes its mean (default: 4 from a single IVON checkpoint"
+        " whose variances are learned, otherwise the means)",
     )
     posterior_temperature: Optional[float] = flag(
         None, "multiplies the variance that the checkpoint learned (default: 1)"

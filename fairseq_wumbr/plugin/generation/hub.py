@@ -185,8 +185,10 @@ class HubTask:
 
         def blank_model(checkpoint: int) -> tuple[Any, Any]:
             path, overrides = origins[checkpoint]["path"], origins[checkpoint]["overrides"]
-            (model,), cfg = checkpoint_utils.load_model_ensemble([path], overrides, task)
-            return model, cfg.model
+            state = checkpoint_utils.load_checkpoint_to_cpu(path, overrides)
+            config = copy.deepcopy(state["cfg"].model)
+            (model,), _ = checkpoint_utils.load_model_ensemble([path], overrides, task, state=state)
+            return model, config
 
         return setup.decoder(models, generation, blank_model)
 

@@ -11,8 +11,9 @@ from fairseq.data import Dictionary
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.plugin.dictionaries import has_dictionaries, training_folder
 from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
-from fairseq_wumbr.plugin.generation.trained_task import stored_task
+from fairseq_wumbr.plugin.loading import stored_task
 from fairseq_wumbr.plugin.read_once import read_once
 from fairseq_wumbr.posterior.checkpoint import blaming
 
@@ -40,7 +41,7 @@ def find_checkpoints(model: StrPath | Sequence[StrPath]) -> list[str]:
 def find_dictionaries(checkpoint: str) -> Path:
     """The checkpoint's own folder if it has any, and otherwise the folder that it trained on."""
     beside = Path(checkpoint).parent
-    folder = beside if _has_dictionaries(beside) else _training_folder(checkpoint)
+    folder = beside if has_dictionaries(beside) else _training_folder(checkpoint)
     if folder is None:
         raise WumbrError(
             f"there is no dict.*.txt beside {checkpoint}, and the data that it was trained on is "
@@ -95,10 +96,6 @@ def _checkpoints_in(folder: Path) -> list[str]:
     return [str(folder / name) for name in found]
 
 
-def _has_dictionaries(folder: Path) -> bool:
-    return os.path.isdir(folder) and any(folder.glob("dict*.txt"))
-
-
 def _task_settings(checkpoint: str) -> dict[str, object]:
     state = read_once(checkpoint)
     with blaming(checkpoint):
@@ -106,10 +103,9 @@ def _task_settings(checkpoint: str) -> dict[str, object]:
 
 
 def _training_folder(checkpoint: str) -> Path | None:
-    """A relative path starts where training ran, which is most often above the checkpoint."""
-    stored = str(_task_settings(checkpoint).get("data") or "").split(os.pathsep)[0]
-    starts = [*Path(checkpoint).resolve().parents, Path()] if stored else []
-    return next((start / stored for start in starts if _has_dictionaries(start / stored)), None)
+    state = read_once(checkpoint)
+    with blaming(checkpoint):
+        return training_folder(checkpoint, state)
 
 
 def _fits(checkpoint: str, data: Path, *languages: str) -> bool:

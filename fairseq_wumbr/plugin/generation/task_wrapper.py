@@ -49,8 +49,9 @@ class TaskWrapper:
         return getattr(self.task, name)
 
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
+        unchanged = copy.deepcopy(cfg)
         model = build_model(self.task, cfg, from_checkpoint)
-        self._model_configs[model] = cfg
+        self._model_configs[model] = unchanged
         return model
 
     def load_dataset(self, split: str, *args: Any, **kwargs: Any) -> None:
@@ -120,7 +121,7 @@ class TaskWrapper:
             raise WumbrError("--prefix-size needs references, which this data lacks; drop it")
 
         def blank_model(checkpoint: int) -> tuple[Any, Any]:
-            config = self._model_configs[models[checkpoint]]
+            config = copy.deepcopy(self._model_configs[models[checkpoint]])
             return build_model(self.task, config, from_checkpoint=True), config
 
         generation = {**args, "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn}

@@ -9,7 +9,7 @@ from typing import Any
 from fairseq import tasks
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK
+from fairseq_wumbr.plugin.loading import stored_task
 from fairseq_wumbr.plugin.read_once import read_once
 from fairseq_wumbr.posterior.checkpoint import blaming
 
@@ -37,12 +37,6 @@ def check_trained_task(path: str, args: Namespace) -> None:
             f"{path} was trained with --task {trained}, not {given}; give that task and its flags,"
             f" or insist with --model-overrides \"{{'task': '{given}'}}\""
         )
-
-
-def stored_task(state: Mapping[str, Any]) -> dict[str, Any]:
-    task = state["cfg"].get("task") if state.get("args") is None else state["args"]
-    settings = dict(vars(task) if isinstance(task, Namespace) else task or {})
-    return settings | {"task": settings.get("_name") or settings.get("task") or DEFAULT_TASK}
 
 
 def _overrides(text: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from fairseq.file_io import PathManager
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
+from fairseq_wumbr.plugin.training import relaunch
 from fairseq_wumbr.plugin.training.modes import uses_ivon
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 from fairseq_wumbr.posterior.learned import is_own_state
@@ -45,7 +47,10 @@ def explaining(load_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
         if uses_ivon(trainer.cfg) and not cfg.finetune_from_model:
             _require_restore_file(cfg, trainer.checkpoint_suffix or "")
         try:
-            return load_checkpoint(cfg, trainer, **kwargs)
+            with (
+                relaunch.keeping_own_run(cfg, trainer) if uses_ivon(trainer.cfg) else nullcontext()
+            ):
+                return load_checkpoint(cfg, trainer, **kwargs)
         except ValueError as error:
             if uses_ivon(trainer.cfg) and str(error).startswith("--finetune-from-model"):
                 raise WumbrError(str(error).removesuffix(f": {cfg}")) from None

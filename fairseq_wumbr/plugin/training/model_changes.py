@@ -4,9 +4,11 @@ fairseq checks only the weights' shapes, which head counts, activations and scal
 """
 
 import argparse
+import copy
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_REGISTRY
@@ -24,36 +26,62 @@ _IRRELEVANT = re.compile(
     r"_activations$|^min_params_to_wrap$|^tpu$|^ddp_backend$|^export$|^data$|_path$"
     r"|pretrained_|^w2v_args|positions$|^tokens_per_sample$|(^|_)_name$|^arch$"
 )
+# Fine-tuning prunes a model, or gives it a new head, on purpose.
+_FOR_FINE_TUNING = re.compile(
+    r"^(en|de)coder_layers$|_to_keep$|_to_remove$|_reg_scale_factor$|^pooler_|classification_head"
+)
+# Weights that were shared compute the same once each has its own copy.
+_SHARES = re.compile(r"^(share|tie|tied)_")
 
 
-def check_model(cfg: Any, state: Mapping[str, Any], resuming: bool) -> None:
-    """`cfg` is this run's model configuration. Fine-tuning may change what resuming may not."""
+def check_resumed_model(cfg: Any, state: Mapping[str, Any]) -> None:
+    """`cfg` is this run's model configuration."""
+    saved = stored_model(state)
+    differences = _differences(saved, cfg)
+    old_arch, arch = _arch(saved), _arch(cfg)
+    if ARCH_MODEL_REGISTRY.get(old_arch) is not ARCH_MODEL_REGISTRY.get(arch):
+        differences = {"arch": (old_arch, arch)}
     serious = []
-    for name, (before, now) in _differences(stored_model(state), cfg).items():
-        change = f"{spelled(name)} was {before} and is now {now}"
-        if not _REGULARISES.search(name):
-            serious.append(change)
-        elif resuming:
-            logger.warning("%s: the new value applies", change)
-    if serious and resuming:
+    for name, (before, now) in differences.items():
+        if _REGULARISES.search(name):
+            logger.info("%s: the new value applies", _change(name, before, now))
+        else:
+            serious.append(_change(name, before, now))
+    if serious:
         raise WumbrError(
             f"it is a run of another model: {', '.join(serious)}; use the flags that it was"
-            " trained with, or give it as --finetune-from-model, with a new --save-dir"
+            " trained with"
         )
-    if serious:
-        logger.warning("the weights were trained in another model: %s", ", ".join(serious))
+
+
+def changes_of_meaning(cfg: Any, state: Mapping[str, Any]) -> list[str]:
+    """What would make the weights in `state` compute something else, if they were fine-tuned."""
+    changes = []
+    for name, (before, now) in _differences(stored_model(state), cfg).items():
+        is_untied = _SHARES.search(name) and not now
+        if not (is_untied or _REGULARISES.search(name) or _FOR_FINE_TUNING.search(name)):
+            changes.append(_change(name, before, now))
+    return changes
+
+
+def _change(name: str, before: object, now: object) -> str:
+    return f"{spelled(name)} was {before} and is now {now}"
+
+
+def _arch(settings: Any) -> str:
+    flat = flattened(settings)
+    return str(flat.get("_name") or flat.get("arch"))
 
 
 def _differences(saved: Any, current: Any) -> dict[str, tuple[Any, Any]]:
-    before, now = _flattened(saved), _flattened(current)
-    old_arch, arch = (str(each.get("_name") or each.get("arch")) for each in (before, now))
-    if ARCH_MODEL_REGISTRY.get(old_arch) is not ARCH_MODEL_REGISTRY.get(arch):
-        return {"arch": (old_arch, arch)}
+    old_arch, arch = _arch(saved), _arch(current)
+    before, now = flattened(_with_defaults(saved, old_arch)), flattened(current)
 
     # A namespace holds every other flag of the command too.
     names = _flags_of(arch) if isinstance(current, argparse.Namespace) else set(now)
     # fairseq-train leaves out a flag that was not given. Older releases and hydra leave out others.
-    is_like_ours = isinstance(saved, argparse.Namespace) and "_name" in before
+    is_same_class = ARCH_MODEL_REGISTRY.get(old_arch) is ARCH_MODEL_REGISTRY.get(arch)
+    is_like_ours = is_same_class and isinstance(saved, argparse.Namespace) and "_name" in before
     if not (is_like_ours and isinstance(current, argparse.Namespace)):
         names &= before.keys() & now.keys()
 
@@ -64,6 +92,16 @@ def _differences(saved: Any, current: Any) -> dict[str, tuple[Any, Any]]:
         if old != new and (old or new) and not _IRRELEVANT.search(name):
             differences[name] = old, new
     return differences
+
+
+def _with_defaults(saved: Any, arch: str) -> Any:
+    """As fairseq loads it. An old checkpoint lacks the flags that were invented after it."""
+    if not isinstance(saved, argparse.Namespace) or arch not in ARCH_CONFIG_REGISTRY:
+        return saved
+    completed = copy.copy(saved)
+    with suppress(AttributeError, TypeError):
+        ARCH_CONFIG_REGISTRY[arch](completed)
+    return argparse.Namespace(**vars(completed) | vars(saved))
 
 
 def _flags_of(arch: str) -> set[str]:
@@ -79,7 +117,7 @@ def _flags_of(arch: str) -> set[str]:
     return names | set(vars(defaults))
 
 
-def _flattened(settings: Any, prefix: str = "") -> dict[str, Any]:
+def flattened(settings: Any, prefix: str = "") -> dict[str, Any]:
     """hydra's `encoder.embed_dim` becomes `encoder_embed_dim`, as the flag has it."""
     if OmegaConf.is_config(settings):
         settings = OmegaConf.to_container(settings, resolve=True, enum_to_str=True)
@@ -88,7 +126,7 @@ def _flattened(settings: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
-            flat |= _flattened(value, f"{prefix}{name}_")
+            flat |= flattened(value, f"{prefix}{name}_")
         else:
             flat[f"{prefix}{name}"] = value
     return flat

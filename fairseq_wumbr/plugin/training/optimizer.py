@@ -41,6 +41,13 @@ class IVONConfig(FairseqDataclass):
         Hyperparameters.clip_radius, "no weight moves by more than lr times this"
     )
     mc_samples: int = _option(1, "draws of the weights for each batch")
+    allow_model_changes: bool = field(
+        default=False,
+        metadata={
+            "help": "fine-tune although the dictionaries or the model's flags differ from the"
+            " checkpoint's, which changes what its weights mean"
+        },
+    )
     lr: List[float] = II("optimization.lr")  # noqa: RUF009, UP006
 
 

@@ -9,11 +9,11 @@ from fairseq.file_io import PathManager
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.memory import is_out_of_memory
-from fairseq_wumbr.plugin.dictionaries import changed_side, task_dictionaries
+from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch, task_dictionaries
 from fairseq_wumbr.plugin.loading import admit_checkpoint, misfit
-from fairseq_wumbr.plugin.training import auto_ess, patience
+from fairseq_wumbr.plugin.training import auto_ess, progress
 from fairseq_wumbr.plugin.training.finished import stop_if_finished
-from fairseq_wumbr.plugin.training.model_changes import check_model
+from fairseq_wumbr.plugin.training.model_changes import changes_of_meaning, check_resumed_model
 from fairseq_wumbr.posterior.checkpoint import blaming, learned_state
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
@@ -22,7 +22,6 @@ from fairseq_wumbr.posterior.learned import is_own_state
 logger = logging.getLogger(__name__)
 
 OVERRIDABLE = ("lr", "ess", "beta1", "beta2", "weight_decay", "clip_radius")
-PLATEAU = "reduce_lr_on_plateau"
 
 
 def load_checkpoint(
@@ -40,33 +39,29 @@ def load_checkpoint(
     _check_overrides(optimizer_overrides or {}, resuming)
     # Every rank reads the file, so that all of them stop and none waits for the others.
     state = admit_checkpoint(PathManager.get_local_path(filename)) if exists else {}
-    with blaming(filename):
-        if resuming:
-            _check_resumable(trainer, state)
-            saved_ess = float(state["last_optimizer_state"]["settings"]["ess"])
-            auto_ess.keep_saved(trainer.cfg.optimizer, saved_ess)
-        if resuming and not reset_lr_scheduler:
-            _check_scheduler(trainer, state)
-        if exists:
-            check_model(trainer.cfg.model, state, resuming)
-    extra_state = _load_or_explain(load, *arguments)
-    if side := changed_side(state, task_dictionaries(trainer.task)):
-        problem = f"{filename} was trained with other symbols than this run's {side} dictionary has"
-        if resuming:
-            raise WumbrError(f"{problem}; give the data folder that it was trained on")
-        logger.warning(problem)
+    if exists:
+        _check_weights(trainer, state, filename, resuming)
     if resuming:
         with blaming(filename):
-            _report_changes(trainer, state)
-            if optimizer_overrides and "lr" in optimizer_overrides:
-                _report_lost_rate(trainer, optimizer_overrides["lr"])
-            elif trainer.cfg.lr_scheduler._name == PLATEAU and not reset_lr_scheduler:
-                _catch_up_plateau(trainer, state["extra_state"])
-            if not reset_meters:
-                patience.restore(state["extra_state"])
-            stop_if_finished(trainer, state["extra_state"], filename)
-    elif is_own_state(state.get("last_optimizer_state")):
-        logger.info("only the mean is taken from %s: the Hessian starts again", filename)
+            saved_ess = float(state["last_optimizer_state"]["settings"]["ess"])
+            auto_ess.keep_saved(trainer.cfg.optimizer, saved_ess)
+            if not reset_lr_scheduler:
+                _check_scheduler(trainer, state)
+    extra_state = _load_or_explain(load, *arguments)
+    if exists:
+        with blaming(filename):
+            goes_on = resuming and not progress.is_adapting(trainer, state, filename)
+            if goes_on:
+                progress.restore(trainer, extra_state, reset_lr_scheduler, reset_meters)
+            else:
+                progress.forget(trainer, extra_state, filename)
+            if resuming:
+                _report_changes(trainer, state)
+                _set_rate(trainer, state, (optimizer_overrides or {}).get("lr"))
+            elif is_own_state(state.get("last_optimizer_state")):
+                logger.info("only the mean is taken from %s: the Hessian starts again", filename)
+            is_own = goes_on and progress.is_in_save_dir(trainer, filename)
+            stop_if_finished(trainer, extra_state, filename, is_own)
 
     if max_update := trainer.cfg.optimization.max_update:
         ivon = trainer.optimizer.optimizer
@@ -91,7 +86,37 @@ def _check_overrides(overrides: Mapping[str, Any], resuming: bool) -> None:
             )
     Hyperparameters.from_mapping(asdict(Hyperparameters()) | dict(overrides))
     if overrides and not resuming:
-        logger.warning("--optimizer-overrides has no effect: no optimizer is being restored")
+        raise WumbrError(
+            "--optimizer-overrides changes a restored optimizer, and this run starts a new one;"
+            " drop it, and give those values as flags such as --lr"
+        )
+
+
+def _check_weights(trainer: Any, state: Mapping[str, Any], filename: str, resuming: bool) -> None:
+    """They must mean in this run what they meant in theirs."""
+    mismatch = dictionary_mismatch(filename, state, task_dictionaries(trainer.task))
+    with blaming(filename):
+        if resuming:
+            _check_resumable(trainer, state)
+            check_resumed_model(trainer.cfg.model, state)
+            if mismatch:
+                raise WumbrError(
+                    f"it was trained with {mismatch}; give the data folder that it was trained on"
+                )
+            return
+        if trainer.cfg.optimizer.allow_model_changes:
+            return
+        insist = "To start from these weights all the same, add --allow-model-changes"
+        if mismatch:
+            raise WumbrError(
+                f"it was trained with {mismatch}; binarise the new data with its dictionaries"
+                f" (--srcdict and --tgtdict). {insist}"
+            )
+        if changes := changes_of_meaning(trainer.cfg.model, state):
+            raise WumbrError(
+                f"its weights were trained in another model: {', '.join(changes)}; use the flags"
+                f" that it was trained with. {insist}"
+            )
 
 
 def _check_resumable(trainer: Any, state: Mapping[str, Any]) -> None:
@@ -106,6 +131,13 @@ def _check_resumable(trainer: Any, state: Mapping[str, Any]) -> None:
         raise WumbrError(
             f"its Hessian is that of another --criterion ({saved}); keep that criterion, or add"
             " --reset-optimizer to keep the weights and learn a new Hessian"
+        )
+    before = state["cfg"]["optimization"]["sentence_avg"]
+    if before != trainer.cfg.optimization.sentence_avg:
+        raise WumbrError(
+            f"its Hessian is on the scale of a loss {'with' if before else 'without'}"
+            f" --sentence-avg; {'add' if before else 'drop'} that flag, or add --reset-optimizer to"
+            " keep the weights and learn a new Hessian"
         )
 
 
@@ -139,20 +171,18 @@ def _load_or_explain(load: Callable[..., Any], filename: str, *arguments: Any) -
         ) from None
 
 
-def _report_lost_rate(trainer: Any, rate: float) -> None:
-    if trainer.get_lr() != rate:
-        logger.warning(
-            "lr in --optimizer-overrides has no effect: the scheduler sets the rate; change --lr"
+def _set_rate(trainer: Any, state: Mapping[str, Any], override: float | None) -> None:
+    """After its warm-up, reduce_lr_on_plateau goes on from the saved rate and ignores --lr."""
+    scheduler = trainer.cfg.lr_scheduler
+    if progress.has_plateau(trainer) and trainer.get_num_updates() > scheduler.warmup_updates:
+        before, now = state["cfg"]["optimization"]["lr"][0], trainer.cfg.optimization.lr[0]
+        scaled = trainer.get_lr() * (now / before) if before else now
+        trainer.optimizer.set_lr(scaled if override is None else override)
+    elif override is not None and trainer.get_lr() != override:
+        raise WumbrError(
+            "lr in --optimizer-overrides has no effect, since the scheduler sets the rate; drop it,"
+            " and change --lr"
         )
-
-
-def _catch_up_plateau(trainer: Any, extra_state: Mapping[str, Any]) -> None:
-    """fairseq saves at an epoch's end before this scheduler has seen that epoch's loss."""
-    position = extra_state["train_iterator"]
-    if position["iterations_in_epoch"] == 0:
-        trainer.lr_step(position["epoch"] - 1, extra_state["val_loss"])
-    if trainer.cfg.lr_scheduler.lr_patience:
-        logger.warning("fairseq does not save the count of --lr-patience, so it starts again")
 
 
 def _report_changes(trainer: Any, state: Mapping[str, Any]) -> None:
@@ -162,27 +192,14 @@ def _report_changes(trainer: Any, state: Mapping[str, Any]) -> None:
         **state["last_optimizer_state"]["settings"],
         "mc_samples": saved_cfg["optimizer"]["mc_samples"],
         "lr": list(saved_cfg["optimization"]["lr"]),
-        "sentence_avg": saved_cfg["optimization"]["sentence_avg"],
     }
     now = {
         **asdict(trainer.optimizer.optimizer.settings),
-        "hess_init": cfg.optimizer.hess_init,
         "mc_samples": cfg.optimizer.mc_samples,
         "lr": list(cfg.optimization.lr),
-        "sentence_avg": cfg.optimization.sentence_avg,
     }
-    remarks = {
-        "hess_init": "this has no effect on a Hessian that is restored",
-        "sentence_avg": "the new value applies, but the saved Hessian is on the old scale",
-    }
-    if cfg.lr_scheduler._name == PLATEAU:
-        remarks["lr"] = (
-            "this scheduler goes on from the saved rate; set it with"
-            " --optimizer-overrides \"{'lr': RATE}\""
-        )
     for name, value in now.items():
         if value != before[name]:
-            remark = remarks.get(name, "the new value applies")
-            logger.warning(
-                "%s was %s and is now %s: %s", spelled(name), before[name], value, remark
+            logger.info(
+                "%s was %s and is now %s: the new value applies", spelled(name), before[name], value
             )

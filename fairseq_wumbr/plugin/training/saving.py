@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from fairseq_wumbr.plugin import dictionaries
-from fairseq_wumbr.plugin.training import patience
+from fairseq_wumbr.plugin.dictionaries import task_dictionaries
+from fairseq_wumbr.plugin.training import progress, relaunch
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
+from fairseq_wumbr.posterior.dictionary_record import DICTIONARIES_KEY, make_record
 from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import tied_names
 from fairseq_wumbr.posterior.shadow_weights import shadow_names
-from fairseq_wumbr.posterior.slim import DICTIONARIES_KEY
 
 
 def state_with_posterior(trainer: Any, state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """fairseq's checkpoint, with the fp32 mean as its model and without shadow weights."""
     state = state_dict()
-    patience.save(state["extra_state"])
-    state[DICTIONARIES_KEY] = dictionaries.checksums(dictionaries.task_dictionaries(trainer.task))
+    progress.save(trainer, state["extra_state"])
+    state["extra_state"][relaunch.KEY] = trainer.wumbr_launch
+    symbols = {side: each.symbols for side, each in task_dictionaries(trainer.task).items()}
+    state[DICTIONARIES_KEY] = make_record(symbols)
     model = state["model"]
     for name in shadow_names(model):
         del model[name]

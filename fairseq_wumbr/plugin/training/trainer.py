@@ -21,6 +21,7 @@ from fairseq_wumbr.plugin.training import (
     draws,
     failures,
     mistakes,
+    relaunch,
     resuming,
     saving,
     shadow_patches,
@@ -68,6 +69,7 @@ def _attach(trainer: Any) -> None:
         stock = getattr(type(owner), method).__get__(owner)
         setattr(owner, method, partial(wrapper, trainer, stock))
 
+    trainer.wumbr_launch = relaunch.describe(trainer.cfg)  # before the run changes its settings
     shadow_patches.freeze_shadows(trainer.get_model())
     auto_ess.store_as_number(trainer.cfg.optimizer)
     wrap(trainer, "get_train_iterator", auto_ess.derive)

@@ -91,12 +91,6 @@ def test_dropout_and_a_scheduler_that_is_reset_may_change(corpus, ivon_checkpoin
     assert "--dropout was 0.1 and is now 0.3: the new value applies" in logs.text
 
 
-def test_fine_tuning_with_other_heads_warns(corpus, ivon_checkpoint, tmp_path, logs):
-    flags = f"{IVON} --finetune-from-model {ivon_checkpoint} --encoder-attention-heads 4"
-    assert learned(train(corpus, tmp_path, f"{flags} --max-update 1"))["steps"] == 1
-    assert "another model: --encoder-attention-heads was 2 and is now 4\n" in logs.text
-
-
 def test_changed_flags_are_applied_or_reported(corpus, ivon_checkpoint, tmp_path, logs):
     flags = (
         "--optimizer ivon --lr 0.3 --ess 1e8 --hess-init 0.5 --mc-samples 2 --clip-radius 1e-6"
@@ -109,41 +103,33 @@ def test_changed_flags_are_applied_or_reported(corpus, ivon_checkpoint, tmp_path
     name = "mean encoder.layers.0.fc1.weight"
     assert 0 < (learned(resumed)[name] - learned(ivon_checkpoint)[name]).abs().max() < 2e-7
     reports = [line for line in logs.messages if " and is now " in line]
-    assert {line.split()[0]: "no effect" not in line for line in reports} == {
-        "--lr": True,
-        "--ess": True,
-        "--hess-init": False,
-        "--beta1": True,
-        "--mc-samples": True,
-        "--clip-radius": True,
+    assert {line.split()[0] for line in reports} == {
+        "--lr",
+        "--ess",
+        "--beta1",
+        "--mc-samples",
+        "--clip-radius",
     }
 
 
-def test_a_scheduler_that_ignores_a_new_lr_is_reported(corpus, tmp_path, logs):
+def test_a_new_lr_applies_under_the_plateau_scheduler(corpus, tmp_path):
     flags = "--optimizer ivon --lr-scheduler reduce_lr_on_plateau --warmup-updates 0"
     train(corpus, tmp_path, f"{flags} --lr 0.1 --max-update 1")
     resumed = train(corpus, tmp_path, f"{flags} --lr 0.2 --max-update 2")
-    assert read_checkpoint(resumed)["last_optimizer_state"]["lr"] == 0.1
-    assert "goes on from the saved rate" in logs.text
-
-
-def test_a_rate_that_the_scheduler_overwrites_is_reported(corpus, ivon_checkpoint, tmp_path, logs):
-    flags = f"{SAME} --optimizer-overrides {{'lr':0.5}} --max-update 21"
-    train(corpus, save_dir_with(ivon_checkpoint, tmp_path), flags)
-    assert "lr in --optimizer-overrides has no effect" in logs.text
+    assert read_checkpoint(resumed)["last_optimizer_state"]["lr"] == 0.2
 
 
 def test_a_restart_between_epochs_loses_no_step_of_the_plateau_scheduler(corpus, tmp_path):
     # The loss falls, so when it is to be maximised every epoch but the first is a plateau.
     flags = (
         f"{IVON} --lr-scheduler reduce_lr_on_plateau --warmup-updates 0 --batch-size 56"
-        " --maximize-best-checkpoint-metric --max-epoch"
+        " --lr-patience 1 --maximize-best-checkpoint-metric --max-epoch"
     )
-    whole = train(corpus, tmp_path / "whole", f"{flags} 3")
+    whole = train(corpus, tmp_path / "whole", f"{flags} 4")
     assert read_checkpoint(whole)["last_optimizer_state"]["lr"] == pytest.approx(0.015)
-    for epochs in (1, 2, 3):
+    for epochs in (1, 3, 4):
         resumed = train(corpus, tmp_path / "resumed", f"{flags} {epochs}")
-    assert stops(resumed) == [2, 4, 6]
+    assert stops(resumed) == [2, 6, 8]
     assert_same_bits(learned(resumed), learned(whole))
 
 
@@ -188,7 +174,10 @@ def test_a_spoiled_checkpoint_gives_one_error(corpus, ivon_checkpoint, tmp_path,
     ("flags", "message"),
     [
         ("--encoder-ffn-embed-dim 8", "--encoder-ffn-embed-dim was 32 and is now 8"),
-        ("--encoder-ffn-embed-dim 8 --reset-optimizer", "do not fit this model .size mismatch"),
+        ("--encoder-layers 2 --reset-optimizer", "do not fit this model .*layers.1"),
+        ("--sentence-avg", "a loss without --sentence-avg; drop that flag"),
+        ("--optimizer-overrides {'lr':0.5}", "the scheduler sets the rate; drop it"),
+        ("--optimizer-overrides {'ess':5} --reset-optimizer", "this run starts a new one"),
         ("--decoder-attention-heads 4", "--decoder-attention-heads was 2 and is now 4"),
         ("--activation-fn gelu", "--activation-fn was relu and is now gelu"),
         ("--no-scale-embedding", "--no-scale-embedding was False and is now True"),
