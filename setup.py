@@ -63,7 +63,7 @@ setup(
         "numpy>=1.24",
         "rapidfuzz>=3",
         "regex>=2023.3",
-        "sacrebleu>=2.4,<3",
+        "sacrebleu[ja,ko]>=2.4,<3",
         "sacremoses",
         "sentencepiece>=0.1.99",
         "subword-nmt",

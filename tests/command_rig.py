@@ -3,7 +3,6 @@
 import io
 import json
 import logging
-import shlex
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,12 +26,6 @@ class Result:
     @property
     def warnings(self):
         return [line for line in self.stderr.splitlines() if line.startswith("WARNING")]
-
-    def follow(self):
-        """Run the command that a refusal ends with."""
-        program, *args = shlex.split(self.error.split("\n")[-1])
-        assert program == "wumbr", self.error
-        return wumbr(*args)
 
 
 def wumbr(*args):

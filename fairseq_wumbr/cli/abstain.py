@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -92,8 +93,8 @@ def _curve(args: argparse.Namespace) -> None:
     with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:
         system = _read_pool(args.pool)
         records = scored_records(system)
-        if mixed := mixed_settings(records):
-            logger.warning("%s", mixed)
+        if mixed := mixed_settings(records, ragged=True):
+            raise WumbrError(f"{mixed}; use the records of one run")
         available = signals(records)
         for name, needs in NEEDS.items():
             # Plain MBR has no rule, and nothing is amiss with that.
@@ -138,7 +139,7 @@ def _fit(args: argparse.Namespace) -> None:
         system = _read_pool(args.pool, one_shard=args.coverage is not None)
         dev = DevSet.of(scored_records(system), args.score)
         if args.coverage is not None:
-            threshold, facts = dev.fit_coverage(args.coverage)
+            threshold, facts = dev.fit_coverage(args.coverage, args.force)
         else:
             scores, level = _score(args, system, options), args.confidence or DEFAULT_CONFIDENCE
             threshold, facts = dev.fit_quality(scores, args.min_quality, level)
@@ -156,12 +157,11 @@ def _check_fit_flags(args: argparse.Namespace) -> None:
 
 def _read_pool(path: str, one_shard: bool = False) -> SystemOutput:
     from fairseq_wumbr.evaluation.systems import system_of
-    from fairseq_wumbr.formats.guess import Wanted
     from fairseq_wumbr.formats.read_options import ReadOptions
     from fairseq_wumbr.formats.reader import Input
     from fairseq_wumbr.formats.record import warn_of_skipped
 
-    file = Input.open(path, ReadOptions(one_shard=one_shard), Wanted(verbatim=True))
+    file = Input.open(path, ReadOptions(one_shard=one_shard, takes_any_text=True))
     if file.format != "pool":
         raise WumbrError(
             f"{file.name} is not a pool file; write one with `wumbr rerank --output` or "
@@ -183,17 +183,15 @@ def _read_pool(path: str, one_shard: bool = False) -> SystemOutput:
 
 def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOptions) -> Scores:
     """Of the sentences that were translated."""
-    from fairseq_wumbr.cli.scoring_inputs import read_references, warn_of_tokens
+    from fairseq_wumbr.cli.scoring_inputs import check_scored, checked_sources, read_references
     from fairseq_wumbr.evaluation.metrics import make_scorer
-    from fairseq_wumbr.evaluation.systems import read_sources
 
-    def translated(lines: list[str]) -> list[str]:
+    def translated(lines: Sequence[str]) -> list[str]:
         return [line for position, line in enumerate(lines) if position not in system.skipped]
 
     metric = args.metric or "bleu"
-    references = list(map(translated, read_references(args, system)))
-    sources = read_sources(args.source, [system])
-    if metric == "bleu":
-        warn_of_tokens([system], references, options)
-    scorer = make_scorer(metric, references, sources and translated(sources), options)
+    references, sources = read_references(args, system), checked_sources(args, [system])
+    check_scored(args, [system], references, sources, [metric])
+    texts = [translated(each.texts) for each in references]
+    scorer = make_scorer(metric, texts, sources and translated(sources), options)
     return scorer([translated(system.outputs)])[0]

@@ -6,15 +6,24 @@ flag names are then the file's, unless `--utility` or `--rule` starts afresh.
 
 import argparse
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fairseq_wumbr.cli.command_line import refuse_empty_values
-from fairseq_wumbr.cli.input_warnings import with_skips_counted
-from fairseq_wumbr.cli.reading import checked_sentences, input_options, peek, with_stored_weights
-from fairseq_wumbr.core.checkpoint_id import warn_if_others
+from fairseq_wumbr.cli.reading import (
+    checked_sentences,
+    in_order_of_rule,
+    input_options,
+    read_head,
+    settings_for,
+    unknown_systems,
+    with_skips_counted,
+)
+from fairseq_wumbr.core.alignment import list_length
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.matching import check_checkpoints
 from fairseq_wumbr.core.rule import VARYING
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.core.threshold import Threshold
@@ -22,7 +31,7 @@ from fairseq_wumbr.formats.combine import Sentence, read_sentences
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.threshold_file import load_threshold
 from fairseq_wumbr.mbr.builtin_rule import PLAIN_MBR_OPTIONS
-from fairseq_wumbr.mbr.reranker import Reranker
+from fairseq_wumbr.mbr.reranker import Reranker, check_choice
 from fairseq_wumbr.mbr.settings import OPTIONS, Settings
 from fairseq_wumbr.mbr.signature import build_signature
 from fairseq_wumbr.mbr.stored_decision import (
@@ -92,8 +101,8 @@ class Decider:
         return FIRST_BATCH_OF_A_RULE if self._settings and self._settings.fitted_rule else 1
 
     def sentences(self) -> Iterator[Sentence]:
-        first, sentences = peek(read_sentences(self.options))
-        record = first.records[0] if first and len(first.records) == 1 else None
+        head, sentences = self._read()
+        record = head[0].records[0] if head and len(head[0].records) == 1 else None
         asked = self._flags.keys() - {"word_confidence"}
         asked |= {name for name in _DECIDING if getattr(self._args, name, None)}
         is_decided = record is not None and record.output is not None
@@ -102,23 +111,25 @@ class Decider:
         if is_decided and not asked:
             return with_skips_counted(sentences)
         settings = self._settings or self._settings_over(record)
-        self._settings = settings = with_stored_weights(settings, first, self.options)
+        self._settings = settings = settings_for(settings, head, self.options)
         self._refuse_unused_input(settings)
-        return checked_sentences(sentences, self.options, settings)
+        if head and not self.options.layout.force and self._chooses:
+            self._refuse_forgotten_count(head, settings)
+            advice = "--pseudo-references, --member-weights or --force"
+            check_choice(head[0].pool, settings, " and ".join(self.options.files), advice)
+        return checked_sentences(sentences, settings)
 
     def decide(
         self, sentences: Iterator[Sentence], matrices: bool = False
     ) -> Iterator[list[Outcome]]:
         """In batches, in order."""
         settings, args = self._settings, self._args
-        reranker = None if settings is None else Reranker(settings, args.threads, args.device)
-        rule = None if settings is None else settings.fitted_rule
-        for number, batch in enumerate(_batches(sentences, self.first_batch)):
+        reranker = None
+        if settings is not None:
+            reranker = Reranker(settings, args.threads, args.device, clean=False)
+        for batch in _batches(sentences, self.first_batch):
             translated = [sentence for sentence in batch if not sentence.skipped]
             signatures = [self._signatures.of(sentence, settings) for sentence in translated]
-            if number == 0 and translated:
-                warn_if_others(rule, translated[0].checkpoints)
-                warn_if_others(self.threshold, translated[0].checkpoints)
             if reranker is None:
                 decisions = list(map(self._stored, translated))
             else:
@@ -126,6 +137,41 @@ class Decider:
             rejected = map(self._abstains, translated, decisions)
             outcomes = map(Outcome, translated, decisions, signatures, rejected)
             yield [self._skipped(each) if each.skipped else next(outcomes) for each in batch]
+
+    def _read(self) -> tuple[list[Sentence], Iterator[Sentence]]:
+        """The first sentences and all of them, with each system where a rule expects it."""
+        rule = None if self._settings is None else self._settings.fitted_rule
+        if not (rule and rule.members and rule.weighs_members):
+            return read_head(read_sentences(self.options), self.options)
+        ordered = in_order_of_rule(self.options, rule)
+        self.options = ordered or self.options
+        head, sentences = read_head(read_sentences(self.options), self.options)
+        # Pool files may be told by their checkpoints instead.
+        if head and not (
+            ordered or self.options.layout.force or (rule.checkpoints and head[0].checkpoints)
+        ):
+            raise unknown_systems(self.options, rule)
+        return head, sentences
+
+    @property
+    def _chooses(self) -> bool:
+        return getattr(self._args, "print", None) != "hypotheses"
+
+    def _refuse_forgotten_count(self, head: Sequence[Sentence], settings: Settings) -> None:
+        """One text for each source is worth converting or scoring, but not echoing."""
+        kind = head[0].provenance.get("input")
+        is_counted = kind in ("text", "columns", "json") and head[0].records[0].output is None
+        if self.options.n or not is_counted or any(len(s.pool.hypotheses) > 1 for s in head):
+            return
+        length = list_length([sentence.pool.hypotheses[0].text for sentence in head])
+        is_scored = head[0].pool.references or settings.source_readers
+        if length or (kind == "text" and not (is_scored or getattr(self._args, "output", None))):
+            seems = f"seems to have {length} lines" if length else "would have one line"
+            raise WumbrError(
+                f"{head[0].records[0].file} {seems} for each source, but without -n there is "
+                "nothing to choose from; give -n, the number of lines for each source, or several "
+                "files"
+            )
 
     def _settings_over(self, record: Record | None) -> Settings:
         """The flags, over the settings of the only input, whose first `record` this is."""
@@ -201,6 +247,7 @@ class _Signatures:
     def __init__(self, threshold: Threshold | None):
         self._threshold = threshold
         self._seen: dict[object, str] = {}
+        self._checkpoints: tuple[CheckpointId, ...] = ()
 
     def of(self, sentence: Sentence, settings: Settings | None) -> str:
         """Without `settings`, the stored one."""
@@ -208,6 +255,10 @@ class _Signatures:
         stored = sentence.records[0].signature or ""
         sizes = sentence.members, sentence.samples, references
         key = stored if settings is None else (*sizes, *sentence.provenance.items())
+        if (checkpoints := sentence.checkpoints) != self._checkpoints:
+            rule = None if settings is None else settings.fitted_rule
+            check_checkpoints(rule, self._threshold, checkpoints)
+            self._checkpoints = checkpoints
         if key in self._seen:
             return self._seen[key]
         signature = stored

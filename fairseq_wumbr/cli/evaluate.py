@@ -55,13 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fairseq_wumbr.cli.scoring_inputs import (
+        check_scored,
+        checked_sources,
         read_references,
         read_systems,
-        scored_layout,
         warn_of_tokens,
     )
     from fairseq_wumbr.evaluation.comparison import evaluate
-    from fairseq_wumbr.evaluation.systems import read_sources
 
     refuse_empty_values(args)
     metrics = list(dict.fromkeys(name.strip().lower() for name in args.metrics.split(",")))
@@ -73,13 +73,17 @@ def run(args: argparse.Namespace) -> None:
 
     systems = read_systems(args)
     references = read_references(args, systems[0])
-    sources = read_sources(args.source, systems, scored_layout(args))
-    if {"bleu", "diversity"} & set(metrics):
-        warn_of_tokens(systems, references, options)
+    if references:
+        systems = [system.at(range(len(references[0].texts))) for system in systems]
+    sources = checked_sources(args, systems)
+    check_scored(args, systems, references, sources, metrics)
+    if "bleu" in metrics:
+        warn_of_tokens(systems, options.tokenize)
     for system in systems:
         _note_abstentions(system)
 
-    result = evaluate(systems, references, sources, metrics, options, args.resamples)
+    texts = [each.texts for each in references]
+    result = evaluate(systems, texts, sources, metrics, options, args.resamples)
     if args.json:
         print(json.dumps({"version": JSON_VERSION, **asdict(result)}, indent=2))
     else:

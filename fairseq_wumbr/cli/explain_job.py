@@ -52,10 +52,10 @@ def explain_files(args: argparse.Namespace) -> None:
     colour = on_terminal if args.color == "auto" else args.color == "always"
     terminal = Terminal(job.names, job.meaning, colour)
     if args.id is not None:
-        print_lines([terminal.sentence(accounts[0])])
+        print_lines([terminal.sentence(accounts[0])], styled=True)
     else:
         shown = accounts[:LEAST_CONFIDENT] if args.html else accounts
-        print_lines([terminal.overview(job.totals, shown)])
+        print_lines([terminal.overview(job.totals, shown)], styled=True)
 
 
 class _Job:

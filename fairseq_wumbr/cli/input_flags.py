@@ -2,7 +2,7 @@
 
 import argparse
 
-from fairseq_wumbr.cli.layout_flags import add_layout_arguments
+from fairseq_wumbr.cli.layout_flags import add_force_argument, add_layout_arguments
 from fairseq_wumbr.core.subwords import SCHEMES
 
 
@@ -32,14 +32,20 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="compare the candidates with these, not with each other; repeat for several members",
     )
-    add("-r", type=count, help="the same as -n for the pseudo-references (default: counted)")
+    add(
+        "--pseudo-n",
+        type=count,
+        metavar="N",
+        help="the same as -n for the pseudo-references (default: counted)",
+    )
     add(
         "--remove-bpe",
         nargs="?",
         const="subword_nmt",
-        choices=SCHEMES,
+        choices=(*SCHEMES, "none"),
         metavar="SCHEME",
-        help="join subwords first: subword_nmt (the default, for @@) or sentencepiece",
+        help="subwords are joined wherever their marks show; none keeps them, and subword_nmt or "
+        "sentencepiece joins a text that has too few marks to tell",
     )
     add("--members", type=count, metavar="M", help="use only the first M members")
     add("--samples", type=count, metavar="N", help="use only N hypotheses of each member")
@@ -56,6 +62,7 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         help="a feature of your own, with one number on each line for each hypothesis; repeat it "
         "for each FILE of hypotheses",
     )
+    add_force_argument(add)
     add_layout_arguments(parser)
 
 

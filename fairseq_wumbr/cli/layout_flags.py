@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Callable
 from dataclasses import fields
 
-from fairseq_wumbr.cli.command_line import remember_command
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.formats.read_options import ReadOptions
 
@@ -19,11 +18,9 @@ _REFERENCE_FLAG_NEEDS = {
 
 def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -> None:
     """Without `scores`, for a command that reads only one text for each source."""
-    remember_command(parser)
     add = parser.add_argument_group(
         "other tools' output",
-        "A FIELD is a column's number or name, or a JSON path such as choices[].message.content. "
-        "Run the command without these flags, and it suggests them.",
+        "A FIELD is a column's number or name, or a JSON path such as choices[].message.content.",
     ).add_argument
     add(
         "--format",
@@ -80,6 +77,14 @@ def add_reference_layout_arguments(add: Callable[..., object]) -> None:
     )
     add("--reference-id-field", metavar="FIELD", help="their id, by which files are matched")
     add("--reference-separator", metavar="TEXT", help="between their columns (default: tab or |||)")
+
+
+def add_force_argument(add: Callable[..., object]) -> None:
+    add(
+        "--force",
+        action="store_true",
+        help="go on with files that seem not to belong together, or to be out of step",
+    )
 
 
 def check_reference_layout(args: argparse.Namespace) -> None:

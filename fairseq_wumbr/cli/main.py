@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fairseq_wumbr.core.errors import exit_on_error
+from fairseq_wumbr.core.errors import exit_on_error, printable
 from fairseq_wumbr.core.memory import is_out_of_memory
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    handler.setFormatter(_Formatter("%(levelname)s: %(message)s"))
     logger = logging.getLogger("fairseq_wumbr")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
@@ -72,6 +72,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             _discard_output()
             sys.exit(f"error: cannot write the output: {error.strerror}; make room for it")
         raise
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), keep="\n")
 
 
 def _discard_output() -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from fairseq_wumbr.cli.command_line import refuse_empty_values
 from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.matching import listed
 from fairseq_wumbr.core.pool import Pool
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.formats.lines import display_name, read_lines
@@ -68,6 +69,12 @@ def _of_one_run(shards: Sequence[str]) -> Iterator[tuple[Record, str]]:
                 first = first or record
                 if record.signature != first.signature:
                     _check_settings(record, first)
+                if record.checkpoints != first.checkpoints:
+                    raise WumbrError(
+                        f"{record.where} was decoded by {listed(record.checkpoints)}, but "
+                        f"{first.where} by {listed(first.checkpoints)}; merge only the shards of "
+                        "one run"
+                    )
             # The line holds the hypotheses already, so they need not wait on disk twice.
             yield replace(record, pool=Pool(record.pool.id, ()), utilities=None), line
 

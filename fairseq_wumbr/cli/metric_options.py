@@ -3,14 +3,17 @@
 import argparse
 from collections.abc import Collection
 
-from fairseq_wumbr.cli.command_line import remember_command
-from fairseq_wumbr.cli.layout_flags import add_reference_layout_arguments, check_reference_layout
+from fairseq_wumbr.cli.layout_flags import (
+    add_force_argument,
+    add_reference_layout_arguments,
+    check_reference_layout,
+)
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 
 # The metrics that each option bears on.
 _USED_BY = {
-    "tokenize": {"bleu", "diversity"},
+    "tokenize": {"bleu", "ter", "wer", "diversity"},
     "lowercase": {"bleu", "chrf", "chrf++", "wer", "cer", "diversity"},
     "comet_model": {"comet"},
     "labse_model": {"labse"},
@@ -19,7 +22,6 @@ _USED_BY = {
 
 
 def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
-    remember_command(parser)
     add = parser.add_argument_group("scoring").add_argument
     add(
         "-r",
@@ -35,7 +37,12 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="source sentences for comet and labse (default: those in a pool file)",
     )
-    add("--tokenize", default="13a", metavar="NAME", help="BLEU's tokenizer (default: 13a)")
+    add_force_argument(add)
+    add(
+        "--tokenize",
+        metavar="NAME",
+        help="BLEU's tokenizer (default: 13a, or the one that the references' script needs)",
+    )
     add("--lowercase", action="store_true", help="ignore case in BLEU, chrF, WER and CER")
     add(
         "--comet-model",
@@ -55,7 +62,9 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
 def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> MetricOptions:
     """The options, each of which must matter to one of the `metrics` that will be computed."""
     for name, users in _USED_BY.items():
-        if getattr(args, name) != getattr(MetricOptions, name) and users.isdisjoint(metrics):
+        if getattr(args, name) not in (getattr(MetricOptions, name), "13a") and users.isdisjoint(
+            metrics
+        ):
             raise WumbrError(
                 f"{spelled(name)} applies only to {', '.join(sorted(users))}; "
                 "ask for such a metric, or drop the flag"

@@ -17,6 +17,7 @@ from fairseq_wumbr.formats.parallel_corpus import corpus_writer
 from fairseq_wumbr.formats.pool_file import PoolWriter, pool_writer
 from fairseq_wumbr.formats.printing import SELF_CONTAINED, Layout, print_lines, required_source
 from fairseq_wumbr.mbr.stored_decision import ANOTHER_DECISION
+from fairseq_wumbr.utilities.names import is_function_name
 
 JSON_VERSION = 1
 
@@ -119,7 +120,11 @@ def _check_flags(args: argparse.Namespace, decider: Decider) -> None:
         refuse_replacing_input(path, flag, decider.inputs)
         if path and (first := written.setdefault(os.path.realpath(path), flag)) != flag:
             raise WumbrError(f"{flag} and {first} both name {path}; name two files")
-    for flag, given in (("--word-confidence", args.word_confidence), ("--features", args.features)):
+    # Beside a rule, --features may only vouch for its functions.
+    features = args.features and not (
+        args.rule and all(map(is_function_name, args.features.split(",")))
+    )
+    for flag, given in (("--word-confidence", args.word_confidence), ("--features", features)):
         if given and args.output is None:
             raise WumbrError(
                 f"{flag} adds to the pool file, so it needs --output; `wumbr explain` shows the "

@@ -1,28 +1,27 @@
-"""The files that `wumbr evaluate` and `wumbr abstain` score, read as their flags say."""
+"""The files that `wumbr evaluate`, `abstain` and `tune` score, read as their flags say."""
 
 import argparse
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fairseq_wumbr.cli.command_line import command_words
 from fairseq_wumbr.cli.layout_flags import read_options
-from fairseq_wumbr.core.errors import spelled
-from fairseq_wumbr.evaluation.options import MetricOptions
-from fairseq_wumbr.evaluation.systems import SystemOutput, aligned, references_of, system_of
-from fairseq_wumbr.formats.advice import advising
-from fairseq_wumbr.formats.guess import Wanted
+from fairseq_wumbr.core.alignment import Lines, check_lengths_in_step, check_references
+from fairseq_wumbr.evaluation.systems import (
+    SystemOutput,
+    aligned,
+    check_aligned,
+    check_sources,
+    read_sources,
+    references_of,
+    system_of,
+)
 from fairseq_wumbr.formats.inputs import refuse_reading_stdin_twice
-from fairseq_wumbr.formats.leftovers import SAMPLE, find_unseen_words
-from fairseq_wumbr.formats.read_options import REFERENCE_FLAGS, ReadOptions
+from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.reader import Input
 
 logger = logging.getLogger(__name__)
 
-_SYSTEM_FLAGS = {
-    name: spelled(name)
-    for name in ("format", "text_field", "id_field", "source_field", "records_field", "separator")
-}
 # So many lines that end in " ." show tokenised text, as sacreBLEU has it.
 _TOKENISED_LINES = 100
 
@@ -34,12 +33,14 @@ def scored_layout(args: argparse.Namespace) -> ReadOptions:
 
 def read_systems(args: argparse.Namespace) -> list[SystemOutput]:
     refuse_reading_stdin_twice([*args.files, *args.reference, args.source])
-    with advising(command_words(args), _SYSTEM_FLAGS):
-        return aligned([system_of(Input.open(path, scored_layout(args))) for path in args.files])
+    return aligned([system_of(Input.open(path, scored_layout(args))) for path in args.files])
 
 
-def read_references(args: argparse.Namespace, system: SystemOutput) -> list[list[str]]:
-    """Each item is a whole translation of the data set."""
+def read_references(args: argparse.Namespace, system: SystemOutput) -> list[Lines]:
+    """Each item is a whole translation of the data set.
+
+    They are fewer than the outputs if `system` goes on with empty lines.
+    """
     layout = ReadOptions(
         format=args.reference_format,
         text_field=args.reference_field,
@@ -48,30 +49,54 @@ def read_references(args: argparse.Namespace, system: SystemOutput) -> list[list
         log_base="2",
         keep_skipped=getattr(args, "keep_skipped", False),
         for_references=True,
+        force=args.force,
+        takes_any_text=getattr(args, "format", None) == "text",
     )
-    wanted = Wanted("reference", verbatim=getattr(args, "format", None) == "text")
     references = []
-    with advising(command_words(args), REFERENCE_FLAGS):
-        for path in args.reference:
-            references += references_of(Input.open(path, layout, wanted), system)
-    return references
+    for path in args.reference:
+        file = Input.open(path, layout)
+        references += [Lines(file.name, texts) for texts in references_of(file, system)]
+    size = min((len(each.texts) for each in references), default=0)
+    for each in references:
+        if any(map(str.strip, each.texts[size:])):
+            check_aligned(min(references, key=lambda other: len(other.texts)).name, size, system)
+    return [replace(each, texts=each.texts[:size]) for each in references]
 
 
-def warn_of_tokens(
-    systems: Sequence[SystemOutput], references: Sequence[Sequence[str]], options: MetricOptions
+def checked_sources(args: argparse.Namespace, systems: Sequence[SystemOutput]) -> list[str] | None:
+    """Those of `--source`, or else of the first system that has them."""
+    sources = read_sources(args.source, systems, scored_layout(args))
+    if sources is not None and not args.force:
+        name = args.source or next(system.name for system in systems if system.sources)
+        check_sources(systems, name, sources)
+        if systems[0].sources is None:
+            check_lengths_in_step(Lines(name, sources), Lines(systems[0].name, systems[0].outputs))
+    return sources
+
+
+def check_scored(
+    args: argparse.Namespace,
+    systems: Sequence[SystemOutput],
+    references: Sequence[Lines],
+    sources: Sequence[str] | None,
+    metrics: Sequence[str],
 ) -> None:
-    """Of text that BLEU's tokenizer does not suit. Any one file may be the odd one."""
-    outputs = [(system.name, system.outputs) for system in systems]
-    for name, texts in [*outputs, *(("--reference", each) for each in references)]:
-        if message := find_unseen_words(texts[:SAMPLE], options.tokenize):
-            logger.warning("%s: %s", name, message)
-            break
-    for name, texts in outputs:
-        count = sum(text.endswith(" .") for text in texts)
-        if count >= _TOKENISED_LINES and options.tokenize != "none":
+    """Refuse references that do not belong to the outputs."""
+    if args.force:
+        return
+    ignores_case = args.lowercase or set(metrics) <= {"ter", "labse", "diversity"}
+    for system in systems:
+        for each in references:
+            check_references(Lines(system.name, system.outputs), each, sources, ignores_case)
+
+
+def warn_of_tokens(systems: Sequence[SystemOutput], tokenize: str | None) -> None:
+    for system in systems:
+        count = sum(text.endswith(" .") for text in system.outputs)
+        if count >= _TOKENISED_LINES and tokenize != "none":
             logger.warning(
                 "%s: %d lines end in a period after a space; detokenise the text for a BLEU that "
                 "others can compare with, or give --tokenize none to score its tokens",
-                name,
+                system.name,
                 count,
             )

@@ -22,7 +22,7 @@ from fairseq_wumbr.core.pool import check_count
 from fairseq_wumbr.formats.lines import display_name, json_line, read_lines
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, PoolWriter, pool_writer
 from fairseq_wumbr.formats.printing import Layout, print_lines
-from fairseq_wumbr.formats.resume_file import ResumeFile
+from fairseq_wumbr.formats.resume_file import ResumeFile, describe_files
 from fairseq_wumbr.plugin.generation.translator import Translator
 from fairseq_wumbr.plugin.generation.translator_call import SourceError
 
@@ -86,17 +86,28 @@ class _Job:
             self.done += chunk.size
             yield chunk
             size = min(2 * size, LAST_CHUNK)
+        if self.resume_file is not None:
+            self.resume_file.check_complete()
 
     def _recalled(self) -> Chunk | None:
-        entry = self.resume_file and self.resume_file.read_next()
-        if not entry:
+        file = self.resume_file
+        if file is None or (entry := file.read_next()) is None:
             return None
         chunk = Chunk(**entry)
-        if _checksum(list(islice(self._sources, chunk.size))) != chunk.checksum:
+        sources = list(islice(self._sources, chunk.size))
+        if len(sources) < chunk.size:
             raise WumbrError(
-                f"{self._args.output}.resume is from a run on other input, in the {chunk.size} "
+                f"{display_name(self._args.file)} ends after {self.done + len(sources)} lines, and "
+                f"{file.path} has translations of more; give the whole input from its start, or "
+                "delete that file to start again"
+            )
+        if _checksum(sources) != chunk.checksum:
+            raise WumbrError(
+                f"{file.path} is from a run on other input, in the {chunk.size} "
                 f"lines from line {self.done + 1}; give that input, or delete it to start again"
             )
+        if any(chunk.lines):
+            file.check_output(f"{max(chunk.lines, key=len)}\n")
         # A later line may have been split or removed since.
         fields = (json.loads(record) | {"total": self._total} for record in chunk.records)
         records = [json_line({k: v for k, v in each.items() if v is not None}) for each in fields]
@@ -159,6 +170,7 @@ class _Job:
             "the command": "wumbr translate",
             "the signature": translator.signature,
             "the model": " + ".join(each.fingerprint for each in translator.checkpoints),
+            **describe_files(translator.files),
             "the checksum of --abstain": str(threshold),
             "--nbest, --print-confidence, --word-confidence, --features": str(printed),
             "--fp16, --fairseq-flags": str((args.fp16, args.fairseq_flags)),

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     add = parser.add_argument_group("fitting").add_argument
     add(
+        "-r",
         "--reference",
-        "--ref",  # which argparse would not tell from the flags below
         action="append",
         required=True,
         metavar="REF",
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the corpus metric to raise: {', '.join(METRICS)}, or a mix such as bleu:2,chrf:1 "
         "(default: %(default)s)",
     )
+    add("--lowercase", action="store_true", help="ignore case when scoring against the references")
     add(
         "--features",
         metavar="A,B,...",

@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fairseq_wumbr.cli.layout_flags import check_reference_layout
-from fairseq_wumbr.cli.reading import checked_sentences, input_options, peek, with_stored_weights
-from fairseq_wumbr.cli.scoring_inputs import read_references
+from fairseq_wumbr.cli.reading import checked_sentences, input_options, read_head, settings_for
+from fairseq_wumbr.cli.scoring_inputs import check_scored, read_references
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.matching import system_names
 from fairseq_wumbr.evaluation.systems import SystemOutput
 from fairseq_wumbr.formats.combine import Sentence, read_sentences
 from fairseq_wumbr.formats.lines import display_name
@@ -33,19 +35,25 @@ def tune_files(args: argparse.Namespace) -> None:
         if features and name not in features:
             raise WumbrError(f"--feature-file gives {name}; add it to --features, or drop the file")
     refuse_replacing_input(args.output, "--output", [*options.paths, *args.reference])
-    build = settings.build_options(args.threads, args.device)
     with atomic_path(args.output) as temporary:
-        first, unchecked = peek(read_sentences(options))
-        settings = with_stored_weights(settings, first, options)
-        sentences = list(_limited(checked_sentences(unchecked, options, settings)))
+        head, unchecked = read_head(read_sentences(options), options)
+        settings = settings_for(settings, head, options)
+        sentences = list(_limited(checked_sentences(unchecked, settings)))
         system = _as_system(display_name(args.files[0]), sentences)
-        rows = zip(*read_references(args, system), strict=True)
+        references = read_references(args, system)
+        size = len(references[0].texts)
+        sentences, system = sentences[:size], system.at(range(size))
+        check_scored(args, [system], references, system.sources, list(aim))
+        rows = zip(*(each.texts for each in references), strict=True)
         pairs = [pair for pair in zip(sentences, rows, strict=True) if not pair[0].skipped]
         if not pairs:
             raise WumbrError(f"every sentence of {system.name} was skipped; decode a dev set")
-        request = Request(settings, features, aim, args.length == "keep", build)
+        build = settings.build_options(args.threads, args.device)
+        request = Request(settings, features, aim, args.length == "keep", build, args.lowercase)
         fit = fit_rule([pair[0] for pair in pairs], [pair[1] for pair in pairs], request)
-        temporary.write_text(rule_json(fit.rule, fit.facts), encoding="utf-8")
+        members = system_names(args.files) if len(args.files) > 1 else []
+        rule = replace(fit.rule, members=tuple(members))
+        temporary.write_text(rule_json(rule, fit.facts), encoding="utf-8")
     print_lines([describe_fit(fit.rule, fit.facts, fit.dev)])
 
 
@@ -64,7 +72,13 @@ def _as_system(name: str, sentences: Sequence[Sentence]) -> SystemOutput:
     """What the references are matched with: by id where both have ids, or else by position."""
     firsts = [sentence.pool.hypotheses[0].text for sentence in sentences]
     ids = [each.original_id for each in sentences if each.original_id is not None]
-    return SystemOutput(name, firsts, ids=ids if len(ids) == len(sentences) else None)
+    sources = [each.pool.source or "" for each in sentences]
+    return SystemOutput(
+        name,
+        firsts,
+        ids=ids if len(ids) == len(sentences) else None,
+        sources=sources if any(sources) else None,
+    )
 
 
 def _limited(sentences: Iterator[Sentence]) -> Iterator[Sentence]:

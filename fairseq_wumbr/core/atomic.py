@@ -16,10 +16,12 @@ _DESCRIPTOR = re.compile(r"/(dev|proc/[^/]+)/fd/\d+")
 
 
 @contextmanager
-def atomic_path(path: StrPath) -> Iterator[Path]:
+def atomic_path(path: StrPath, owner: str | None = None) -> Iterator[Path]:
     """Yield an empty temporary file that replaces `path` if the block ends without an error.
 
     The file is created on entry, so an unwritable `path` is refused before any work is done.
+    Its name is new, so other writers of `path` are not disturbed. A caller that holds a lock may
+    name itself as the `owner` instead, and so takes over the file that a killed run has left.
     """
     check_output_name(path)
     earlier = _status(path)
@@ -35,7 +37,8 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
 
     # Through a symbolic link we replace the file that it points to, as a plain write would.
     final = Path(os.path.realpath(path))
-    temporary = final.with_name(f".{final.name}.{os.getpid()}.tmp")
+    # Not the process id, which jobs on two machines or in two containers may share.
+    temporary = final.with_name(f".{final.name}.{owner or os.urandom(4).hex()}.tmp")
     try:
         with _explaining(path, "name a file in a folder that you can write to"):
             temporary.unlink(missing_ok=True)

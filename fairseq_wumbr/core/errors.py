@@ -1,11 +1,21 @@
 """The one exception that stands for a user's mistake."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# A terminal would obey these, where it should show them: control characters, and those that turn
+# the direction of text around.
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class WumbrError(Exception):
     """Bad input. The message names the file, line or flag, and says what to change."""
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With its control characters escaped, but for those in `keep`."""
+    return _CONTROL.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
 
 
 def spelled(name: str) -> str:
@@ -22,4 +32,4 @@ def exit_on_error() -> Iterator[None]:
     try:
         yield
     except WumbrError as error:
-        raise SystemExit(f"error: {error}") from None
+        raise SystemExit(printable(f"error: {error}", keep="\n")) from None

@@ -52,6 +52,13 @@ def is_blank(source: str | None, output: str) -> bool:
     return source is not None and not (source + output).strip()
 
 
+def may_win(pool: Pool, text: str) -> bool:
+    """Under a rule, an empty hypothesis is a failure, unless at least half of them are empty."""
+    if text.strip():
+        return True
+    return 2 * sum(not each.text.strip() for each in pool.hypotheses) >= len(pool.hypotheses)
+
+
 def mean_logprob(pool: Pool, text: str) -> float | None:
     """Over the copies of `text`, which each member scores on its own. None if none has one."""
     values = [h.logprob for h in pool.hypotheses if h.text == text and h.logprob is not None]

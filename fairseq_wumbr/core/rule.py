@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,10 +23,14 @@ class Predictor:
     intercept: float
     weights: Mapping[str, float]
 
+    def total(self, features: Mapping[str, float]) -> float:
+        return self.intercept + sum(
+            weight * features[name] for name, weight in self.weights.items()
+        )
+
     def predict(self, features: Mapping[str, float]) -> float:
         """On the metric's scale of 0 to 100."""
-        total = sum(weight * features[name] for name, weight in self.weights.items())
-        return min(max(self.intercept + total, 0.0), 100.0)
+        return min(max(self.total(features), 0.0), 100.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +40,7 @@ class Rule:
     `settings` holds the fields of `Settings` under which the features were computed. `signature`
     and `checkpoints` are the dev pool's. `origin` is what messages call this rule.
     The rule that is `built_in` had no dev set, so it serves any search that has references.
+    `members` names the systems that it was fitted on, if each was a file.
     """
 
     weights: Mapping[str, float]
@@ -44,6 +50,28 @@ class Rule:
     checkpoints: tuple[CheckpointId, ...] = ()
     origin: str = field(default="the rule")
     built_in: bool = False
+    members: tuple[str, ...] = ()
+
+    @property
+    def weighs_members(self) -> bool:
+        """Whether it matters which member is which."""
+        names = [*self.weights, *self.predictor.weights]
+        has_feature = any(name.removeprefix("member").isdecimal() for name in names)
+        return has_feature or len(set(self.settings.get("member_weights", ()))) > 1
+
+    def predict(self, features: Mapping[str, float]) -> float:
+        """The winner's score, from its `features`."""
+        total = self.predictor.total(features)
+        if not math.isfinite(total):
+            raise WumbrError(
+                f'{self.origin}: the weights under "confidence" are too large to add up; correct '
+                "them, or make the rule again with `wumbr tune`"
+            )
+        # Paragraphs and very weak models fall below the built-in rule's scale. They keep their
+        # order between 0 and 1, so that a threshold can still tell them apart.
+        if self.built_in and total < 1:
+            return 1 / (2 - total)
+        return self.predictor.predict(features)
 
     @property
     def digest(self) -> str:

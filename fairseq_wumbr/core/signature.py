@@ -7,7 +7,7 @@ from urllib.parse import unquote
 VERSION = 1
 
 # The fields that reranking sets. Any other is provenance: how the hypotheses were made.
-_MODELS = ("tok", "comet", "embedding", "bertscore", "cometqe", "mbrs", "neural")
+_MODELS = ("tok", "asian", "comet", "embedding", "bertscore", "cometqe", "mbrs", "neural")
 _SETTINGS = ("utility", *_MODELS, "estimator", "weighting", "weights", "approximate", "rule")
 _RERANKING = (*_SETTINGS, "M", "N", "refs", "v")
 

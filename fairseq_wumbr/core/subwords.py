@@ -1,21 +1,39 @@
 """Subword markers: noticing them, since utilities should see words, and removing them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 
-# The spellings that fairseq's --remove-bpe takes for the two common schemes.
+# What `--remove-bpe` takes, as fairseq spells it.
 SCHEMES = ("subword_nmt", "@@ ", "@@", "sentencepiece")
 
 # So many of a dictionary's first symbols, which are its most frequent, show its scheme.
 COMMON_SYMBOLS = 2000
 
-_MARKER = re.compile(r"@@(?= |$)|▁|Ġ(?=[a-z])|(?<= )##(?=\w)")
+# Each scheme's mark, and the share of lines that shows it. The last two mark only rarer words.
+_MARKS = {
+    "sentencepiece": (re.compile(r"(?:^| )▁"), 0.2),
+    "subword_nmt": (re.compile(r"[^\s@]@@ \S"), 0.05),
+    "wordpiece": (re.compile(r"\w ##\w"), 0.05),
+}
+_BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
+# GPT-2 spells each byte as a visible character: itself if it is one, or else one from 256 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+_GPT2_BYTES = {256 + place: byte for place, byte in enumerate(_HIDDEN)}
 
 
-def find_subword_marker(texts: Iterable[str]) -> str | None:
-    """The first marker of subword-nmt, SentencePiece, GPT-2 or WordPiece left in `texts`."""
-    match = _MARKER.search(" ".join(texts))
-    return match[0] if match else None
+def scheme_of_lines(lines: Sequence[str]) -> str | None:
+    """The subword scheme whose marks are left in these lines, if any. None of them is blank."""
+    for scheme, (mark, share) in _MARKS.items():
+        count = sum(bool(mark.search(line)) for line in lines)
+        # One line among several may be about such marks.
+        if count > share * len(lines) and (count > 1 or len(lines) < 4):
+            return scheme
+    # GPT-2 begins nearly every word with Ġ, and Maltese only a few.
+    words = " ".join(lines).split()
+    marks = sum(word.startswith("Ġ") for word in words)
+    return "gpt2" if marks > max(2, 0.4 * len(words)) else None
 
 
 def scheme_of(symbols: Sequence[str]) -> str | None:
@@ -35,6 +53,22 @@ def has_moses_escapes(symbols: Sequence[str]) -> bool:
 
 def remove_subwords(text: str, scheme: str) -> str:
     """Join the pieces of each word, as fairseq's `--remove-bpe SCHEME` does."""
-    if scheme == "sentencepiece":
-        return text.replace(" ", "").replace("▁", " ").strip()
-    return f"{text} ".replace("@@ ", "").rstrip()
+    if scheme == "wordpiece":
+        return text.replace(" ##", "")
+    if scheme == "gpt2":
+        with suppress(UnicodeEncodeError):  # a line with other characters is words already
+            spelled = text.replace(" ", "").translate(_GPT2_BYTES).encode("latin-1")
+            return spelled.decode(errors="replace").strip()
+        return text
+    if scheme != "sentencepiece":
+        return f"{text} ".replace("@@ ", "").rstrip()
+    return decode_byte_pieces(text.replace(" ", "").replace("▁", " ").strip())
+
+
+def decode_byte_pieces(text: str) -> str:
+    """SentencePiece spells a character that it lacks as bytes, such as `<0xC3><0xA9>`."""
+
+    def character(match: re.Match[str]) -> str:
+        return bytes.fromhex(re.sub("<0x|>", "", match[0])).decode(errors="replace")
+
+    return _BYTE_PIECES.sub(character, text)

@@ -2,14 +2,15 @@
 
 import regex
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+from fairseq_wumbr.core.scripts import UNSPACED
+
 # A run of letters and digits, or else any one character with its accents.
-_WORD = regex.compile(rf"[^\W{_UNSPACED}]+|(?=\S)\X")
-_SPACED_WORD = regex.compile(rf"[^\s{_UNSPACED}]+|\S")
-_LONG_WORD = regex.compile(rf"[^\W{_UNSPACED}]{{4,}}|[{_UNSPACED}]")
-_LONG_SPACED_WORD = regex.compile(rf"[^\W{_UNSPACED}]{{4,}}")
+_WORD = regex.compile(rf"[^\W{UNSPACED}]+|(?=\S)\X")
+_SPACED_WORD = regex.compile(rf"[^\s{UNSPACED}]+|\S")
+_LONG_WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}|[{UNSPACED}]")
+_LONG_SPACED_WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}")
 # Without spaces, a word is taken to be two Chinese characters, or four letters or syllables.
-_WORD_SIZED = regex.compile(rf"\p{{Han}}{{2}}|(?:(?!\p{{Han}})(?=[{_UNSPACED}])\X){{4}}")
+_WORD_SIZED = regex.compile(rf"\p{{Han}}{{2}}|(?:(?!\p{{Han}})(?=[{UNSPACED}])\X){{4}}")
 
 
 def split_words(text: str) -> list[str]:

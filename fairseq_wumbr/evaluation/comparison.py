@@ -7,7 +7,11 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.diversity import diversity
 from fairseq_wumbr.evaluation.metrics import Lines, make_scorer
 from fairseq_wumbr.evaluation.options import MetricOptions
-from fairseq_wumbr.evaluation.significance import MAX_RESAMPLED_LINES, paired_bootstrap
+from fairseq_wumbr.evaluation.significance import (
+    MAX_RESAMPLED_LINES,
+    MAX_RESAMPLES,
+    paired_bootstrap,
+)
 from fairseq_wumbr.evaluation.systems import SystemOutput, member_outputs
 
 
@@ -51,11 +55,11 @@ def evaluate(
     size = len(systems[0].outputs)
     scored = [name for name in metrics if name != "diversity"]
     tested = len(systems) > 1 and resamples > 0 and bool(scored)
-    if tested and resamples * size > MAX_RESAMPLED_LINES:
+    most = min(MAX_RESAMPLES, MAX_RESAMPLED_LINES // size)
+    if tested and resamples > most:
         raise WumbrError(
-            f"{resamples:,} resamples of {size:,} sentences are over the limit of "
-            f"{MAX_RESAMPLED_LINES:,} in all; give --resamples {MAX_RESAMPLED_LINES // size} or "
-            "fewer (0 skips the test)"
+            f"{resamples:,} resamples of {size:,} sentences are over the limit; give --resamples "
+            f"{most} or fewer (0 skips the test)"
         )
     # Whatever can fail comes before the long work.
     ensembles = list(_ensembles(systems)) if "diversity" in metrics else []

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from fairseq_wumbr.evaluation.metrics import Lines, bleu
+from fairseq_wumbr.evaluation.metrics import Lines, bleu, script_of_files
 from fairseq_wumbr.evaluation.options import MetricOptions
 
 
@@ -14,9 +14,9 @@ def diversity(members: Sequence[Lines], options: MetricOptions) -> tuple[float, 
     Where a member has no line of four tokens, BLEU leaves out the orders that it lacks, or it would
     be 0 even between copies. Also returns BLEU's signature, which then says so.
     """
-    scores, lacks_orders = [], False
+    scores, lacks_orders, script = [], False, script_of_files(members)
     for index, reference in enumerate(members):
-        metric = bleu(options, references=[reference], effective_order=True)
+        metric = bleu(options, script, references=[reference], effective_order=True)
         for outputs in [*members[:index], *members[index + 1 :]]:
             result = metric.corpus_score(outputs, None)
             lacks_orders = lacks_orders or 0 in result.totals

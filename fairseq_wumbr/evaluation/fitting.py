@@ -44,23 +44,26 @@ class DevSet:
             raise WumbrError(f"--score {score} needs {NEEDS[score]}; choose another score")
         return cls(score, first.signature, available[score], first.checkpoints)
 
-    def fit_coverage(self, coverage: float) -> tuple[Threshold, dict[str, object]]:
+    def fit_coverage(
+        self, coverage: float, force: bool = False
+    ) -> tuple[Threshold, dict[str, object]]:
         """The threshold, and the facts to store with it."""
         cut = cut_for_coverage(self.confidence, coverage)
         size, kept = len(self.confidence), int((self.confidence >= cut).sum())
-        if kept > (coverage + 0.01) * size + 1:
-            logger.warning(
-                "so many sentences tie at the threshold that the coverage is well above "
-                "--coverage %g; more hypotheses or another --score would separate them",
-                coverage,
+        if kept > (coverage + 0.05) * size + 1 and not force:
+            above = int((self.confidence > self.confidence[self.confidence >= cut].min()).sum())
+            raise WumbrError(
+                f"{kept - above:,} of {size:,} sentences have the same {self.score} score, so a "
+                f"threshold passes {above / size:.0%} or {kept / size:.0%} of them, and not "
+                f"--coverage {coverage:g}; ask for such a share, use another --score or more "
+                "hypotheses, or give --force"
             )
         return self._result(cut, {"coverage": coverage})
 
     def fit_quality(
         self, scores: Scores, minimum: float, level: float
     ) -> tuple[Threshold, dict[str, object]]:
-        if negative := int((scores.sentences < 0).sum()):
-            logger.warning("%d negative %s score(s) count as 0", negative, scores.metric)
+        # The test needs scores from 0 to 100.
         quality = np.maximum(scores.sentences, 0)
         cut = cut_for_quality(self.confidence, quality, minimum, level)
         if cut is None:
@@ -71,7 +74,12 @@ class DevSet:
                 f"have a mean {scores.metric} of {top.mean():.1f}; lower either flag, or use a "
                 "larger dev set"
             )
-        mean = float(quality[self.confidence >= cut].mean())
+        mean = float(scores.sentences[self.confidence >= cut].mean())
+        if quality[self.confidence >= cut].mean() - mean > 0.1:
+            raise WumbrError(
+                f"many {scores.metric} scores are below 0, and --min-quality can vouch only for a "
+                "metric from 0 to 100; use another --metric or model, or --coverage"
+            )
         logger.info("the dev sentences that pass have a mean %s of %.2f", scores.metric, mean)
         facts = {
             "min_quality": minimum,

@@ -15,8 +15,10 @@ from sacrebleu.metrics import BLEU, CHRF, TER
 from tqdm import tqdm
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.scripts import Script, script_of, splits_unspaced_words
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
-from fairseq_wumbr.utilities.edit_rates import EDIT_RATES, error_rate
+from fairseq_wumbr.utilities.edit_rates import EDIT_RATES, EditRate, error_rate
+from fairseq_wumbr.utilities.lexical import Bleu, Chrf
 from fairseq_wumbr.utilities.protocol import Comparison
 
 Lines = Sequence[str]
@@ -51,15 +53,8 @@ def make_scorer(
 
     `references` holds one whole translation of the data set in each item, as sacreBLEU takes it.
     """
-    if name == "bleu":
-        corpus = bleu(options, references=references)
-        return _lexical(name, corpus, bleu(options, effective_order=True))
-    if name in ("chrf", "chrf++"):
-        order = 2 * name.endswith("++")
-        chrf = CHRF(word_order=order, lowercase=options.lowercase, references=references)
-        return _lexical(name, chrf, chrf)
-    if name in EDIT_RATES:
-        return _error_rate(name, references, options.lowercase)
+    if name in ("bleu", "chrf", "chrf++", *EDIT_RATES):
+        return _lexical(name, references, options)
     if name not in ("comet", "labse"):
         raise WumbrError(f"unknown metric {name}: choose from {', '.join(METRICS)}")
     if sources is None:
@@ -80,45 +75,63 @@ def make_scorer(
     return _neural(name, signature, labse.score, sources, [])
 
 
-def bleu(options: MetricOptions, **settings: Any) -> BLEU:
-    if options.tokenize not in BLEU.TOKENIZERS:
+def script_of_files(files: Sequence[Lines]) -> Script:
+    """Going by lines from all over each."""
+    return script_of(line for lines in files for line in lines[:: max(1, len(lines) // 1000)])
+
+
+def bleu(options: MetricOptions, script: Script = Script.SPACED, **settings: Any) -> BLEU:
+    tokenize = options.tokenize or script.tokenizer
+    if tokenize not in BLEU.TOKENIZERS:
         raise WumbrError(f"--tokenize must be one of {', '.join(BLEU.TOKENIZERS)}")
     try:
         # Unforced, sacreBLEU warns of tokenised text and names an option that only it has.
-        return BLEU(tokenize=options.tokenize, lowercase=options.lowercase, force=True, **settings)
+        return BLEU(tokenize=tokenize, lowercase=options.lowercase, force=True, **settings)
     except (ImportError, OSError, RuntimeError) as error:
         # sacreBLEU's message says which package the tokenizer lacks.
-        raise WumbrError(f"--tokenize {options.tokenize}: {' '.join(str(error).split())}") from None
+        raise WumbrError(f"--tokenize {tokenize}: {' '.join(str(error).split())}") from None
 
 
-def _lexical(name: str, corpus: BLEU | CHRF, sentence: BLEU | CHRF) -> Scorer:
-    # sacreBLEU has no public name for the statistics that its own significance tests resample.
-    def from_sum(statistics: Floats) -> float:
-        return float(corpus._compute_score_from_stats(statistics.tolist()).score)
-
-    def score(outputs: Lines) -> Scores:
-        rows = corpus._extract_corpus_statistics(outputs, None)
-        each = np.array([sentence._compute_score_from_stats(row).score for row in rows])
-        return Scores(name, str(corpus.get_signature()), np.array(rows, float), each, from_sum)
-
-    return lambda systems: [score(outputs) for outputs in systems]
-
-
-def _error_rate(name: str, references: Sequence[Lines], lowercase: bool) -> Scorer:
-    signature = f"nrefs:{len(references)}|case:{'lc' if lowercase else 'mixed'}"
-    if name == "ter":
-        signature = str(TER(references=references).get_signature())
+def _lexical(name: str, references: Sequence[Lines], options: MetricOptions) -> Scorer:
+    """Our kernels count, since sacreBLEU would hold every reference's n-grams at once."""
+    script = script_of_files(references)
+    # One line of each is enough for a signature to have their number.
+    firsts = [[lines[0]] for lines in references]
+    kernel: Bleu | Chrf | EditRate
+    if name == "bleu":
+        metric = bleu(options, script, references=firsts)
+        signature, kernel = str(metric.get_signature()), Bleu(options.tokenize or script.tokenizer)
+        corpus, sentence = _formula(metric), _formula(bleu(options, script, effective_order=True))
+    elif name in EDIT_RATES:
+        asian = name != "cer" and splits_unspaced_words(script, options.tokenize)
+        kernel = EDIT_RATES[name](asian=asian)
+        signature = f"nrefs:{len(references)}|case:{'lc' if options.lowercase else 'mixed'}"
+        if name == "ter":
+            ter = TER(normalized=asian, asian_support=asian, references=firsts)
+            signature = str(ter.get_signature())
+        elif asian:
+            signature += "|asian:yes"
+        corpus = sentence = lambda sums: float(error_rate(name, sums))
+    else:
+        has_words = name == "chrf++"
+        chrf = CHRF(word_order=2 * has_words, lowercase=options.lowercase, references=firsts)
+        signature, kernel = str(chrf.get_signature()), Chrf(has_words)
+        corpus = sentence = _formula(chrf)
 
     def score(outputs: Lines) -> Scores:
         batch = []
         for row in zip(outputs, *references, strict=True):
-            output, *own = (text.lower() if lowercase else text for text in row)
+            output, *own = (text.lower() if options.lowercase else text for text in row)
             batch.append(Comparison([output], own))
-        rows = np.concatenate(EDIT_RATES[name]().statistics(batch))
-        each = error_rate(name, rows)
-        return Scores(name, signature, rows, each, lambda sums: float(error_rate(name, sums)))
+        rows = np.concatenate(kernel.statistics(batch))
+        return Scores(name, signature, rows, np.array(list(map(sentence, rows))), corpus)
 
     return lambda systems: [score(outputs) for outputs in systems]
+
+
+def _formula(metric: BLEU | CHRF) -> Callable[[Floats], float]:
+    # sacreBLEU has no public name for the step from statistics to a score.
+    return lambda statistics: float(metric._compute_score_from_stats(statistics.tolist()).score)
 
 
 def _neural(

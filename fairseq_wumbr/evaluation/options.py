@@ -14,7 +14,9 @@ AIM_TITLES = QUALITIES | {name: f"(100-{title})" for name, title in ERROR_RATES.
 
 @dataclass(frozen=True)
 class MetricOptions:
-    tokenize: str = "13a"
+    """Without `tokenize`, the script of the references chooses the tokenizer."""
+
+    tokenize: str | None = None
     lowercase: bool = False
     comet_model: str = DEFAULT_COMET_MODEL
     labse_model: str = DEFAULT_EMBEDDING_MODEL

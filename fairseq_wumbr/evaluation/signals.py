@@ -23,14 +23,19 @@ def scored_records(system: SystemOutput) -> list[RecordSummary]:
     return records
 
 
-def mixed_settings(records: Sequence[RecordSummary]) -> str | None:
-    """Where the records stop sharing their settings, as those of ragged n-best lists do."""
+def mixed_settings(records: Sequence[RecordSummary], ragged: bool = False) -> str | None:
+    """Where the records stop sharing their settings. If `ragged`, their sizes may differ."""
     first = records[0]
     for each in records:
-        if changed := differences(first.signature or "", each.signature or ""):
+        changed = list(differences(first.signature or "", each.signature or ""))
+        if ragged:
+            changed = [key for key in changed if key not in ("M", "N", "refs")]
+        if each.checkpoints != first.checkpoints:
+            changed.append("checkpoints")
+        if changed:
             return (
                 f"{each.where}: the settings ({', '.join(changed)}) differ from those in "
-                f"{first.where}, so confidence scores are not quite comparable"
+                f"{first.where}, so confidence scores are not comparable"
             )
     return None
 

@@ -1,15 +1,19 @@
-"""sacreBLEU's paired bootstrap test (Koehn 2004), run on the statistics of any of our metrics."""
+"""The paired bootstrap test (Koehn 2004), with the resamples and results of sacreBLEU's."""
 
+import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sacrebleu.metrics.base import Score, Signature
-from sacrebleu.significance import PairedTest
+import numpy as np
+import sacrebleu
+from sacrebleu.significance import estimate_ci
 
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.metrics import Scores
 
-# sacreBLEU holds every resample's statistics at once: 80 bytes for each line of each, with chrF.
-MAX_RESAMPLED_LINES = 50_000_000
+# Beyond these, a test would take more than a few minutes.
+MAX_RESAMPLES = 1_000_000
+MAX_RESAMPLED_LINES = 2_000_000_000
 
 
 class Outcome(NamedTuple):
@@ -18,36 +22,25 @@ class Outcome(NamedTuple):
 
 
 def paired_bootstrap(systems: Sequence[Scores], resamples: int) -> tuple[list[Outcome], str]:
-    """Compare each system with the first. Also returns the test's signature."""
-    named: Any = [(str(index), scores.statistics) for index, scores in enumerate(systems)]
-    metric: Any = _Precomputed(systems[0])
-    test = PairedTest(named, {"": metric}, None, test_type="bs", n_samples=resamples)
-    signatures, table = test()
-    results: Any = table[systems[0].metric]
+    """Compare each system with the first. Also returns the test's signature.
 
-    outcomes = [Outcome(float(results[0].ci), None)]
-    for result in results[1:]:
-        # sacreBLEU counts resamples that differ by strictly more, so it finds a copy of the
-        # baseline highly significant.
-        tied = result.score == results[0].score
-        outcomes.append(Outcome(float(result.ci), 1.0 if tied else result.p_value))
-    return outcomes, str(signatures[systems[0].metric])
+    sacreBLEU holds the statistics of all resamples at once, so we draw them one by one.
+    """
+    seed = os.environ.get("SACREBLEU_SEED", "12345").lower()
+    if not (seed == "none" or seed.isdecimal()):
+        raise WumbrError(f"SACREBLEU_SEED must be a whole number or none, not {seed!r}")
+    random = np.random.default_rng(None if seed == "none" else int(seed))
+    size = len(systems[0].statistics)
+    resampled = np.empty((len(systems), resamples))
+    for resample in range(resamples):
+        counts = np.bincount(random.choice(size, size), minlength=size).astype(float)
+        resampled[:, resample] = [each.from_sum(counts @ each.statistics) for each in systems]
 
-
-class _Precomputed:
-    """The part of a sacreBLEU metric that its test calls. The "hypotheses" are statistics."""
-
-    def __init__(self, scores: Scores) -> None:
-        self._scores = scores
-
-    def _extract_corpus_statistics(self, statistics: Any, _references: None) -> Any:
-        return statistics
-
-    def _aggregate_and_compute(self, statistics: Any) -> Score:
-        return self._compute_score_from_stats(statistics.sum(axis=0))
-
-    def _compute_score_from_stats(self, total: Any) -> Score:
-        return Score(self._scores.metric, self._scores.from_sum(total))
-
-    def get_signature(self) -> Signature:
-        return Signature({"num_refs": None})
+    outcomes = [Outcome(float(estimate_ci(resampled[0])[1]), None)]
+    for system, scores in zip(systems[1:], resampled[1:], strict=True):
+        gap, gaps = abs(system.corpus - systems[0].corpus), np.abs(scores - resampled[0])
+        wider = int(np.sum(gaps - gaps.mean() > gap))
+        # Counting only wider gaps, sacreBLEU finds a copy of the baseline highly significant.
+        p_value = (wider + 1) / (resamples + 1) if gap else 1.0
+        outcomes.append(Outcome(float(estimate_ci(scores)[1]), p_value))
+    return outcomes, f"bs:{resamples}|seed:{seed}|version:{sacrebleu.__version__}"

@@ -10,12 +10,9 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.matching import is_same_source, other_source
 from fairseq_wumbr.core.pool import by_member, check_length, mean_logprob
-from fairseq_wumbr.core.subwords import find_subword_marker
-from fairseq_wumbr.formats.advice import advising
-from fairseq_wumbr.formats.frames import find_frame
 from fairseq_wumbr.formats.inputs import open_beside, source_text
-from fairseq_wumbr.formats.leftovers import SAMPLE, find_leftover
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.reader import Input
 from fairseq_wumbr.formats.record import Record
@@ -67,8 +64,7 @@ class SystemOutput:
 
 
 def read_system(path: StrPath) -> SystemOutput:
-    with advising(()):
-        return system_of(Input.open(path))
+    return system_of(Input.open(path, ReadOptions(beside=True)))
 
 
 def system_of(file: Input) -> SystemOutput:
@@ -88,7 +84,6 @@ def system_of(file: Input) -> SystemOutput:
         sources.append("" if record.skipped else record.pool.source)
         if file.format == "pool":
             summaries.append(_summarise(record, texts[0]))
-    _warn_of_leftovers(file.name, outputs)
     return SystemOutput(
         file.name, outputs, summaries or None, _complete(ids), skipped, _complete(sources)
     )
@@ -98,15 +93,19 @@ def read_aligned(
     path: StrPath, system: SystemOutput, layout: ReadOptions | None = None
 ) -> list[str]:
     """A file of references, with one for each output of `system`."""
-    file = open_beside(path, layout or ReadOptions(), "reference")
+    file = open_beside(path, layout or ReadOptions())
     first, *others = references_of(file, system)
     if others:
         raise _not_chosen(file)
+    check_aligned(file.name, len(first), system)
     return first
 
 
 def references_of(file: Input, system: SystemOutput) -> list[list[str]]:
-    """Each whole translation of the data set in `file`: several, if it has a column for each."""
+    """Each whole translation of the data set in `file`: several, if it has a column for each.
+
+    They are fewer than the outputs if those go on with empty lines.
+    """
     rows = _in_order_of(system, file, lambda record: _texts(record, file))
     if len(set(map(len, rows))) > 1:
         raise WumbrError(f"{file.name} has more references for some sources than others; even them")
@@ -120,10 +119,7 @@ def references_of(file: Input, system: SystemOutput) -> list[list[str]]:
             len(empty),
             empty[0],
         )
-    references = [list(column) for column in zip(*rows, strict=True)]
-    for texts in references:
-        _warn_of_leftovers(file.name, texts)
-    return references
+    return [list(column) for column in zip(*rows, strict=True)]
 
 
 def read_texts_aligned(
@@ -131,7 +127,9 @@ def read_texts_aligned(
 ) -> list[str]:
     """One text for each output of `system`, with none of the warnings that references get."""
     file = open_beside(path, layout or ReadOptions())
-    return _in_order_of(system, file, source_text)
+    texts = _in_order_of(system, file, source_text)
+    check_aligned(file.name, len(texts), system)
+    return texts
 
 
 def read_sources(
@@ -143,9 +141,19 @@ def read_sources(
     return next((system.sources for system in systems if system.sources), None)
 
 
+def check_sources(systems: Sequence[SystemOutput], name: str, sources: Sequence[str]) -> None:
+    """Refuse a system that was given other sources than those of the file `name`."""
+    for system in systems:
+        for position, (own, source) in enumerate(zip(system.sources or (), sources, strict=False)):
+            if not is_same_source(own, source):
+                raise other_source(f"sentence {position + 1} of {system.name}", own, name, source)
+
+
 def aligned(systems: Sequence[SystemOutput]) -> list[SystemOutput]:
     """All in one order: that of the first which has ids. It lends them to those that have none."""
     leader = next((system for system in systems if system.ids), systems[0])
+    size = min(len(system.outputs) for system in systems)
+    leader = leader.at(range(size)) if _ends_empty(leader, size) else leader
     result = []
     for system in systems:
         ordered = system.at(_positions(system.name, system.ids, system.outputs, leader))
@@ -153,13 +161,18 @@ def aligned(systems: Sequence[SystemOutput]) -> list[SystemOutput]:
     return result
 
 
-def check_aligned(name: str, count: int, system: SystemOutput, ends_empty: bool = False) -> None:
-    size = len(system.outputs)
-    if count != size:
-        advice = "each file needs exactly one for each source, and an empty line of text counts"
-        if ends_empty if count > size else not system.outputs[-1].strip():
-            advice = f"the last line of {name if count > size else system.name} is empty; {advice}"
-        raise WumbrError(f"{name} has {count:,} line(s), but {system.name} has {size:,}; {advice}")
+def check_aligned(name: str, count: int, system: SystemOutput) -> None:
+    if count != len(system.outputs):
+        raise WumbrError(
+            f"{name} has {count:,} line(s), but {system.name} has {len(system.outputs):,}; each "
+            "file needs exactly one for each source, and an empty line of text counts"
+        )
+
+
+def _ends_empty(system: SystemOutput, size: int) -> bool:
+    """Whether it is a text file with only empty lines after the first `size`."""
+    is_text = system.records is None and system.ids is None and not system.skipped
+    return is_text and not any(map(str.strip, system.outputs[size:]))
 
 
 def member_outputs(records: Sequence[RecordSummary]) -> list[list[str]]:
@@ -173,13 +186,6 @@ def member_outputs(records: Sequence[RecordSummary]) -> list[list[str]]:
                 "needs every member in every pool"
             )
     return [[each.firsts[member] for each in records] for member in members]
-
-
-def _warn_of_leftovers(name: str, texts: Sequence[str]) -> None:
-    if marker := find_subword_marker(texts):
-        logger.warning("%s has the subword marker %s, and is scored as it stands", name, marker)
-    if leftover := find_leftover(texts) or find_frame(texts[:SAMPLE]):
-        logger.warning("%s: %s", name, leftover)
 
 
 def _records(file: Input) -> Iterator[Record]:
@@ -225,8 +231,12 @@ def _positions(
 ) -> Sequence[int]:
     """Where a file has each sentence of `system`: by id if both have ids, or else by position."""
     if ids is None or system.ids is None:
-        check_aligned(name, len(texts), system, ends_empty=not texts[-1].strip())
-        return range(len(texts))
+        size = min(len(texts), len(system.outputs))
+        if any(map(str.strip, texts[size:])) or not (
+            size == len(system.outputs) or _ends_empty(system, size)
+        ):
+            check_aligned(name, len(texts), system)
+        return range(size)
     positions = {each: position for position, each in enumerate(ids)}
     if odd := positions.keys() ^ set(system.ids):
         has, lacks = (name, system.name) if min(odd) in positions else (system.name, name)

@@ -1,10 +1,10 @@
 """Accounts as text for a terminal."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fairseq_wumbr.core.decision import Word
+from fairseq_wumbr.core.errors import printable
 from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.explanation.account import (
     DOUBTFUL,
@@ -17,12 +17,6 @@ from fairseq_wumbr.explanation.account import (
 from fairseq_wumbr.explanation.members import name_of, wins_table
 
 _RED, _YELLOW, _PLAIN = "\x1b[1;31m", "\x1b[33m", "\x1b[0m"
-# A terminal would obey these, where it should show them.
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def marked(text: str, words: tuple[Word, ...], colour: bool) -> str:
@@ -56,10 +50,9 @@ class Terminal:
         return "\n\n".join(parts)
 
     def overview(self, totals: Totals, least_confident: Sequence[Account]) -> str:
-        rows = [list(map(printable, row)) for row in wins_table(totals, self.names)]
         return "\n\n".join(
             [
-                format_table(rows),
+                format_table(wins_table(totals, self.names)),
                 f"{totals.sentences:,} sentences; {totals.doubtful_words:,} of their "
                 f"{totals.words:,} words are doubtful. The least confident:",
                 *map(self._outline, least_confident),
@@ -78,7 +71,7 @@ class Terminal:
 
     def _candidates(self, account: Account) -> str:
         features = list(account.candidates[0].contributions)
-        header = ["", "total" if features else "utility", *map(printable, features), "copies"]
+        header = ["", "total" if features else "utility", *features, "copies"]
         rows, texts = [], []
         for rank, each in enumerate(account.candidates, 1):
             parts = [f"{value:+.2f}" for value in each.contributions.values()]

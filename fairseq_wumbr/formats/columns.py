@@ -1,13 +1,14 @@
 """Lines of columns, of which the user names the text, the id and the score."""
 
 import csv
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.formats.cells import bare, has_header, is_log_message
+from fairseq_wumbr.formats.layout import is_log_message
 from fairseq_wumbr.formats.read_options import SEPARATORS, ReadOptions
 from fairseq_wumbr.formats.rows import Row, oriented
 
@@ -17,6 +18,15 @@ _FIELDS = ("id_field", "score_field", "logprob_field", "source_field")
 # Spreadsheets and pandas quote a cell that has quotes, between tabs too.
 _QUOTED_QUOTES = re.compile(r'"[^"]*(""[^"]*)+"')
 _QUOTED_HEADER = re.compile(r'"\w*"(\t"\w*")+')
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+# Such as `score=-1.5` and `tensor(-1.5)`.
+_NAMED_SCORE = re.compile(r"[A-Za-z_]{3,20}[=:(](-?[0-9]+\.[0-9e-]+)")
+_HEADING = re.compile(r"[\w .-]{0,40}")
+_USUAL_HEADING = re.compile(
+    r"(\w+[_ ])?(id|source|src|target|tgt|text|mt|output|translation|prediction|hyp|hypothesis|ref"
+    r"|reference|label|score)s?[_ ]?\w?",
+    re.IGNORECASE,
+)
 # So many lines show the separator and the header.
 _HEAD = 20
 
@@ -26,7 +36,7 @@ def parse_columns(lines: Iterable[str], file: str, options: ReadOptions) -> Iter
         raise WumbrError(f"{file} is not JSON, which --records-field is for; drop it")
     lines = iter(lines)
     head = list(islice(lines, _HEAD))
-    rows = split_rows(chain(head, lines), separator := _separator(head, file, options), file)
+    rows = _split_rows(chain(head, lines), separator := _separator(head, file, options), file)
     first = list(islice(rows, _HEAD))
     if not first:
         return
@@ -35,7 +45,7 @@ def parse_columns(lines: Iterable[str], file: str, options: ReadOptions) -> Iter
         yield layout.row(cells, f"{file}, line {number}", number)
 
 
-def split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
+def _split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row that is not blank, with the number of the line where it ends."""
     lines = iter(lines)
     first = list(islice(lines, 1))
@@ -60,7 +70,7 @@ def split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tupl
             yield number, line.split(separator)
 
 
-def trimmed(cells: list[str], separator: str) -> list[str]:
+def _trimmed(cells: list[str], separator: str) -> list[str]:
     """Without the spaces around a separator such as |||. In CSV and TSV they belong to the cell."""
     return cells if separator in (",", ";", "\t") else [cell.strip(" ") for cell in cells]
 
@@ -89,7 +99,7 @@ class _Layout:
     ):
         self._options, self._where = options, where
         self._separator = separator
-        head = [(number, trimmed(cells, separator)) for number, cells in head]
+        head = [(number, _trimmed(cells, separator)) for number, cells in head]
         self._first = head[0][1]
         self.has_header = False
         self._places = {
@@ -106,7 +116,7 @@ class _Layout:
         else:
             fields = [text] if text in self._first else text.split(",")
             self._texts = [self._place(field, "text_field") for field in fields]
-        if separator != " " and not self.has_header and has_header([row for _, row in head]):
+        if separator != " " and not self.has_header and _has_header([row for _, row in head]):
             raise WumbrError(
                 f"{where}: this looks like a header; give {options.flag('text_field')} one of its "
                 f"names ({', '.join(self._first)}), or remove the line"
@@ -124,7 +134,7 @@ class _Layout:
         return self._first.index(field)
 
     def row(self, untrimmed: list[str], where: str, line: int) -> Row:
-        cells = trimmed(untrimmed, self._separator)
+        cells = _trimmed(untrimmed, self._separator)
         if self._span is None and len(cells) != len(self._first):
             raise WumbrError(
                 f"{where}: this line has {len(cells)} column(s), and the first has "
@@ -141,7 +151,7 @@ class _Layout:
                 f"{where}: this line has only {len(cells)} column(s); mend it, or name others"
             ) from None
         if self._span is not None:
-            texts = trimmed([self._joined(untrimmed, self._span, where)], self._separator)
+            texts = _trimmed([self._joined(untrimmed, self._span, where)], self._separator)
         score = oriented(_number(named, "score_field", where), self._options, where)
         logprob = _number(named, "logprob_field", where)
         name = named.get("id_field")
@@ -152,7 +162,7 @@ class _Layout:
         return Row(
             [Hypothesis(text, 0, logprob, score) for text in texts],
             line,
-            None if name is None else bare(name).removesuffix("."),
+            None if name is None else _bare(name).removesuffix("."),
             named.get("source_field"),
         )
 
@@ -167,9 +177,30 @@ def _number(named: dict[str, str], option: str, where: str) -> float | None:
     if option not in named:
         return None
     try:
-        return float(bare(named[option]))
+        number = float(_bare(named[option]))
     except ValueError:
+        number = math.nan
+    if math.isnan(number):
         raise WumbrError(
             f"{where}: {spelled(option)} finds {named[option][:40]!r}, which is no number; mend "
             "the line, or name another column"
-        ) from None
+        )
+    return number
+
+
+def _bare(cell: str) -> str:
+    """An id or a number without its name, the brackets around it, or the colon after it."""
+    cell = cell.strip().removesuffix(":").lstrip("([{").rstrip(")]}")
+    return named[1] if (named := _NAMED_SCORE.fullmatch(cell)) else cell
+
+
+def _has_header(rows: list[list[str]]) -> bool:
+    """Whether the first row names the columns of the others."""
+    if len(rows) < 2 or len(first := rows[0]) < 2:
+        return False
+    if not all(_HEADING.fullmatch(cell) and not _NUMBER.fullmatch(cell) for cell in first):
+        return False
+    if 2 * sum(bool(_USUAL_HEADING.fullmatch(cell)) for cell in first) > len(first):
+        return True
+    columns = zip(*(row for row in rows[1:] if len(row) == len(first)), strict=True)
+    return any(all(map(_NUMBER.fullmatch, column)) for column in columns)

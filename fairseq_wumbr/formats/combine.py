@@ -10,8 +10,8 @@ from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_size
 from fairseq_wumbr.core.signature import provenance_of
+from fairseq_wumbr.formats.in_step import checked_rows
 from fairseq_wumbr.formats.inputs import InputOptions, side_by_side, source_text
-from fairseq_wumbr.formats.joining import SubwordJoiner
 from fairseq_wumbr.formats.members import MemberNumbers
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.subset import first_samples
@@ -53,10 +53,9 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
     """The pools in source order. Memory does not grow with their number."""
     count = len(options.files)
     candidates, references = MemberNumbers(), MemberNumbers()
-    subwords = SubwordJoiner(options.remove_bpe) if options.remove_bpe else None
     sizes: Counter[int] = Counter()
-    warned, is_first = False, True
-    for row in side_by_side(options):
+    is_first = True
+    for row in checked_rows(side_by_side(options), options):
         records, pseudo = row[:count], row[count : count + len(options.pseudo_references)]
         total = next((record.total for record in row if record.total is not None), None)
         if skipped := next((record for record in (*records, *pseudo) if record.skipped), None):
@@ -69,9 +68,6 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
             stored = [each for part in references.renumber(pseudo) for each in part.hypotheses]
 
         sources = [record.pool.source for record in records if record.pool.source is not None]
-        if len(set(sources)) > 1 and not warned:
-            warned = True
-            logger.warning("%s: the files' sources differ; are they aligned?", records[0].where)
         source = source_text(row[-1]) if options.source else next(iter(sources), None)
 
         pool = Pool(row[0].pool.id, hypotheses, source, stored)
@@ -90,7 +86,7 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
                 _check_reached(sizes, options.samples)
         is_first = False
         yield Sentence(
-            subwords.remove(pool, row[0].where) if subwords else pool,
+            pool,
             row[0].where,
             total,
             max(per_member) + 1,

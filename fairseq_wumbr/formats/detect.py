@@ -1,45 +1,36 @@
 """Tells a file's format from its first lines, reading it only once, as a pipe requires."""
 
-import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain
 
 from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats import fairseq_log, nbest
-from fairseq_wumbr.formats.cells import is_log_message, nearly_all
-from fairseq_wumbr.formats.guess import Guess, LayoutError, Wanted
-from fairseq_wumbr.formats.guess_columns import guess_table
-from fairseq_wumbr.formats.guess_json import head_values
+from fairseq_wumbr.formats.layout import OBJECT_START, find_layout, is_log_message, is_nearly_all
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, is_pool_record
 from fairseq_wumbr.formats.read_options import ReadOptions
-from fairseq_wumbr.formats.structure import find_structure
 
-_OBJECT = re.compile(r'\s*\{\s*"')
+_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([\[{"]|$)|".*"\s*$)')
+_COLUMNS = re.compile(r'\t|^"[^"]*"[,;]|\|\|\|.*[^\]}]$')
+_POOL_START = re.compile(r'\s*\{("version": ?\d+, ?"id"|"id": ?\d+,.*"hypotheses": ?\[\{)')
 
 # A job's own messages may come first, so we look this far before settling on plain text.
 _LOOK_AHEAD_LINES = 1000
 _LOOK_AHEAD_CHARACTERS = 1_000_000
 
 
-def open_input(path: StrPath, options: ReadOptions, wanted: Wanted) -> tuple[str, Iterator[str]]:
+def open_input(path: StrPath, options: ReadOptions) -> tuple[str, Iterator[str]]:
     """The format, unless `options` give it, and all the lines.
 
-    A file that has a structure of its own is not taken for text: that is a `LayoutError`.
     The lines may be as long as a pool record; other readers check the length of their texts.
     """
     lines = read_lines(path, MAX_RECORD_CHARACTERS)
     if options.format is not None:
         return options.format, lines
     head = _head(lines)
-    found = _detect(head, options, wanted)
-    if isinstance(found, Guess):
-        if wanted.verbatim:
-            return found.as_it_stands, chain(head, lines)
-        raise LayoutError(os.fspath(path), display_name(path), found)
-    return found, chain(head, lines)
+    return _detect(head, display_name(path), options), chain(head, lines)
 
 
 def _head(lines: Iterator[str]) -> list[str]:
@@ -52,30 +43,47 @@ def _head(lines: Iterator[str]) -> list[str]:
     return head
 
 
-def _detect(head: list[str], options: ReadOptions, wanted: Wanted) -> str | Guess:
+def _detect(head: list[str], name: str, options: ReadOptions) -> str:
     lines = [line for line in head if line.strip()]
-    # A log's progress bars have carriage returns too, but only in some of its lines.
-    if nearly_all(lines, lambda line: "\r" in line):
-        return Guess("lines end in a bare carriage return; save the file with \\n or \\r\\n")
     data = [line for line in lines if not is_log_message(line)]
-    if options.text_field is not None:
-        is_json = head_values(data) or any(map(_OBJECT.match, data[:1]))
-        return "json" if is_json else "columns"
-    if any(map(is_pool_record, data[:5])):
+    layout: tuple[str, str] | None
+    # A log's progress bars have carriage returns too, but only in some of its lines.
+    if is_nearly_all(sum("\r" in line.rstrip() for line in lines), lines):
+        layout = "text whose lines end in a bare carriage return", "save it with \\n or \\r\\n"
+    elif options.text_field is not None:
+        return "json" if _is_json(data) else "columns"
+    elif _is_pool_file(data):
         return "pool"
-    if fairseq_log.recognises(lines):
+    elif fairseq_log.recognises(lines):
         return "fairseq"
-    if nbest.recognises(data):
-        if not nearly_all(data, nbest.has_extra_field):
+    elif nbest.recognises(data):
+        if not is_nearly_all(sum(map(nbest.has_extra_field, data)), data):
             return "nbest"
-        guess = guess_table(data, "|||", "an extra field between text and features", wanted)
-        return replace(guess, as_it_stands="nbest")
-    if nearly_all(lines, is_log_message):
-        return Guess("the lines are messages of a log; give the file that has the tool's output")
-    guess_or_none = find_structure(data, wanted)
-    if guess_or_none is not None and guess_or_none.options:
-        return guess_or_none
-    # What is left of JSON is a damaged pool file, whose reader says where.
-    if any(map(_OBJECT.match, lines[:1])) or any('"hypotheses":' in line[:1000] for line in lines):
-        return "pool"
-    return guess_or_none or "text"
+        layout = (
+            "an n-best list with an extra field after the text",
+            "give {id_field} 1 and {text_field} 2",
+        )
+    else:
+        layout = find_layout(data) if data else None
+    if layout is None or options.takes_any_text:
+        return "text"
+    kind, advice = layout
+    raise WumbrError(
+        f"{name} looks like {kind}, as in {(data or lines)[0][:80]!r}; {options.spell(advice)}. "
+        f"To take each line as it stands, give {options.flag('format')} text"
+    )
+
+
+def _is_pool_file(lines: list[str]) -> bool:
+    """A damaged one too, whose reader says where."""
+    records = [line for line in lines if line.lstrip().startswith("{")]
+    if 2 * len(records) < len(lines):
+        return False
+    return any(is_pool_record(line) or _POOL_START.match(line) for line in records[:5])
+
+
+def _is_json(lines: list[str]) -> bool:
+    """A row of columns may begin with a quote or a bracket too, but then has a separator."""
+    if any(map(OBJECT_START.match, lines[:3])):
+        return True
+    return any(_JSON_START.match(line) and not _COLUMNS.search(line.strip()) for line in lines[:1])

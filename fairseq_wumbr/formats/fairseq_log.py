@@ -1,19 +1,19 @@
 """What `fairseq-generate` and `fairseq-interactive` print, with or without their log lines."""
 
-import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+import regex
+
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length
+from fairseq_wumbr.core.scripts import UNSPACED
 from fairseq_wumbr.formats.fairseq_messages import Run
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record, skipped_record
-
-logger = logging.getLogger(__name__)
 
 _TAG = r"([SHDP])-([0-9]{1,18})(?:\t|$)"
 _ENTRY = re.compile(_TAG)
@@ -24,6 +24,7 @@ _UNUSED_ENTRY = re.compile(r"[A-Z]-\d+\t")
 _MARK = re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq")
 # An entry that has a prefix, or spaces for its tabs. No score is above 0.
 _DAMAGED = re.compile(r"[HD]-(?<![\w-]..)[0-9]+(\t| +|\\t)(-[0-9]+\.|-?0\.0+\s)")
+_TWO_WORDS = regex.compile(rf"[^\W{UNSPACED}]{{2}}[,.]? \w|\w [^\W{UNSPACED}]{{2}}")
 
 MISSING_ID_ADVICE = (
     "finish the run, or join the logs of all its shards with `cat`; if it ran with "
@@ -71,15 +72,25 @@ class _Sentence:
         counts = {tag: len(lines) for tag, lines in self.scored.items()} | {"P": len(self.logprobs)}
         return {tag: count for tag, count in counts.items() if count}
 
-    def pool(self, base: str) -> Pool:
-        nats = math.log(2) if base == "2" else 1.0
+    def pool(self, base: str | None) -> Pool:
+        """If the `base` is not known, neither are the log-probabilities."""
+        nats = 1.0 if base == "e" else math.log(2)
         scored = self.scored["D"] or self.scored["H"]
-        logprobs = [logprob * nats for logprob in self.logprobs]
+        if self._was_joined_twice():
+            scored = self.scored["H"]
+        logprobs = [logprob * nats for logprob in self.logprobs] if base else []
         hypotheses = [
             Hypothesis(text, 0, logprob, score * nats)
             for (score, text), logprob in zip_longest(scored, logprobs)
         ]
         return Pool(self.id, tuple(hypotheses), self.source)
+
+    def _was_joined_twice(self) -> bool:
+        """Under `--bpe` with `--remove-bpe`, H- lines have words, and D- lines no spaces."""
+        pairs = list(zip(self.scored["H"], self.scored["D"], strict=False))
+        if not all(printed == words.replace(" ", "") for (_, words), (_, printed) in pairs):
+            return False
+        return any(_TWO_WORDS.search(words) for (_, words), _ in pairs)
 
 
 def recognises(lines: Sequence[str]) -> bool:
@@ -119,27 +130,18 @@ def parse_fairseq_log(lines: Iterable[str], file: str, options: ReadOptions) -> 
             )
         if options.keep_skipped:
             seen.add(sentence.id)
-        base = base or _base(run, tags, file)
+        # D- lines came after base 2 did. Without them, it may be a log of fairseq 0.9 or older.
+        base = base or run.base or ("2" if "D" in tags else None)
         if options.log_base is None and run.base not in (None, base):
             raise WumbrError(
                 f"{file}: the messages show only late that the scores are in base {run.base}; give "
                 f"--log-base {run.base}"
             )
-        yield Record(sentence.pool(base), file, sentence.line, run.total, run.signature)
+        pool, lacks_base = sentence.pool(base), base is None
+        yield Record(pool, file, sentence.line, run.total, run.signature, lacks_log_base=lacks_base)
     if seen:
         for identifier in _skipped_ids(seen, run, file):
             yield skipped_record(identifier, file, run.skipped_line or sentence.line, run.total)
-
-
-def _base(run: Run, tags: set[str], file: str) -> str:
-    # D- lines came after base 2 did.
-    if run.base is None and tags == {"H", "P"}:
-        logger.warning(
-            "%s has no D- lines and none of fairseq's messages, so it may be of fairseq 0.9 or "
-            "older; its scores are read in base 2, unless you give --log-base e",
-            file,
-        )
-    return run.base or "2"
 
 
 def _skipped_ids(seen: set[int], run: Run, file: str) -> list[int]:

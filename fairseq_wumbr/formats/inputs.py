@@ -8,13 +8,11 @@ from typing import cast
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_MEMBERS, check_count
-from fairseq_wumbr.formats.advice import advising
 from fairseq_wumbr.formats.feature_file import parse_feature_files, with_feature
-from fairseq_wumbr.formats.guess import Wanted
 from fairseq_wumbr.formats.names import matched_by_name
 from fairseq_wumbr.formats.open_files import allow_open, check_spare
 from fairseq_wumbr.formats.read_options import ReadOptions
-from fairseq_wumbr.formats.reader import Input
+from fairseq_wumbr.formats.reader import Input, is_live
 from fairseq_wumbr.formats.record import Record
 
 logger = logging.getLogger(__name__)
@@ -27,9 +25,8 @@ class InputOptions:
     files: Sequence[str]
     n: int | None = None
     pseudo_references: Sequence[str] = ()
-    r: int | None = None
+    pseudo_n: int | None = None
     source: str | None = None
-    remove_bpe: str | None = None
     samples: int | None = None
     members: int | None = None
     search: str | None = None
@@ -37,8 +34,6 @@ class InputOptions:
     layout: ReadOptions = field(default_factory=ReadOptions)
     # Set where a rule or features are in play, so that other runs do not parse them.
     named_scores: bool = False
-    # The words of the command, for a refusal to complete.
-    command: Sequence[str] = ()
 
     @property
     def feature_files(self) -> dict[str, list[str]]:
@@ -50,29 +45,29 @@ class InputOptions:
         source = [self.source] if self.source else []
         return [*self.files, *self.pseudo_references, *features, *source]
 
+    @property
+    def is_live(self) -> bool:
+        return any(is_live(path, self.layout) for path in self.files)
+
 
 def side_by_side(options: InputOptions) -> Iterator[Sequence[Record]]:
     """For each source: a record of each file of candidates, then of references and sources."""
     previous: Sequence[Record] = ()
-    for done, row in enumerate(matched_by_name(_open_all(options))):
+    done = 0
+    for row in matched_by_name(_open_all(options)):
         if not all(row):
+            if done and all(record.is_blank_line for record in row if record):
+                continue  # empty lines at the end of some of the files
             shorter = previous[next(i for i, record in enumerate(row) if record is None)]
             raise _uneven(next(filter(None, row)), shorter, done)
-        previous = cast(list[Record], row)
+        previous, done = cast(list[Record], row), done + 1
         if not previous[0].in_other_shard:
             yield previous
 
 
-def open_beside(
-    path: str | os.PathLike[str], layout: ReadOptions, role: str = "hypothesis"
-) -> Input:
-    """A file that goes with the hypotheses, such as their source: plain text or a known format.
-
-    `--format text` lets it stand too, whatever structure it has.
-    """
-    with advising(()):
-        wanted = Wanted(role, verbatim=layout.format == "text")
-        return Input.open(path, layout.of_other_files, wanted)
+def open_beside(path: str | os.PathLike[str], layout: ReadOptions) -> Input:
+    """A file that goes with the hypotheses, such as their source: plain text or a known format."""
+    return Input.open(path, layout.of_other_files)
 
 
 def source_text(record: Record) -> str:
@@ -99,9 +94,7 @@ def _open_all(options: InputOptions) -> list[Iterator[Record]]:
             f"there are more files than the limit of {MAX_MEMBERS:,} members; use fewer"
         )
     allow_open(len(options.paths))
-    wanted = Wanted(lists=len(options.files) == 1 or bool(options.n), counted=bool(options.n))
-    with advising(options.command):
-        files = [Input.open(path, options.layout, wanted) for path in options.files]
+    files = [Input.open(path, options.layout) for path in options.files]
     pseudo = [open_beside(path, options.layout) for path in options.pseudo_references]
     _check_use(options, files, pseudo)
     streams = [each.records(options.n or 1, "-n", options.named_scores) for each in files]
@@ -110,8 +103,10 @@ def _open_all(options: InputOptions) -> list[Iterator[Record]]:
             with_feature(each, name, path) for each, path in zip(streams, paths, strict=True)
         ]
     for path, each in zip(options.pseudo_references, pseudo, strict=True):
-        size = options.r or (_references_per_source(path, options) if each.format == "text" else 1)
-        streams.append(each.records(size, "-r"))
+        size = options.pseudo_n
+        if size is None:
+            size = _references_per_source(path, options) if each.format == "text" else 1
+        streams.append(each.records(size, "--pseudo-n"))
     if options.source:
         streams.append(open_beside(options.source, options.layout).records())
     check_spare()
@@ -120,7 +115,7 @@ def _open_all(options: InputOptions) -> list[Iterator[Record]]:
 
 def _check_use(options: InputOptions, files: Sequence[Input], pseudo: Sequence[Input]) -> None:
     """Refuse the flags that none of the files has a use for."""
-    for flag, size, inputs in (("-n", options.n, files), ("-r", options.r, pseudo)):
+    for flag, size, inputs in (("-n", options.n, files), ("--pseudo-n", options.pseudo_n, pseudo)):
         if size is not None:
             check_count(size, f"{flag} {size}")
             if not any(each.is_counted for each in inputs):
@@ -140,14 +135,17 @@ def _references_per_source(path: str, options: InputOptions) -> int:
     """Lines divided by sentences. Counting reads both files twice, which a pipe does not allow."""
     first = options.files[0]
     if any(name == "-" or not os.path.isfile(name) for name in (first, path)):
-        raise WumbrError("with a pipe, give -r, the number of pseudo-references for each source")
+        raise WumbrError("with a pipe, give --pseudo-n, the pseudo-references for each source")
     sentences = sum(1 for _ in Input.open(first, options.layout).records(options.n or 1))
-    lines, ending = 0, "the file ends here"
-    for line in Input.open(path, ReadOptions("text")).lines:
-        lines, ending = lines + 1, "the file ends here" if line else "the last line is empty"
+    lines = last_with_text = 0
+    for lines, line in enumerate(Input.open(path, ReadOptions("text")).lines, 1):
+        if line.strip():
+            last_with_text = lines
+    if lines - lines % sentences >= last_with_text:
+        lines -= lines % sentences  # empty lines at the end
     if lines == 0 or lines % sentences:
         raise WumbrError(
-            f"{path}, line {lines}: {ending}, and its lines cannot be shared evenly "
+            f"{path}, line {lines}: the file ends here, and its lines cannot be shared evenly "
             f"among the {sentences} sentences of {first}; check that both are whole"
         )
     check_count(lines // sentences, path)
@@ -156,12 +154,8 @@ def _references_per_source(path: str, options: InputOptions) -> int:
 
 
 def _uneven(longer: Record, shorter: Record, done: int) -> WumbrError:
-    how, advice = "", "all files need the same sentences"
-    if longer.original_id is not None:
-        how = f" with the id {longer.original_id}"
-    elif not longer.skipped and not any(each.text.strip() for each in longer.pool.hypotheses):
-        how, advice = " with an empty line", "if that last line is empty by mistake, remove it"
+    how = "" if longer.original_id is None else f" with the id {longer.original_id}"
     return WumbrError(
         f"{longer.where}: the file goes on{how}, but {shorter.file} ends after {done} "
-        f"sentences, the last from line {shorter.line}; {advice}"
+        f"sentences, the last from line {shorter.line}; all files need the same sentences"
     )

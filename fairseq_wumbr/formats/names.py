@@ -50,12 +50,13 @@ def source_order(
     if missing is not None and numbers[0] <= 1 and numbers[-1] <= 2 * len(numbers) + 1:
         if options.keep_skipped:
             return [numbered.get(i) or spelled(i) for i in range(numbers[0], numbers[-1] + 1)]
-        if not are_utterances:
+        if not (are_utterances and options.force):
             advice = "add it"
             if not options.for_references:
                 advice += ", or give --keep-skipped for an empty line in its place"
+            if are_utterances:
+                advice += "; if the corpus has no such utterance, give --force"
             raise WumbrError(f"{file}: the id {spelled(missing)} is missing; {advice}")
-        logger.warning("%s: the id %s is missing, and gets no line", file, spelled(missing))
     return ordered
 
 

@@ -106,11 +106,11 @@ class PoolWriter:
 
 
 @contextmanager
-def pool_writer(path: StrPath) -> Iterator[PoolWriter]:
+def pool_writer(path: StrPath, owner: str | None = None) -> Iterator[PoolWriter]:
     """Write a pool file that gets its name only if the block ends without an error."""
     if path == "-":
         raise WumbrError("a pool file cannot be written to standard output (-); name a file")
-    with atomic_path(path) as temporary, ExitStack() as files:
+    with atomic_path(path, owner) as temporary, ExitStack() as files:
         stream = files.enter_context(open_for_writing(temporary, path))
         try:
             yield PoolWriter(stream, path)

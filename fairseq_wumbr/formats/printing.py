@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from itertools import cycle, islice
 
 from fairseq_wumbr.core.decision import Decision
-from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError, printable
 from fairseq_wumbr.core.threshold import required_score, shown_score
 from fairseq_wumbr.formats.lines import json_line
 from fairseq_wumbr.formats.nbest import format_entry, needs_escape
@@ -18,8 +18,13 @@ STYLES = ("text", "tsv", "nbest", "pairs", "hypotheses")
 SELF_CONTAINED = ("tsv", "nbest", "pairs")
 
 
-def print_lines(lines: Iterable[str]) -> None:
-    """Write UTF-8 and `\\n`, whatever the locale."""
+def print_lines(lines: Iterable[str], styled: bool = False) -> None:
+    """Write UTF-8 and `\\n`, whatever the locale.
+
+    A terminal is shown the control characters of a user's text, unless the lines are `styled`.
+    """
+    if sys.stdout.isatty() and not styled:
+        lines = (printable(line, keep="\t\n") for line in lines)
     try:
         sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
         sys.stdout.buffer.flush()

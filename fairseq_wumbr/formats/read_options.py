@@ -46,6 +46,12 @@ class ReadOptions:
     for_references: bool = False
     # Set by a command whose output need not have a line for each source of the whole job.
     one_shard: bool = False
+    remove_bpe: str | None = None
+    force: bool = False
+    # Set for a file that goes with the hypotheses and has no flags of its own, such as the source.
+    beside: bool = False
+    # Set where `--format text` was given for the hypotheses: no layout is refused here either.
+    takes_any_text: bool = False
 
     def __post_init__(self) -> None:
         text_flag, format_flag = self.flag("text_field"), self.flag("format")
@@ -68,7 +74,28 @@ class ReadOptions:
         """An option as the user types it for this file."""
         return REFERENCE_FLAGS.get(name, spelled(name)) if self.for_references else spelled(name)
 
+    def spell(self, advice: str) -> str:
+        """Fill in the flags that `advice` names in braces, such as `{text_field}`."""
+        spelled_out = advice.format_map({name: self.flag(name) for name in REFERENCE_FLAGS})
+        if self.beside and spelled_out != advice:
+            return (
+                f"convert it first with `wumbr rerank FILE --output POOL`, and {spelled_out} there"
+            )
+        return spelled_out
+
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the user asked for each line of plain text as it stands."""
+        return self.format == "text" or self.takes_any_text
+
     @property
     def of_other_files(self) -> "ReadOptions":
-        """Those that also hold for the references and the source, which have their own layout."""
-        return ReadOptions(log_base=self.log_base, keep_skipped=self.keep_skipped)
+        """Those that also hold for the pseudo-references and the source."""
+        return ReadOptions(
+            log_base=self.log_base,
+            keep_skipped=self.keep_skipped,
+            remove_bpe=self.remove_bpe,
+            force=self.force,
+            beside=True,
+            takes_any_text=self.is_verbatim,
+        )

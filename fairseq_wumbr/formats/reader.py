@@ -1,14 +1,16 @@
 """Stored hypotheses in any format, as records in id order."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.cleaning import PoolCleaner
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.columns import parse_columns
 from fairseq_wumbr.formats.detect import open_input
 from fairseq_wumbr.formats.fairseq_log import MISSING_ID_ADVICE, parse_fairseq_log
-from fairseq_wumbr.formats.guess import Wanted
 from fairseq_wumbr.formats.json_records import parse_json
 from fairseq_wumbr.formats.lines import display_name
 from fairseq_wumbr.formats.nbest import parse_nbest
@@ -19,23 +21,28 @@ from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.rows import gather_rows
 
+# So many hypotheses at the start of a file show which marks its text has.
+_HEAD = 400
+
 
 @dataclass(frozen=True)
 class Input:
-    """An open file whose format is known."""
+    """An open file whose format is known.
+
+    If it `is_live`, its next line may wait for our answer to this one, so we must not read ahead.
+    """
 
     name: str
     format: str
     lines: Iterator[str]
     options: ReadOptions
+    is_live: bool = False
 
     @classmethod
-    def open(
-        cls, path: StrPath, options: ReadOptions | None = None, wanted: Wanted | None = None
-    ) -> "Input":
-        """`wanted` helps to guess the options for a file that is refused without them."""
+    def open(cls, path: StrPath, options: ReadOptions | None = None) -> "Input":
         options = options or ReadOptions()
-        return cls(display_name(path), *open_input(path, options, wanted or Wanted()), options)
+        format, lines = open_input(path, options)
+        return cls(display_name(path), format, lines, options, is_live(path, options))
 
     @property
     def is_counted(self) -> bool:
@@ -47,11 +54,28 @@ class Input:
     ) -> Iterator[Record]:
         """Sentences 0, 1, 2, … once. Plain text has `size` lines for each, as set by `flag`.
 
-        With `named_scores`, those of an n-best list are kept as features.
+        Their text is as metrics should see it. With `named_scores`, those of an n-best list are
+        kept as features.
         """
+        records = self._as_written(size, flag, named_scores)
+        scheme = self.options.remove_bpe
+        if self.format == "text" and self.options.is_verbatim and scheme is None:
+            yield from records
+            return
+        head, count = [], 0
+        for record in records:
+            head.append(record)
+            count += 0 if record.skipped else min(len(record.pool.hypotheses), 4)
+            if count >= (1 if self.is_live else _HEAD):
+                break
+        cleaner = PoolCleaner.for_pools([record.pool for record in head], scheme)
+        for record in chain(head, records):
+            yield _cleaned(record, cleaner)
+
+    def _as_written(self, size: int, flag: str, named_scores: bool) -> Iterator[Record]:
         lines, name, options = self.lines, self.name, self.options
         if self.format == "text":
-            records = parse_plain_text(lines, name, size, flag)
+            records = parse_plain_text(lines, name, size, flag, options)
         elif self.format == "pool":
             parsed = parse_pool_file(lines, name, options.flag("format"))
             records = in_id_order((record for record, _ in parsed), one_shard=options.one_shard)
@@ -73,3 +97,18 @@ class Input:
                 f"{name} holds no hypotheses in the {self.format} format; check the file, "
                 f"or name another {options.flag('format')}"
             )
+
+
+def is_live(path: StrPath, options: ReadOptions) -> bool:
+    """Without a format, the first lines have been read already, to tell it."""
+    return options.format is not None and (path == "-" or not os.path.isfile(path))
+
+
+def _cleaned(record: Record, cleaner: PoolCleaner) -> Record:
+    pool = cleaner.clean(record.pool)
+    if pool is record.pool:
+        return record
+    pairs = zip(record.pool.hypotheses, pool.hypotheses, strict=True)
+    output = next((new.text for old, new in pairs if old.text == record.output), record.output)
+    words = record.words if output == record.output else None
+    return replace(record, pool=pool, output=output, words=words, is_cleaned=True)

@@ -21,6 +21,7 @@ class Record:
     holds the place of a source that was not translated. If a `rule` decided, `features` has
     the values that it weighed, one for each hypothesis. A record that is `in_other_shard` was not
     in the file at all, and only keeps the file in step with those that are read beside it.
+    It `is_cleaned` if subword marks or a model's tokens were taken out of its text.
     """
 
     pool: Pool
@@ -39,6 +40,14 @@ class Record:
     words: tuple[Word, ...] | None = None
     rule: Rule | None = None
     features: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    is_cleaned: bool = False
+    lacks_log_base: bool = False
+
+    @property
+    def is_blank_line(self) -> bool:
+        """Whether this is plain text with nothing in it, as an editor may leave at a file's end."""
+        is_text = self.signature == "input:text"
+        return is_text and not any(each.text.strip() for each in self.pool.hypotheses)
 
     @property
     def where(self) -> str:

@@ -8,11 +8,15 @@ import errno
 import fcntl
 import json
 import os
+import stat
+import sys
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 
 VERSION = 1
@@ -33,7 +37,8 @@ class ResumeFile:
         except BaseException:
             self._file.close()
             raise
-        self._taken = 0
+        self._taken, self._end = 0, self._size()
+        self._output_is_checked = False
 
     def read_next(self) -> dict[str, Any] | None:
         """The next stored batch, if one is left."""
@@ -44,8 +49,29 @@ class ResumeFile:
 
     def append(self, entry: Mapping[str, Any]) -> None:
         body = json.dumps(entry, ensure_ascii=False).encode()
-        self._write(b"%08x %s\n" % (zlib.crc32(body), body))
-        self._taken += 1
+        line = b"%08x %s\n" % (zlib.crc32(body), body)
+        self._check_alone()
+        self._write(line)
+        self._taken, self._end = self._taken + 1, self._end + len(line)
+
+    def check_complete(self) -> None:
+        """At the end of the input, before anything is written from the batches or they are lost."""
+        if self._taken < self.stored:
+            raise WumbrError(
+                f"the input ended early: {self.path} has {self.stored} finished batches, and it"
+                f" reached {self._taken}; give the whole input from its start, or delete the file"
+                " to start again"
+            )
+        self._check_alone()
+
+    def check_output(self, start: str) -> None:
+        """Before stored lines are printed again. One of them begins with `start`."""
+        if not self._output_is_checked and _has_printed(start):
+            raise WumbrError(
+                f"the file that this command prints to has the lines in {self.path} already, and"
+                " would get them twice; redirect with > and not >>"
+            )
+        self._output_is_checked = True
 
     def entries_so_far(self) -> Iterator[dict[str, Any]]:
         """The batches that this run has read or appended."""
@@ -65,9 +91,21 @@ class ResumeFile:
         except OSError as error:
             # Any other error is from a file system without locks, as some clusters have.
             if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise WumbrError(
-                    f"another run is writing {self.path}; wait for it, or change --mbr-output"
-                ) from None
+                raise self._in_use() from None
+
+    def _check_alone(self) -> None:
+        """Where there are no locks, another run shows only by what it writes."""
+        if self._size() != self._end:
+            raise self._in_use()
+
+    def _size(self) -> int:
+        with self._explaining():
+            return os.fstat(self._file.fileno()).st_size
+
+    def _in_use(self) -> WumbrError:
+        return WumbrError(
+            f"another run is writing {self.path}; wait for it, or change --mbr-output"
+        )
 
     def _prepare(self, run: Mapping[str, str]) -> None:
         self._file.seek(0)
@@ -136,6 +174,35 @@ class ResumeFile:
             raise WumbrError(
                 f"cannot use {self.path}: {error.strerror}; check its folder, and run again"
             ) from None
+
+
+def file_checksum(path: StrPath) -> int:
+    """Of every byte of a file, or of all the files in a folder."""
+    files = sorted(filter(Path.is_file, Path(path).rglob("*"))) if os.path.isdir(path) else [path]
+    checksum = 0
+    for each in files:
+        with open(each, "rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def describe_files(paths: Iterable[StrPath]) -> dict[str, str]:
+    """For a run's description. The folders are left out, since the files may move."""
+    checksums: dict[str, list[str]] = {}
+    for path in paths:
+        checksums.setdefault(Path(path).name, []).append(f"{file_checksum(path):08x}")
+    return {f"the checksum of {name}": ":".join(each) for name, each in checksums.items()}
+
+
+def _has_printed(start: str) -> bool:
+    """Whether standard output is a file in which a line begins with `start`."""
+    with suppress(OSError):
+        descriptor, wanted = sys.stdout.fileno(), start.encode()
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            with open(f"/dev/fd/{descriptor}", "rb") as printed:
+                return any(line.startswith(wanted) for line in printed)
+    return False
 
 
 def _is_whole(line: bytes) -> bool:

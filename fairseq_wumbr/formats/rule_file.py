@@ -35,6 +35,7 @@ def rule_json(rule: Rule, fit: Mapping[str, object]) -> str:
     fields = {
         "version": VERSION,
         **rule_fields(rule),
+        **({"members": list(rule.members)} if rule.members else {}),
         **checkpoints_json(rule.checkpoints),
         "fit": dict(fit),
     }
@@ -67,7 +68,14 @@ def parse_rule(fields: Mapping[str, Any], origin: str) -> Rule:
         _signature(fields.get("signature")),
         parse_checkpoints(fields),
         origin,
+        members=_members(fields.get("members", [])),
     )
+
+
+def _members(names: object) -> tuple[str, ...]:
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise TypeError('"members" must be a list of names')
+    return tuple(names)
 
 
 def _object(fields: Mapping[str, Any], key: str) -> dict[str, Any]:

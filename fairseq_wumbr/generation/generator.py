@@ -1,6 +1,5 @@
 """The posterior-sampling sequence generator: search with every group, pool, choose."""
 
-import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
@@ -12,17 +11,15 @@ import torch
 from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
-from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.generation.length_limit import search_to_the_end
 from fairseq_wumbr.generation.model_features import ModelFeatures
 from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.generation.translation import Translation
-from fairseq_wumbr.mbr.reranker import Reranker
-
-logger = logging.getLogger(__name__)
+from fairseq_wumbr.mbr.reranker import Reranker, check_script
 
 # One sentence's best candidates, in the form that fairseq's commands print.
 Printed = list[dict[str, Any]]
@@ -68,7 +65,10 @@ class Outcome:
 
 
 class PosteriorSequenceGenerator:
-    """With `overlap`, the next batch is searched while this one is reranked and printed."""
+    """With `overlap`, the next batch is searched while this one is reranked and printed.
+
+    If the reranker's `script_is_guessed`, the first batch must bear it out.
+    """
 
     def __init__(
         self,
@@ -80,6 +80,7 @@ class PosteriorSequenceGenerator:
         text: Text,
         overlap: bool,
         model_features: ModelFeatures | None = None,
+        script_is_guessed: bool = False,
     ) -> None:
         # fairseq's commands read these two.
         self.eos, self.symbols_to_strip_from_output = plan.candidates.vocabulary.eos, text.unprinted
@@ -89,7 +90,7 @@ class PosteriorSequenceGenerator:
         self._threshold, self._text = threshold, text
         self._worker = ThreadPoolExecutor(1)
         self._ahead: tuple[Batch, Future[Results]] | None = None
-        self._warned_of_markers = False
+        self._script_is_guessed = script_is_guessed
 
     def generate(self, models: object, sample: dict[str, Any], **forced: Any) -> list[Printed]:
         """fairseq's interface. As its own generator does, this ignores `models`."""
@@ -127,8 +128,11 @@ class PosteriorSequenceGenerator:
             if results.references is not None:
                 references = self._hypotheses(sentence, results.references[i])
             pools.append(Pool(sentence, hypotheses, source, references))
+        if self._script_is_guessed:
+            texts = [each.text for pool in pools for each in pool.hypotheses[:4]]
+            check_script(self._reranker.settings, texts, "in the first batch")
+            self._script_is_guessed = False
         decisions = self._reranker.decide(pools)
-        self._warn_of_markers(decisions)
         return list(map(self._outcome, decisions, results.candidates))
 
     def nothing(self) -> Printed:
@@ -147,7 +151,7 @@ class PosteriorSequenceGenerator:
         searches = self.plan.searches(batch.source.shape[1])
         if seed is not None:
             searches = [replace(search, seed=seed) for search in searches]
-        candidates, *references = self._scheduler.run(batch, searches)
+        candidates, *references = search_to_the_end(self._scheduler, self.plan, batch, searches)
         features = self._model_features.of(batch, candidates) if self._model_features else None
         return Results(candidates, references[0] if references else None, features)
 
@@ -195,17 +199,6 @@ class PosteriorSequenceGenerator:
             }
             printed = [printed[0] | empty]
         return Outcome(decision, abstained, printed, tokens)
-
-    def _warn_of_markers(self, decisions: list[Decision]) -> None:
-        if self._warned_of_markers or not self._reranker.settings.terms:
-            return
-        if marker := find_subword_marker(decision.output for decision in decisions):
-            self._warned_of_markers = True
-            logger.warning(
-                "the translations hold the subword marker %s, so the utility compares pieces and"
-                " not words; add --remove-bpe or --remove-bpe sentencepiece",
-                marker,
-            )
 
 
 def batch_of(

@@ -8,7 +8,7 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
-from fairseq_wumbr.mbr.reranker import Reranker
+from fairseq_wumbr.mbr.reranker import Reranker, check_choice
 from fairseq_wumbr.mbr.settings import Settings
 
 Member = Sequence[str | Hypothesis]
@@ -22,7 +22,7 @@ def rerank(
     estimator: str = "pooled",
     weighting: str = "uniform",
     member_weights: Sequence[float] | None = None,
-    tokenize: str = "13a",
+    tokenize: str | None = None,
     comet_model: str = Settings.comet_model,
     embedding_model: str = Settings.embedding_model,
     bertscore_model: str = Settings.bertscore_model,
@@ -33,13 +33,15 @@ def rerank(
     word_confidence: bool = False,
     approximate: str = Settings.approximate,
     matrix: bool = False,
+    features: Sequence[str] = (),
+    clean: bool = True,
 ) -> Decision:
     """Choose among the translations of one sentence, given as one list for each member.
 
     Keep duplicates: they are votes. Model weighting needs `Hypothesis` objects with a `logprob`
     in place of strings. The options are those of `wumbr rerank`. `matrix` asks for
-    `Decision.matrix`. The utility is built on each call, so for a neural one or for many sentences
-    use a `Reranker`.
+    `Decision.matrix`. Without `clean`, subword marks and a model's own tokens stay in the text.
+    The utility is built on each call, so for a neural one or for many sentences use a `Reranker`.
 
     >>> rerank(["Thanks", "Thank you", "Thank you"]).output
     'Thank you'
@@ -57,6 +59,7 @@ def rerank(
         mbrs_config=mbrs_config,
         neural_precision=neural_precision,
         rule=rule,
+        features=features,
         word_confidence=word_confidence,
         approximate=approximate,
         flag_prefix="",
@@ -70,7 +73,9 @@ def rerank(
     count = max((each.member + 1 for each in separate or hypotheses), default=0)
     if member_weights is not None and len(member_weights) != count:
         raise WumbrError(f"member_weights needs one weight for each of {count} member(s)")
-    return Reranker(settings).decide([Pool(0, hypotheses, source, separate)], matrices=matrix)[0]
+    pool = Pool(0, hypotheses, source, separate)
+    check_choice(pool, settings, "rerank", "references or member_weights")
+    return Reranker(settings, clean=clean).decide([pool], matrices=matrix)[0]
 
 
 def _hypotheses(member: Member, name: str) -> list[Hypothesis]:

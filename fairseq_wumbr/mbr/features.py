@@ -1,6 +1,5 @@
 """The named numbers that describe each distinct candidate. docs/tune.md defines them."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from statistics import median
 
@@ -22,8 +21,6 @@ from fairseq_wumbr.utilities.catalogue import BuildOptions, entry_of
 from fairseq_wumbr.utilities.names import Term, is_function_name
 from fairseq_wumbr.utilities.protocol import Matrix
 
-logger = logging.getLogger(__name__)
-
 # One pool's features: by name, a value for each distinct candidate.
 Table = dict[str, Matrix]
 
@@ -36,10 +33,7 @@ class Features:
         self._names = settings.feature_names
         self._measures: dict[str, Measure] = {}
         for name in self._names:
-            is_function = entry_of(name) is None and is_function_name(name)
-            if is_function and settings.fitted_rule and name not in settings.features:
-                logger.info("%s calls the Python function %s", settings.fitted_rule.origin, name)
-            if is_function or entry_of(name):
+            if is_function_name(name) or entry_of(name):
                 self._measures[name] = Measure(Term(name), options, f"the feature {name}")
 
     def load_models(self) -> None:

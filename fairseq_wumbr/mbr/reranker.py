@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from fairseq_wumbr.core.cleaning import PoolCleaner, sample_of
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.pool import Pool, is_blank
+from fairseq_wumbr.core.pool import Pool, is_blank, may_win
 from fairseq_wumbr.core.rule import Rule
+from fairseq_wumbr.core.scripts import Script, script_of
 from fairseq_wumbr.mbr.confidence import pool_confidence
 from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.feature_names import is_computed
@@ -18,7 +20,11 @@ from fairseq_wumbr.mbr.features import Features, Table
 from fairseq_wumbr.mbr.objective import Objective, Valuation
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.mbr.word_confidence import word_confidence
+from fairseq_wumbr.utilities.catalogue import BuildOptions, entry_of
 from fairseq_wumbr.utilities.protocol import Matrix
+
+# So many sentences show what a job's text is like.
+SAMPLE = 100
 
 
 class Reranker:
@@ -26,18 +32,27 @@ class Reranker:
 
     The utility is built at once, so a bad name or model fails before any other work. `threads`
     is for lexical utilities, which release the GIL; the default is OpenMP's. `device` is for neural
-    models.
+    models. With `clean`, subword marks and a model's own tokens are taken out of the text first.
     """
 
-    def __init__(self, settings: Settings, threads: int | None = None, device: str | None = None):
+    def __init__(
+        self,
+        settings: Settings,
+        threads: int | None = None,
+        device: str | None = None,
+        *,
+        clean: bool = True,
+    ):
         self.settings = settings
+        self._clean = clean
+        # A command has chosen the script for its whole job. Otherwise the pools show it.
+        self._script_is_fixed = settings.script is not None
+        self._recent_texts: list[str] = []
         self._source_readers = settings.source_readers
         self._rule = settings.fitted_rule
         self._has_terms = bool(settings.terms)
         self._sizes_checked = False
-        options = settings.build_options(threads, device)
-        self._objective = Objective(settings, options)
-        self._features = Features(settings, options)
+        self._build(settings.build_options(threads, device))
         # What a pool file should gain. It has keys of their own for the model's two scores.
         asked = [name for name in settings.features if name not in ("logprob", "score")]
         self._kept = list(dict.fromkeys([*filter(is_computed, asked), *settings.costly_names]))
@@ -52,6 +67,11 @@ class Reranker:
 
         With `matrices`, each has its `Decision.matrix`.
         """
+        pools = list(pools)
+        if self._clean:
+            pools = list(map(PoolCleaner.for_pools(pools[:SAMPLE]).clean, pools))
+        if self.settings.follows_script:
+            self._follow_script(pools)
         # What overflows is refused by `_check_finite`, in one line.
         with np.errstate(over="ignore", invalid="ignore"):
             estimates = [self._estimate(pool) for pool in pools]
@@ -60,6 +80,34 @@ class Reranker:
             valuations = self._objective.values(estimates, matrices)
             tables = self._features.tables(estimates, [each.terms for each in valuations])
             return list(map(self._decision, estimates, valuations, tables))
+
+    def _build(self, options: BuildOptions) -> None:
+        self._options = options
+        self._objective = Objective(self.settings, options)
+        self._features = Features(self.settings, options)
+
+    def _follow_script(self, pools: Sequence[Pool]) -> None:
+        """No text may be compared under a tokenizer that cannot find its words."""
+        script = self.settings.script or Script.SPACED
+        if not self._script_is_fixed:
+            found = script_of(
+                text for pool in pools[:SAMPLE] for text in sample_of(pool.hypotheses)
+            )
+            if not script.serves(found):
+                self._take_script(found)
+            return
+        self._recent_texts += [pool.hypotheses[0].text for pool in pools if pool.hypotheses]
+        if len(self._recent_texts) >= SAMPLE:
+            check_script(self.settings, self._recent_texts, f"up to sentence {pools[-1].id}")
+            self._recent_texts.clear()
+
+    def _take_script(self, script: Script) -> None:
+        """Build the utilities again, but load no model twice."""
+        self.settings = replace(self.settings, script=script)
+        options = self.settings.build_options(self._options.threads, self._options.device)
+        kept = self._options.built.keys() - {"bleu", "ter", "wer"}
+        options.built.update({name: self._options.built[name] for name in kept})
+        self._build(options)
 
     def _estimate(self, pool: Pool) -> Estimate:
         if self._source_readers and pool.source is None:
@@ -102,6 +150,8 @@ class Reranker:
             ranking = candidates.ranking(utilities, rounding=0)  # model scores are no sums of ours
         else:
             ranking = candidates.ranking(utilities if scores is None else scores)
+        if scores is not None and not may_win(pool, pool.hypotheses[ranking[0]].text):
+            ranking = tuple(sorted(ranking, key=lambda i: not pool.hypotheses[i].text.strip()))
         winner = candidates.index[ranking[0]]
         best = float(utilities.max() if scores is None else utilities[winner])
         if expected is None:
@@ -119,7 +169,7 @@ class Reranker:
         if self._rule is not None:
             own = {name: float(values[winner]) for name, values in table.items()}
             is_certain = is_blank(pool.source, candidates.texts[winner])
-            predicted = 100.0 if is_certain else self._rule.predictor.predict(own)
+            predicted = 100.0 if is_certain else self._rule.predict(own)
             confidence = replace(confidence, predicted=predicted)
 
         features = {name: by_hypothesis(values) for name, values in table.items()}
@@ -138,6 +188,33 @@ class Reranker:
             support,
             None if matrix is None else matrix[np.ix_(candidates.index, estimate.references.index)],
             rule=self._rule,
+        )
+
+
+def check_script(settings: Settings, texts: Sequence[str], where: str) -> None:
+    """Refuse `texts` that the tokenizer which was chosen for the job cannot split."""
+    found = script_of(texts)
+    if settings.follows_script and not (settings.script or Script.SPACED).serves(found):
+        raise WumbrError(
+            f"{where}, much of the text is {found.value}, but the job began with the tokenizer "
+            f"{settings.tokenizer}; give {settings.flag('tokenize')} {found.tokenizer}, or the one "
+            "that you want for all of it"
+        )
+
+
+def check_choice(pool: Pool, settings: Settings, where: str, advice: str) -> None:
+    """Refuse to choose between two systems that would only be compared with each other."""
+    has_two = [each.member for each in pool.hypotheses] == [0, 1] and pool.references is None
+    has_help = settings.rule or settings.member_weights or settings.weighting == "model"
+    # A scorer, or a model that reads the source, can tell them apart. So may a user's function.
+    is_blind = all(
+        (entry := entry_of(term.name)) and not (entry.scorer or entry.needs_source)
+        for term in settings.terms
+    )
+    if has_two and settings.terms and is_blind and not has_help:
+        raise WumbrError(
+            f"{where}: each of two systems agrees with the other as much, so the choice would be "
+            f"arbitrary; fit a rule with `wumbr tune`, add a third system, or give {advice}"
         )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Rule
+from fairseq_wumbr.core.scripts import Script, splits_unspaced_words
 from fairseq_wumbr.formats.rule_file import load_rule
 from fairseq_wumbr.mbr import builtin_rule
 from fairseq_wumbr.mbr.approximation_names import EXACT, Approximation, parse_approximation
@@ -96,6 +97,13 @@ def find_rule(rule: StrPath | Rule) -> Rule:
     return builtin_rule.BUILT_IN_RULE if rule == builtin_rule.NAME else load_rule(rule)
 
 
+def rule_functions(rule: Rule) -> list[str]:
+    """The `module:callable` names among a rule's features, and in its utility."""
+    terms = parse_utility(rule.settings.get("utility", "none"), f"{rule.origin}: the utility")
+    names = [*rule.weights, *rule.predictor.weights, *(term.name for term in terms)]
+    return [name for name in names if entry_of(name) is None and is_function_name(name)]
+
+
 def _set_by(rule: Rule) -> Sequence[str]:
     """A fitted rule holds only under all the settings of its dev set."""
     return list(rule.settings) if rule.built_in else RULE_OPTIONS
@@ -115,6 +123,7 @@ class Settings:
 
     `rule` is a file from `wumbr tune`, which also sets the utility, the estimator, the weights and
     the models, or `builtin`. `features` are computed for `Decision.features`, beside the rule's.
+    `script` is that of the job's text, once it is known. It chooses the default tokenizer.
     """
 
     utility: str | Callable[..., Any] = _option(
@@ -139,8 +148,11 @@ class Settings:
         metavar="W1,W2,...",
         parse=parse_weights,
     )
-    tokenize: str = _option(
-        "13a", "sacreBLEU's tokenizer for BLEU (default: 13a)", metavar="NAME", signature_key="tok"
+    tokenize: str | None = _option(
+        None,
+        "sacreBLEU's tokenizer for BLEU (default: 13a, or the one that the text's script needs)",
+        metavar="NAME",
+        signature_key="tok",
     )
     comet_model: str = _option(
         DEFAULT_COMET_MODEL,
@@ -210,6 +222,7 @@ class Settings:
         metavar="NAME",
         in_rule=False,
     )
+    script: Script | None = field(default=None, kw_only=True)
 
     @classmethod
     def from_flags(cls, values: Mapping[str, Any], flag_prefix: str) -> "Settings":
@@ -253,6 +266,8 @@ class Settings:
                 f"{rule.origin} has the setting {min(unknown)}, which this release lacks; upgrade "
                 "fairseq_wumbr"
             )
+        self._check_settings_of(rule)
+        self._refuse_unnamed_functions(rule)
         own = {name: getattr(self, name) for name in _set_by(rule)}
         changed = {
             name: value
@@ -263,6 +278,27 @@ class Settings:
         for name in own:
             object.__setattr__(self, name, rule.settings.get(name, getattr(Settings, name)))
         self._refuse_other_than_rule(changed)
+
+    def _check_settings_of(self, rule: Rule) -> None:
+        """So that an error names the rule's file, and not a flag that nobody gave."""
+        for name, value in rule.settings.items():
+            label, choices = f'{rule.origin}: the setting "{name}"', OPTIONS[name].choices
+            if choices is not None and value not in choices:
+                raise WumbrError(f"{label} must be {' or '.join(choices)}, not {value!r}")
+            if name == "utility":
+                parse_utility(value, label)
+            elif name == "member_weights":
+                check_weights(value, label)
+
+    def _refuse_unnamed_functions(self, rule: Rule) -> None:
+        """Importing a module runs its code, so a file alone may not ask for that."""
+        named = [*self.features, *(term.name for term in self.terms)]
+        for name in rule_functions(rule):
+            if name not in named:
+                raise WumbrError(
+                    f"{rule.origin} would import and call the Python function {name}; if you trust "
+                    f"it, name it in {self.flag('features')} too"
+                )
 
     def _refuse_other_than_rule(self, given: Mapping[str, Any]) -> None:
         if self.fitted_rule is None:
@@ -303,6 +339,8 @@ class Settings:
 
     def _refuse_unused(self) -> None:
         unused = [name for name in UTILITY_OPTIONS if not self.depends_on(name)]
+        if "tokenize" in unused and (self.counts_word_edits or self.tokenize == "13a"):
+            unused.remove("tokenize")
         if not any(map(_reads_references, self.terms)):
             unused += ["estimator", "approximate"]
         if not self.reads_references:
@@ -345,6 +383,25 @@ class Settings:
         """False where the choice is by model score or by scorers, and nothing else is asked for."""
         return self.word_confidence or any(map(_reads_references, self._used))
 
+    @property
+    def tokenizer(self) -> str:
+        """BLEU's."""
+        return self.tokenize or (self.script or Script.SPACED).tokenizer
+
+    @property
+    def counts_word_edits(self) -> bool:
+        return self.uses("ter") or self.uses("wer")
+
+    @property
+    def splits_unspaced_words(self) -> bool:
+        """For TER and WER."""
+        return splits_unspaced_words(self.script or Script.SPACED, self.tokenize)
+
+    @property
+    def follows_script(self) -> bool:
+        """Whether the script of the text decides how a utility in use splits it."""
+        return self.tokenize is None and (self.counts_word_edits or self.depends_on("tokenize"))
+
     def uses(self, utility: str) -> bool:
         return any(term.name == utility for term in self._used)
 
@@ -379,6 +436,7 @@ class Settings:
 
     def build_options(self, threads: int | None = None, device: str | None = None) -> BuildOptions:
         own = {name: getattr(self, name) for name in UTILITY_OPTIONS}
+        own |= {"tokenize": self.tokenizer, "asian": self.splits_unspaced_words}
         flag = self.flag("tokenize")
         return BuildOptions(tokenize_flag=flag, threads=threads, device=device, **own)
 

@@ -28,10 +28,12 @@ def build_signature(
     shares = ",".join(f"{weight / sum(weights):g}" for weight in weights)
     fields: dict[str, object] = {"utility": ",".join(terms) or "none"}
     for name in filter(settings.depends_on, UTILITY_OPTIONS):
-        option, value = OPTIONS[name], getattr(settings, name)
+        option = OPTIONS[name]
+        value = settings.tokenizer if name == "tokenize" else getattr(settings, name)
         if not (option.signed_if_changed and value == getattr(Settings, name)):
             fields[option.signature_key or name] = value
     fields |= {
+        "asian": "yes" if settings.counts_word_edits and settings.splits_unspaced_words else None,
         "estimator": settings.estimator,
         "weighting": settings.weighting,
         "weights": shares if len(set(weights)) > 1 else None,

@@ -18,11 +18,11 @@ from fairseq_wumbr.mbr.estimate import Estimate
 from fairseq_wumbr.mbr.expectation import expectations
 from fairseq_wumbr.mbr.features import stored_names
 from fairseq_wumbr.mbr.reranker import rule_scores
-from fairseq_wumbr.mbr.settings import OPTIONS, Settings
+from fairseq_wumbr.mbr.settings import OPTIONS, Settings, rule_functions
 from fairseq_wumbr.mbr.word_confidence import word_confidence
 from fairseq_wumbr.utilities.building import build_utility
 from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS, entry_of
-from fairseq_wumbr.utilities.names import is_function_name, parse_utility
+from fairseq_wumbr.utilities.names import parse_utility
 from fairseq_wumbr.utilities.protocol import Utility
 
 ANOTHER_DECISION = "give --rule or --utility to decide again"
@@ -36,6 +36,8 @@ def stored_flags(record: Record) -> dict[str, str]:
         key = OPTIONS[name].signature_key or name
         if key in fields:
             flags[name] = fields[key]
+    if flags.get("tokenize") == "13a":
+        del flags["tokenize"]  # it may have been nobody's choice, so the script decides again
     if not _is_built_in(flags.get("utility", "none")):
         raise _needs_function(record, flags["utility"])
     return flags
@@ -53,11 +55,8 @@ def stored_rule(record: Record) -> Rule | None:
         is_undecided = record.output is None and "utility" not in fields
         suits = suits_built_in_rule([record.pool], fields.get("search"))
         return BUILT_IN_RULE if is_undecided and suits else None
-    for name in (*rule.weights, *rule.predictor.weights):
-        if entry_of(name) is None and is_function_name(name):
-            raise _needs_function(record, name)
-    if not _is_built_in(utility := rule.settings.get("utility", "none")):
-        raise _needs_function(record, utility)
+    for name in rule_functions(rule):
+        raise _needs_function(record, name)
     return rule
 
 
@@ -178,7 +177,7 @@ def _cheap_utility(signature: str) -> Utility | None:
     name = fields.get("utility", "none")
     if name == "none" or not _is_built_in(name):
         return None
-    settings = Settings(name, tokenize=fields.get("tok", Settings.tokenize))
+    settings = Settings(name, tokenize=fields.get("tok", "zh" if "asian" in fields else None))
     if settings.costly_names:
         return None
     return build_utility(settings.terms, settings.build_options(), "the stored utility")

@@ -54,6 +54,8 @@ def _change(name: str, entry: Entry, sentence: Sentence, current: dict[str, str]
         for key in keys if entry.scorer else [*keys, *_EXPECTATION]:
             if stored.get(key) != current.get(key):
                 return describe({key: (stored.get(key), current.get(key))})
+        if record.is_cleaned:
+            return "subword marks or special tokens were taken out of the text"
         if pool.source != record.pool.source:
             return "the source has changed"
     if entry.scorer:

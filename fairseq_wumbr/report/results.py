@@ -8,7 +8,7 @@ from pathlib import Path
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.coverage import curves
 from fairseq_wumbr.evaluation.diversity import diversity
-from fairseq_wumbr.evaluation.metrics import Floats, Scores, make_scorer
+from fairseq_wumbr.evaluation.metrics import Floats, Scores, make_scorer, script_of_files
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 from fairseq_wumbr.evaluation.signals import scored_records, signals
 from fairseq_wumbr.evaluation.significance import paired_bootstrap
@@ -19,7 +19,6 @@ from fairseq_wumbr.evaluation.systems import (
     read_aligned,
     read_system,
 )
-from fairseq_wumbr.formats.leftovers import SAMPLE, find_unspaced_script
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.report.experiment import MAX_SENTENCES, Experiment
 from fairseq_wumbr.report.intervals import RESAMPLES, interval, resampled
@@ -59,6 +58,7 @@ class Results:
         default_factory=dict
     )
     warnings: list[str] = field(default_factory=list)
+    tokenizer: str = "13a"  # BLEU's
 
 
 def read_texts(experiment: Experiment, folder: Path) -> Texts:
@@ -80,15 +80,13 @@ def measure(
 ) -> Results:
     """The `neural` metrics score the tables' systems, on at most `neural_sentences` sentences."""
     size = len(texts.references)
-    results = Results(size, min(size, neural_sentences or size), warnings=[*experiment.warnings])
-    options = replace(options, lowercase=experiment.lowercase, tokenize=experiment.tokenize)
-    script = find_unspaced_script(texts.references[:SAMPLE])
-    if script and experiment.tokenize == "13a":
-        results.warnings.append(
-            f"the references are {script} with no spaces between words, so BLEU finds hardly any "
-            'matches; set "tokenize" in experiment.json to zh or char'
-        )
-        logger.warning("%s", results.warnings[-1])
+    # An experiment's file has 13a where nobody chose a tokenizer.
+    tokenizer = experiment.tokenize
+    if tokenizer == "13a":
+        tokenizer = script_of_files([texts.references]).tokenizer
+    scored = min(size, neural_sentences or size)
+    results = Results(size, scored, warnings=[*experiment.warnings], tokenizer=tokenizer)
+    options = replace(options, lowercase=experiment.lowercase, tokenize=tokenizer)
     whole = SystemOutput(str(folder / experiment.reference), texts.references)
 
     lexical = {}

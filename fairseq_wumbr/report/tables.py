@@ -35,8 +35,8 @@ def quality(experiment: Experiment, results: Results) -> Iterator[Block]:
             "chrF": lexical,
             TITLES[TOKENISED]: [*scored, "Tokenised BLEU is on the model's own tokens."],
         }
-        if experiment.tokenize != "13a":
-            notes["BLEU"] = [*lexical, f"BLEU uses the tokenizer {experiment.tokenize}."]
+        if results.tokenizer != "13a":
+            notes["BLEU"] = [*lexical, f"BLEU uses the tokenizer {results.tokenizer}."]
         if "comet" in results.scores:
             notes["COMET"] = [*scored, _neural_method(results, "comet")]
         for metric in metrics:

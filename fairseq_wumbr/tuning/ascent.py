@@ -39,7 +39,7 @@ class Goal:
 
 def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
     """Weights for `names`, which must vary, on the features' own scales."""
-    columns = np.stack([dev.centred(dev.features[name]) for name in names], axis=1)
+    columns = np.stack([dev.tamed(dev.features[name]) for name in names], axis=1)
     scales = spreads(dev, names)
     scales[scales == 0] = 1  # in a fold that lacks the few sentences where a feature varies
     columns /= scales
@@ -74,7 +74,7 @@ def spreads(dev: Candidates, names: Sequence[str]) -> Matrix:
     """Each feature's standard deviation among the candidates of a sentence."""
     result = np.zeros(len(names))
     for place, name in enumerate(names):
-        values = dev.centred(dev.features[name])
+        values = dev.tamed(dev.features[name])
         if largest := np.abs(values).max():  # divided first, since the squares might overflow
             result[place] = largest * np.sqrt(np.mean((values / largest) ** 2))
     return result
@@ -92,7 +92,7 @@ def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weight
     if excess(0) == 0:
         return weights
     # Beyond this, one more word outweighs everything else. The total only rises with the weight.
-    high = 2 * float(np.abs(dev.centred(scores)).max()) + 1e-9
+    high = 2 * float(np.abs(dev.tamed(scores)).max()) + 1e-9
     low = -high
     for _ in range(20):
         middle = (low + high) / 2

@@ -12,6 +12,9 @@ from fairseq_wumbr.utilities.protocol import Matrix
 
 Indices = NDArray[np.intp]
 
+# So many times as far out as nearly all of a feature's values.
+OUTLIER = 5
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -34,6 +37,16 @@ class Candidates:
         """Less each sentence's first value, then its mean: equal values give exactly 0."""
         shifted = by_row - self.spread(by_row[self.starts])
         return shifted - self.spread(self.sums(shifted) / self.sizes)
+
+    def tamed(self, by_row: Matrix) -> Matrix:
+        """Centred, with a far outlier moved in, which would set a feature's scale by itself."""
+        sentence = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        in_order = by_row[np.lexsort((by_row, sentence))]
+        distances = by_row - self.spread(in_order[self.starts + self.sizes // 2])  # from the median
+        if not distances.any():
+            return distances
+        limit = OUTLIER * np.quantile(np.abs(distances[distances != 0]), 0.98)
+        return self.centred(np.clip(distances, -limit, limit))
 
     def softmax(self, scores: Matrix) -> Matrix:
         """Within each sentence."""
@@ -65,7 +78,7 @@ class Candidates:
         """The features that tell some candidates apart, and in another way than an earlier one."""
         kept: dict[str, Matrix] = {}
         for name in names:
-            values = self.centred(self.features[name])
+            values = self.tamed(self.features[name])
             if not values.any():
                 continue
             values /= np.abs(values).max()

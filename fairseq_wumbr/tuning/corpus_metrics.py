@@ -35,7 +35,7 @@ def corpus_metric(name: str, options: BuildOptions) -> CorpusMetric:
         return CorpusMetric(statistics, bleu, lambda rows: bleu(rows, effective_order=True))
     if name in EDIT_RATES:
         return CorpusMetric(
-            EDIT_RATES[name](options.threads).statistics,
+            EDIT_RATES[name](options.threads, options.asian).statistics,
             lambda sums: 100 - error_rate(name, sums),
             lambda rows: np.maximum(0, 100 - error_rate(name, rows)),
         )

@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.pool import Pool
+from fairseq_wumbr.core.pool import Pool, may_win
 from fairseq_wumbr.core.rule import VARYING
 from fairseq_wumbr.mbr.reranker import Reranker, pool_sizes
 from fairseq_wumbr.tuning.candidates import Candidates
@@ -24,8 +24,12 @@ def gather_candidates(
     references: Sequence[Sequence[str]],
     reranker: Reranker,
     metrics: Mapping[str, CorpusMetric],
+    lowercase: bool = False,
 ) -> Candidates:
-    """`references` has each pool's own. The features are those that `reranker` computes."""
+    """`references` has each pool's own. The features are those that `reranker` computes.
+
+    With `lowercase`, the `metrics` ignore case.
+    """
     sizes = []
     features: dict[str, list[float]] = {name: [] for name in reranker.settings.feature_names}
     statistics: dict[str, list[Matrix]] = {name: [] for name in metrics}
@@ -35,10 +39,13 @@ def gather_candidates(
         batch = slice(start, start + BATCH_SENTENCES)
         for decision, own in zip(reranker.decide(pools[batch]), references[batch], strict=True):
             pool, distinct = decision.pool, sorted(decision.ranking)
+            distinct = [place for place in distinct if may_win(pool, pool.hypotheses[place].text)]
             sizes.append(len(distinct))
             for name, values in features.items():
                 values += [decision.features[name][place] for place in distinct]
             texts = [pool.hypotheses[place].text for place in distinct]
+            if lowercase:
+                texts, own = [text.lower() for text in texts], [text.lower() for text in own]
             comparisons.append(Comparison(texts, own, pool.source))
         for name, metric in metrics.items():
             statistics[name] += metric.statistics(comparisons)

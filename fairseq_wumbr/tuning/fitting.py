@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
@@ -41,6 +41,7 @@ class Request:
     aim: Aim
     keep_length: bool
     options: BuildOptions
+    lowercase: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,8 @@ def fit_rule(
     }
     # The baseline's terms are features too. As the utility they would be computed even if stored.
     gathering = request.settings.with_features(computed, utility="bleu")
-    reranker = Reranker(gathering, options.threads, options.device)
-    dev = gather_candidates(pools, references, reranker, metrics)
+    reranker = Reranker(gathering, options.threads, options.device, clean=False)
+    dev = gather_candidates(pools, references, reranker, metrics, request.lowercase)
 
     # `length` goes first, so that it is not the one to be dropped for a copy of it.
     varying = set(dev.varying(sorted(names, key=lambda name: name != "length")))
@@ -126,6 +127,8 @@ def _rule(
     sentences: Sequence[Sentence],
     settings: Settings,
 ) -> Rule:
+    if settings.depends_on("tokenize"):
+        settings = replace(settings, tokenize=settings.tokenizer)
     stored = {
         name: getattr(settings, name)
         for name in RULE_OPTIONS

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fairseq_wumbr.core.rule import Predictor
+from fairseq_wumbr.tuning.candidates import OUTLIER
 from fairseq_wumbr.tuning.validation import folds
 from fairseq_wumbr.utilities.protocol import Matrix
 
@@ -14,6 +16,9 @@ RIDGE = 10.0
 
 def fit_predictor(metric: str, features: Mapping[str, Matrix], scores: Matrix) -> Predictor:
     """`features` and `scores` have one value for each sentence."""
+    usual = np.all([np.ones(len(scores), bool), *map(_is_usual, features.values())], axis=0)
+    if 2 * usual.sum() > len(scores):
+        features, scores = {name: values[usual] for name, values in features.items()}, scores[usual]
     names = [name for name, values in features.items() if values.min() < values.max()]
     if not names:
         return Predictor(metric, float(scores.mean()), {})
@@ -26,6 +31,13 @@ def fit_predictor(metric: str, features: Mapping[str, Matrix], scores: Matrix) -
     weights = np.linalg.solve(gram, standard.T @ (scores - scores.mean())) / scales
     intercept = float(scores.mean() - centres @ weights)
     return Predictor(metric, intercept, dict(zip(names, weights.tolist(), strict=True)))
+
+
+def _is_usual(values: Matrix) -> NDArray[np.bool_]:
+    """False for a far outlier, which would flatten its feature's weight."""
+    low, high = np.quantile(values, [0.02, 0.98])
+    reach = OUTLIER * (high - low) if high > low else np.inf
+    return (low - reach <= values) & (values <= high + reach)
 
 
 def held_out_correlation(features: Mapping[str, Matrix], scores: Matrix) -> float:

@@ -1,9 +1,10 @@
 """Fits the weights, and keeps them only if they beat the baselines on held-out sentences."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fairseq_wumbr.evaluation.options import AIM_TITLES
 from fairseq_wumbr.tuning.ascent import Goal, Weights, fit_weights, keep_length
 from fairseq_wumbr.tuning.candidates import Candidates, Indices
 from fairseq_wumbr.tuning.choices import BUILT_IN, MBR, Baselines
@@ -52,10 +53,14 @@ def tune(dev: Candidates, names: Sequence[str], baselines: Baselines, goal: Goal
         name: gains(dev, held_out, dev.winners(weights), goal)
         for name, weights in baselines.weights.items()
     }
-    gain = gains(dev, held_out, dev.winners(rivals[better]), goal)[AIM]
-    if gain.low > 0:
+    over_better = gains(dev, held_out, dev.winners(rivals[better]), goal)
+    fallen = _fallen_metric(over_better, goal)
+    if over_better[AIM].low > 0 and fallen is None:
         return Tuned(fit(dev), None, held_out, found)
-    reason = f"fitted weights gain {gain.value:+.2f} [{gain.low:+.2f}, {gain.high:+.2f}] over it"
+    gain, metric = over_better[fallen or AIM], f" {AIM_TITLES[fallen]}" if fallen else ""
+    reason = (
+        f"fitted weights gain {gain.value:+.2f}{metric} [{gain.low:+.2f}, {gain.high:+.2f}] over it"
+    )
     return _fall_back(Tuned(rivals[better], better, held_out, found), reason)
 
 
@@ -66,11 +71,18 @@ def _baseline_to_beat(
     winners = {name: dev.winners(weights) for name, weights in rivals.items()}
     scores = {name: corpus_scores(dev, rows, goal)[AIM] for name, rows in winners.items()}
     best = max(scores, key=lambda name: (scores[name], name == preferred))
-    if BUILT_IN not in rivals or best == BUILT_IN:
-        return best
-    if len(dev.sizes) < MIN_SENTENCES:
-        return BUILT_IN
-    return best if gains(dev, winners[best], winners[BUILT_IN], goal)[AIM].low > 0 else BUILT_IN
+    usual = BUILT_IN if BUILT_IN in rivals else preferred
+    if best == usual or len(dev.sizes) < MIN_SENTENCES:
+        return BUILT_IN if usual == BUILT_IN else best
+    lead = gains(dev, winners[best], winners[usual], goal)
+    if _fallen_metric(lead, goal) or (usual == BUILT_IN and lead[AIM].low <= 0):
+        return usual
+    return best
+
+
+def _fallen_metric(found: Mapping[str, Gain], goal: Goal) -> str | None:
+    """A metric of the aim that falls significantly, which no gain in another makes up for."""
+    return next((name for name in goal.aim if found[name].high < 0), None)
 
 
 def rounded(weights: Weights) -> Weights:

@@ -24,6 +24,7 @@ MBRS_PREFIX = "mbrs:"
 @dataclass(frozen=True)
 class BuildOptions:
     """What a utility may need. `tokenize_flag` is how a message spells that option.
+    With `asian`, TER and WER split words that have no spaces between them.
 
     What is built from one set of options is kept in `built`, so no model is loaded twice.
     """
@@ -38,6 +39,7 @@ class BuildOptions:
     bertscore_model: str = DEFAULT_BERTSCORE_MODEL
     mbrs_config: str | None = None
     neural_precision: str = "float32"
+    asian: bool = False
     built: dict[str, Utility | Scorer] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
@@ -82,7 +84,7 @@ def _chrf_plus_plus(options: BuildOptions) -> Utility:
 def _edit_rate(name: str, options: BuildOptions) -> Utility:
     from fairseq_wumbr.utilities.edit_rates import EDIT_RATES
 
-    return EDIT_RATES[name](options.threads)
+    return EDIT_RATES[name](options.threads, options.asian)
 
 
 def _exact(_options: BuildOptions) -> Utility:

@@ -2,12 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from itertools import product
 
 import numpy as np
+import regex
 from rapidfuzz.distance import Levenshtein
 from rapidfuzz.process import cdist
 
+from fairseq_wumbr.core.scripts import OTHER_UNSPACED
 from fairseq_wumbr.utilities.lexical import usable_threads
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
 from fairseq_wumbr_native import ter
@@ -15,30 +19,41 @@ from fairseq_wumbr_native import ter
 # A comparison's candidates and references, each as the numbers of its words or characters.
 Numbered = tuple[list[list[int]], list[list[int]]]
 
+# Texts with so many words or characters on each side take a third of a second on one core.
+TILE_SIDE = 80_000
+# Apart from its length, a text takes as much time as so many more would.
+TEXT_COST = 8
+
+_OTHER_LETTER = regex.compile(f"[{OTHER_UNSPACED}]")
 _SEVERAL_SPACES = re.compile(r"\s{2,}")
 
 
 class EditRate(ABC):
-    """100 × the edits that turn a candidate into a reference, over the reference's length."""
+    """100 × the edits that turn a candidate into a reference, over the reference's length.
 
-    def __init__(self, threads: int | None = None):
+    With `asian`, words are split as by sacreBLEU's `--ter-normalized --ter-asian-support`.
+    """
+
+    def __init__(self, threads: int | None = None, asian: bool = False):
         self._threads = usable_threads(threads)
+        self._asian = asian
 
     @abstractmethod
     def _split(self, text: str) -> Sequence[Hashable]: ...
 
     def _edits(self, batch: Sequence[Numbered]) -> list[Matrix]:
+        return [self._distances(candidates, references) for candidates, references in batch]
+
+    def _distances(self, candidates: list[list[int]], references: list[list[int]]) -> Matrix:
+        """rapidfuzz hears no Ctrl-C while it runs, so it gets a large pool a tile at a time."""
+        edits = np.empty((len(candidates), len(references)))
         # Starting threads takes longer than a small pool does.
-        return [
-            cdist(
-                candidates,
-                references,
-                scorer=Levenshtein.distance,
-                dtype=np.float64,
-                workers=(self._threads or -1) if len(candidates) * len(references) > 10**5 else 1,
+        workers = (self._threads or -1) if edits.size > 10**5 else 1
+        for rows, columns in product(_tile_sides(candidates), _tile_sides(references)):
+            edits[rows, columns] = cdist(
+                candidates[rows], references[columns], scorer=Levenshtein.distance, workers=workers
             )
-            for candidates, references in batch
-        ]
+        return edits
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
         return [
@@ -72,7 +87,7 @@ class Ter(EditRate):
     """Ignores case, and counts the move of a block of words as one edit."""
 
     def _split(self, text: str) -> list[str]:
-        return text.lower().split()
+        return _asian_words(text.lower()) if self._asian else text.lower().split()
 
     def _edits(self, batch: Sequence[Numbered]) -> list[Matrix]:
         return ter.edits(batch, self._threads)
@@ -80,6 +95,8 @@ class Ter(EditRate):
 
 class Wer(EditRate):
     def _split(self, text: str) -> list[str]:
+        if self._asian:
+            return _asian_words(text)
         # As in jiwer, a lone tab or no-break space is part of its word.
         text = _SEVERAL_SPACES.sub(" ", text).strip()
         return text.split(" ") if text else []
@@ -88,6 +105,28 @@ class Wer(EditRate):
 class Cer(EditRate):
     def _split(self, text: str) -> str:
         return text.strip()
+
+
+def _tile_sides(texts: list[list[int]]) -> list[slice]:
+    sides, start, size = [], 0, 0
+    for end, text in enumerate(texts, 1):
+        size += len(text) + TEXT_COST
+        if size >= TILE_SIDE or end == len(texts):
+            sides.append(slice(start, end))
+            start, size = end, 0
+    return sides
+
+
+def _asian_words(text: str) -> list[str]:
+    """sacreBLEU splits only Chinese and Japanese, so we split the other such scripts by letter."""
+    return _OTHER_LETTER.sub(r" \g<0> ", _tercom()(text)).split()
+
+
+@cache
+def _tercom() -> Callable[[str], str]:
+    from sacrebleu.tokenizers.tokenizer_ter import TercomTokenizer
+
+    return TercomTokenizer(normalized=True, asian_support=True, case_sensitive=True)
 
 
 EDIT_RATES: dict[str, type[Ter | Wer | Cer]] = {"ter": Ter, "wer": Wer, "cer": Cer}

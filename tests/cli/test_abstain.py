@@ -125,7 +125,6 @@ def test_the_table_and_the_plot_leave_out_what_the_pool_lacks(folder):
 
     assert header[-2:] == ["100%", "area"]
     assert {row[-2] for row in rows} == {f"{whole.score:.1f}"}
-    assert "WARNING: dev.pool, line 8: the settings (M) differ" in result.stderr
     assert "no curve for disagreement" in result.stderr
     assert ElementTree.parse("p.svg").getroot().tag.endswith("svg")
     legend = re.findall(r"<!-- (\S+) \([\d.]+\) -->", (folder / "p.svg").read_text())
@@ -161,12 +160,13 @@ def test_a_minimum_quality_holds_on_new_data_and_more_confidence_costs_coverage(
     assert quality(answers("test")) > 75
 
 
-def test_ties_that_swell_the_coverage_are_reported(folder):
+def test_ties_that_swell_the_coverage_are_refused(folder):
     edited = [{**each, "confidence": {"best": 1, "mean": 1}} for each in records("dev.pool")]
     write(folder / "dev.pool", edited)
-    result = run("wumbr", "abstain", "fit", "dev.pool", "--coverage", 0.5, "--output", "t.json")
-    assert "WARNING: so many sentences tie" in result.stderr
-    assert "300 of 300" in result.stderr
+    fit = "abstain", "fit", "dev.pool", "--coverage", 0.5, "--output", "t.json"
+    assert "passes 0% or 100% of them, and not --coverage 0.5" in wumbr(*fit).error
+    assert not (folder / "t.json").exists()
+    assert "300 of 300" in wumbr(*fit, "--force").stderr
 
 
 @pytest.mark.parametrize(

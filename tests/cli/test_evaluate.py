@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import re
+import tracemalloc
 from itertools import permutations
 from statistics import fmean
 
@@ -96,6 +97,16 @@ def test_the_bootstrap_equals_sacrebleus(folder):
     assert printed.split() == " ".join(["c", *shown]).split()
     assert result["systems"][0]["scores"]["bleu"]["p_value"] is None
     assert result["signatures"]["bootstrap"].startswith("bs:300|seed:12345|")
+
+
+def test_memory_does_not_grow_with_the_resamples(folder):
+    peaks = []
+    for resamples in (1, 1, 2000):  # the first run also imports
+        tracemalloc.start()
+        assert wumbr("evaluate", "a", "b", "-r", "ref", "--resamples", resamples).lines
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 200_000
 
 
 def test_a_pool_file_counts_as_its_outputs_and_a_copy_is_not_significant(folder):

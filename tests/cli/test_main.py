@@ -49,7 +49,7 @@ def test_running_out_of_memory():
 
 
 def test_messages_stay_out_of_the_output_when_standard_error_is_closed():
-    assert run("sh", "-c", "echo a | wumbr rerank - 2>&-").stdout == "a\n"
+    assert run("sh", "-c", "echo a | wumbr rerank - -n 1 2>&-").stdout == "a\n"
 
 
 @pytest.mark.parametrize(

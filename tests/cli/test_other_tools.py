@@ -1,4 +1,4 @@
-"""Other tools' layouts are read rightly, or refused with a command that reads them."""
+"""Other tools' layouts are read rightly, or refused with the flags that describe them."""
 
 import csv
 import io
@@ -106,92 +106,114 @@ def predictions(k):
     return write(f"m{k}", rows)
 
 
-# How to write each layout, what its refusal must name, and whether it has scores.
+SPACED = "--separator space --text-field"
+NAMED = "--id-field seg_id --text-field mt --score-field score --source-field src"
+CHOICES = "--id-field custom_id --text-field response.body.choices[].message.content"
+# How to write each layout, what its refusal must name, and the flags that read it.
 LAYOUTS = {
-    "ctranslate2": (lambda: counted("{s} ||| {t}"), "score", True),
-    "ctranslate2 tokens": (lambda: counted("{s} ||| {t} ||| -0.1 -0.25"), "score", True),
-    "sockeye": (lambda: members("{c}\t{t}"), "score", True),
-    "opennmt": (lambda: counted("{t}\t{s}"), "score", True),
-    "score, space": (lambda: counted("{s} {t}"), "begin with scores", True),
-    "space, score": (lambda: counted("{t} ({s})"), "end with scores", True),
-    "marian": (lambda: members("{t} ||| 0-0 1-{r}"), "alignments", False),
-    "joshua": (lambda: one_file("{i} ||| {t} ||| {src} ||| lm_0={s} ||| {s}"), "extra field", True),
-    "two fields": (lambda: one_file("{i} ||| {t}"), "id", False),
-    "named n-best": (lambda: one_file("u{i} ||| {t} ||| F0= {s} ||| {s}"), "id", True),
-    "grep ^H": (lambda: one_file("{j}\t{s}\t{t}"), "tabs", True),
-    "paste": (lambda: counted("{src}\t{t}"), "tabs", False),
-    "header": (lambda: one_file("{i}\t{k}\t{t}", "id\trank\toutput"), "columns", False),
-    "csv": (lambda: table(","), "columns", True),
-    "excel": (lambda: table(";", quoting=csv.QUOTE_ALL), "columns", True),
-    "pandas tsv": (lambda: table("\t"), "columns", True),
-    "quoted tsv": (lambda: table("\t", quoting=csv.QUOTE_ALL), "columns", True),
-    "bars": (lambda: members("LJ050-000{i}|{t}"), "id", False),
-    "espnet": (lambda: members("talk7_{j} {t}"), "ids", False),
-    "short ids": (lambda: members("utt{j} {t}"), "ids", False),
-    "librispeech": (lambda: members("84-12112{i}-000{i} {t}"), "ids", False),
-    "wav": (lambda: members("clip{j}.wav: {t}"), "ids", False),
-    "numbered": (lambda: members("{j} {t}"), "ids", False),
-    "id and score": (lambda: one_file("{i} {s} {t}"), "ids", True),
-    "kaldi n-best": (lambda: one_file("utt{j}-{r} {t}"), "ids", False),
-    "sclite": (lambda: members("{t} (spk{i}-00{j})"), "end with ids", False),
-    "sphinx": (lambda: members("{t} (utt{i} {s})"), "ids", True),
-    "ranks": (lambda: counted("{r}. {t}"), "ids", False),
-    "label": (lambda: counted("Sample {r}: {t}"), "ids", False),
-    "same scores": (lambda: counted("-{r}.5 {t}"), "scores", True),
-    "named score": (lambda: counted("{t} (score: {s})"), "scores", True),
-    "score=": (lambda: members("{t} score={s}"), "scores", True),
-    "tensor": (lambda: members("tensor({s}) {t}"), "scores", True),
-    "comment": (lambda: members("{t} # {s}"), "scores", True),
-    "score, comma": (lambda: counted("{s}, {t}"), "score", True),
-    "percent": (lambda: counted("{t} ({c}%)"), "end with numbers", False),
-    "decimal comma": (lambda: counted("-{r},{j} {t}"), "begin with numbers", False),
-    "whisper": (lambda: members("[00:0{i}.000 --> 00:0{j}.000]  {t}"), "numbers", False),
-    "grep -n": (lambda: members("{j}:{t}"), "id", False),
-    "grep -H": (lambda: counted("out.txt:{t}"), "columns", False),
-    "windows path": (lambda: members("C:\\wav\\{j}.wav {t}"), "ids", False),
-    "fast_align": (lambda: members("{src} ||| {t}"), "columns", False),
-    "trailing id": (lambda: one_file("{t} {i}"), "end with ids", False),
-    "srun": (lambda: counted("0: {t}"), "'0:'", False),
-    "sockeye json": (lambda: json_lines(sockeye), "translations", True),
-    "batch": (lambda: json_lines(batch, [2, 0, 1]), "custom_id", False),
-    "a request each": (lambda: [*samples("job-{n}"), "-n", 4], "custom_id", False),
-    "named samples": (lambda: samples("src{i}_sample{k}"), "custom_id", False),
-    "two numbers": (lambda: [*samples("doc{i}try{k}"), "-n", 4], "custom_id", False),
-    "chat": (lambda: list(map(conversations, range(4))), "messages", False),
+    "ctranslate2": (lambda: counted("{s} ||| {t}"), "scores", "--text-field 2 --score-field 1"),
+    "sockeye": (
+        lambda: members("{c}\t{t}"),
+        "scores",
+        "--text-field 2 --score-field 1 --better-scores lower",
+    ),
+    "opennmt": (lambda: counted("{t}\t{s}"), "scores", "--text-field 1 --score-field 2"),
+    "score, space": (lambda: counted("{s} {t}"), "scores before", f"{SPACED} 2: --score-field 1"),
+    "tensor": (lambda: members("tensor({s}) {t}"), "scores", f"{SPACED} 2: --score-field 1"),
+    "space, score": (lambda: counted("{t} ({s})"), "scores after", f"{SPACED} 1:-2"),
+    "score=": (lambda: members("{t} score={s}"), "scores", f"{SPACED} 1:-2 --score-field -1"),
+    "named score": (lambda: counted("{t} (score: {s})"), "scores", f"{SPACED} 1:-3"),
+    "score, comma": (lambda: counted("{s}, {t}"), "scores", f"{SPACED} 2:"),
+    "marian": (lambda: members("{t} ||| 0-0 1-{r}"), "alignments", "--text-field 1"),
+    "joshua": (
+        lambda: one_file("{i} ||| {t} ||| {src} ||| lm_0={s} ||| {s}"),
+        "extra field",
+        "--id-field 1 --text-field 2 --score-field 5",
+    ),
+    "two fields": (lambda: one_file("{i} ||| {t}"), "|||", "--id-field 1 --text-field 2"),
+    "grep ^H": (lambda: one_file("{j}\t{s}\t{t}"), "tabs", "--id-field 1 --text-field 3"),
+    "paste": (lambda: counted("{src}\t{t}"), "tabs", "--text-field 2"),
+    "arrow": (lambda: counted("{src} => {t}"), "arrow", "--separator => --text-field 2"),
+    "csv": (lambda: table(","), "--separator ','", f"--separator , {NAMED}"),
+    "excel": (lambda: table(";", quoting=csv.QUOTE_ALL), "columns", f"--separator ; {NAMED}"),
+    "pandas tsv": (lambda: table("\t"), "columns", NAMED),
+    "quoted tsv": (lambda: table("\t", quoting=csv.QUOTE_ALL), "columns", NAMED),
+    "bars": (lambda: members("LJ050-000{i}|{t}"), "columns", "--separator | --text-field 2"),
+    "grep -n": (lambda: members("{j}:{t}"), "columns", "--separator : --text-field 2:"),
+    "espnet": (lambda: members("talk7_{j} {t}"), "ids", f"{SPACED} 2: --id-field 1"),
+    "short ids": (lambda: members("utt{j} {t}"), "ids", f"{SPACED} 2:"),
+    "librispeech": (lambda: members("84-12112{i}-000{i} {t}"), "ids", f"{SPACED} 2:"),
+    "wav": (lambda: members("clip{j}.wav: {t}"), "ids", f"{SPACED} 2: --id-field 1"),
+    "kaldi n-best": (
+        lambda: one_file("utt{j}-{r} {t}"),
+        "ids",
+        f"{SPACED} 2: --id-field 1 --ranked-ids",
+    ),
+    "sclite": (lambda: members("{t} (spk{i}-00{j})"), "ids after", f"{SPACED} 1:-2 --id-field -1"),
+    "whisper": (lambda: members("[00:0{i}.000 --> 00:0{j}.000] {t}"), "time codes", f"{SPACED} 4:"),
+    "srun": (lambda: counted("0: {t}"), "'0: ", f"{SPACED} 2:"),
+    "label": (lambda: counted("Translation: {t}"), "label", f"{SPACED} 2:"),
+    "sockeye json": (
+        lambda: json_lines(sockeye),
+        "translations",
+        "--text-field translations --score-field scores --better-scores lower",
+    ),
+    "batch": (lambda: json_lines(batch, [2, 0, 1]), "custom_id", CHOICES),
+    "a request each": (lambda: [*samples("job-{n}"), "-n", 4], "custom_id", CHOICES),
+    "named samples": (lambda: samples("src{i}_sample{k}"), "custom_id", f"{CHOICES} --ranked-ids"),
+    "two numbers": (lambda: [*samples("doc{i}try{k}"), "-n", 4], "custom_id", CHOICES),
+    "chat": (
+        lambda: list(map(conversations, range(4))),
+        "messages",
+        "--text-field messages.-1.content",
+    ),
     "jq strings": (
         lambda: [write("f", [json.dumps(t) for ts in LISTS for t in ts]), "-n", 4],
         "JSON",
-        False,
+        "--text-field .",
     ),
-    "vllm": (lambda: json_lines(vllm), "outputs", False),
-    "llama-factory": (lambda: list(map(predictions, range(4))), "predict", False),
-    "lists": (lambda: json_lines(lambda i, texts: texts), "JSON", False),
-    "strings": (lambda: json_lines(lambda i, t: {"id": i, "hypotheses": t}), "JSON", False),
-    "string ids": (
-        lambda: json_lines(lambda i, ts: {"id": f"s{i}", "hypotheses": [{"text": t} for t in ts]}),
+    "vllm": (lambda: json_lines(vllm), "outputs", "--text-field outputs[].text"),
+    "llama-factory": (lambda: list(map(predictions, range(4))), "predict", "--text-field predict"),
+    "lists": (lambda: json_lines(lambda i, texts: texts), "JSON", "--text-field ."),
+    "strings": (
+        lambda: json_lines(lambda i, t: {"id": i, "hypotheses": t}),
         "JSON",
-        False,
+        "--text-field hypotheses",
     ),
-    "pairs": (lambda: json_lines(lambda i, ts: {"nbest": [[t, -1.5] for t in ts]}), "nbest", False),
-    "array": (lambda: document(LISTS), "JSON", False),
-    "array on a line": (lambda: document(LISTS, None), "JSON", False),
-    "flat array": (lambda: [*document([t for ts in LISTS for t in ts]), "-n", 4], "JSON", False),
-    "objects": (lambda: document([vllm(i, LISTS[i]) for i in range(3)]), "outputs", False),
-    "by id": (lambda: document(dict(zip("abc", LISTS, strict=True))), "JSON", False),
-    "under a key": (lambda: document({"model": "m", "results": LISTS}), "results", False),
-    "jq": (lambda: json_lines(lambda i, ts: json.dumps(vllm(i, ts), indent=1)), "outputs", False),
+    "array": (lambda: document(LISTS), "JSON", "--text-field ."),
+    "array on a line": (lambda: document(LISTS, None), "JSON", "--text-field ."),
+    "objects": (
+        lambda: document([vllm(i, LISTS[i]) for i in range(3)]),
+        "outputs",
+        "--text-field outputs[].text",
+    ),
+    "by id": (
+        lambda: document(dict(zip("abc", LISTS, strict=True))),
+        "JSON",
+        "--records-field . --text-field .",
+    ),
+    "under a key": (
+        lambda: document({"model": "m", "results": LISTS}),
+        "results",
+        "--records-field results --text-field .",
+    ),
+    "jq": (
+        lambda: json_lines(lambda i, ts: json.dumps(vllm(i, ts), indent=1)),
+        "JSON",
+        "--text-field outputs[].text",
+    ),
 }
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_the_refusal_names_the_cause_and_a_command_that_works(name):
-    make, cause, has_scores = LAYOUTS[name]
+def test_the_refusal_names_the_cause_and_the_flags_read_the_file(name):
+    make, cause, flags = LAYOUTS[name]
     args = make()
     refusal = wumbr("rerank", *args)
     assert refusal.stdout == "" and cause in refusal.error.split("To take")[0]
-    assert refusal.follow().lines == WINNERS
-    if has_scores:
-        assert wumbr("rerank", *args, "--utility", "none").follow().lines == BEST_SCORED
+    assert wumbr("rerank", *args, *flags.split()).lines == WINNERS
+    if "--score-field" in flags:
+        assert wumbr("rerank", *args, *flags.split(), "--utility", "none").lines == BEST_SCORED
 
 
 @pytest.mark.parametrize(
@@ -203,7 +225,7 @@ def test_the_refusal_names_the_cause_and_a_command_that_works(name):
         ("({i}, '{t}')", "Python"),
         ("CompletionOutput(index={k}, text='{t}')", "Python"),
         ("BEST TRANSLATION: {t} [111] [total={s}]", "Moses's verbose log"),
-        ("[2031-01-02 03:04:05] Best translation {i} : {t}", "messages of a log"),
+        ("[2031-01-02 03:04:05] Best translation {i} : {t}", "message of a log"),
         ("PRED {j}: {t}", "OpenNMT"),
         ("{t} |0-{r}|", "segment marks"),
         ("{t}\r{t}", "carriage return"),
@@ -281,6 +303,16 @@ def test_scores_that_may_be_costs_are_not_guessed():
         ['"Go," he said.', '"Go!"', '"Leave," he said.', '"Go."'],
         ["{name} is here.", "{name} came.", "{user} is here.", "<b>Ann</b> is here."],
         ["a\tb", "a b", "a c", "a b c\t"],
+        ["10:30 Breakfast.", "11:45 Coffee.", "12:15 Lunch.", "19:00 Dinner."],
+        ["1. Boil it.", "2. Add salt.", "3. Stir well.", "4. Serve."],
+        ["2 Eier", "200 Gramm Mehl", "1 Prise Salz", "3 Äpfel"],
+        ["The answer is 3.5", "The answer is 4.25", "The answer is 7.0", "The answer is 0.5"],
+        ['{"name"} is here.', "Ann is here.", "Ann came.", "She came."],
+        ["Wrap it in <seg> tags.", '<seg id="1">', "<?xml is how it starts.", "Wrap it."],
+        ['The key "hypotheses": holds them.', "It holds them.", "A key holds them.", "It does."],
+        ["00:01:02,000 --> 00:01:04,000 is a time code.", "It is one.", "It is.", "It was."],
+        ["Now 5, was <s>10</s>", "<s>10</s> now 5", "Use the <pad> token.", "Mail me @@"],
+        ["Ġorġ mar id-dar.", "Ġanni wasal il-Ġimgħa.", "Huwa mar.", "en_US is a locale."],
         ["Take vitamin D-3 -2.5 mg.", "Take it.", "Take that.", "Take this."],
     ],
     ids=lambda lines: lines[0],
@@ -288,24 +320,6 @@ def test_scores_that_may_be_costs_are_not_guessed():
 def test_sentences_may_hold_numbers_brackets_and_bars(lines):
     result = wumbr("rerank", write("text", lines), "-n", 4, "--print", "hypotheses")
     assert (result.lines, result.warnings) == (lines, [])
-
-
-@pytest.mark.parametrize(
-    ("template", "shown"),
-    [
-        ("Translation: {t}", "begin with the like of 'Translation:'"),
-        ("Line {j} - {t}", "begin with the like of 'Line 1 -'"),
-        ("'{t}'", 'begin with the like of "\'"'),
-        ("{t} (spk-abc)", "end with the like of ')'"),
-        ("{src} => {t}", "hold the like of '=>'"),
-        ("{src};{t}", "hold the like of '.;'"),
-    ],
-)
-def test_what_all_sources_share_gets_a_warning(template, shown):
-    (warning,) = wumbr("rerank", *members(template)).warnings
-    assert shown in warning
-    for args in (["m0", "-r", write("plain", WINNERS)], ["plain", "-r", "m0"]):
-        assert wumbr("evaluate", *args).warnings == [warning]
 
 
 @pytest.mark.parametrize("separator", ["|", "|||", ":"])
@@ -351,9 +365,9 @@ def test_a_request_that_failed_or_is_absent_shifts_no_line():
     failed = {"custom_id": "job-1", "response": None, "error": {"message": "too long"}}
     done = [batch(-8, LISTS[0]), batch(-6, LISTS[2])]
     for records, cause in ((done, "job-1 is missing"), ([failed, *done], "line 1: the record has")):
-        refusal = wumbr("rerank", write("batch", records))
-        assert cause in refusal.follow().error and "--keep-skipped" in refusal.follow().error
-        kept = wumbr("rerank", "batch", "--keep-skipped").follow()
+        refusal = wumbr("rerank", write("batch", records), *CHOICES.split())
+        assert cause in refusal.error and "--keep-skipped" in refusal.error
+        kept = wumbr("rerank", "batch", "--keep-skipped", *CHOICES.split())
         assert kept.lines == [WINNERS[0], "", WINNERS[2]]
     rows = write("samples", ["0\ta", "1\tb", "3\td", "4\te", "5\tf"])
     flags = ["--id-field", 1, "--text-field", 2, "-n", 2, "--keep-skipped"]
@@ -361,9 +375,10 @@ def test_a_request_that_failed_or_is_absent_shifts_no_line():
 
 
 def test_log_probabilities_and_sources_reach_the_pool_file():
-    wumbr("rerank", *json_lines(vllm), "--output", "pool").follow()
+    fields = "--text-field outputs[].text --logprob-field outputs[].cumulative_logprob"
+    wumbr("rerank", *json_lines(vllm), "--output", "pool", *fields.split())
     assert read_records("pool")[1]["hypotheses"][2]["logprob"] == -cost(1, 2)
-    wumbr("rerank", *table(","), "--output", "pool").follow()
+    wumbr("rerank", *table(","), "--output", "pool", "--separator", ",", *NAMED.split())
     assert [each["source"] for each in read_records("pool")] == SOURCES
     wumbr(
         "rerank", *counted("{s}\t{t}"), "--text-field", 2, "--logprob-field", 1, "--output", "pool"
@@ -374,7 +389,8 @@ def test_log_probabilities_and_sources_reach_the_pool_file():
 def test_a_structured_file_beside_the_hypotheses_is_converted():
     args = [*counted("{t}"), "--output", "pool", "--source"]
     refusal = wumbr("rerank", *args, write("source", [f"u{i}\t{s}" for i, s in enumerate(SOURCES)]))
-    assert refusal.follow().lines == SOURCES
+    assert "convert it first with `wumbr rerank FILE --output POOL`" in refusal.error
+    assert wumbr("rerank", "source", "--text-field", 2, "--output", "source.jsonl").lines == SOURCES
     assert wumbr("rerank", *args, "source.jsonl").lines == WINNERS
     assert [each["source"] for each in read_records("pool")] == SOURCES
     assert wumbr("rerank", *args, "source", "--format", "text").lines == WINNERS
@@ -396,8 +412,8 @@ def test_a_structured_file_beside_the_hypotheses_is_converted():
         (["0\ta"] * 10_001, "--text-field 2 --id-field 1", "line 10001: .*limit of 10,000"),
         (["INFO:root:done", "u1 a"], "--text-field 2: --separator space", "line 1: this is a mes"),
         (["u1 a", "u2\xa0b c"], "--text-field 2: --id-field 1 --separator space", "line 2: the id"),
-        (["Results,", "id,mt", "0,a", "1,b"], "-n 2", "others stand above the header 'id,mt'"),
-        (["// mine", "[", '"a",', '"b"', "]"], "", "looks like JSON, but is not valid"),
+        (["Results,", "id,mt", "0,a", "1,b"], "-n 2", "columns under a header"),
+        (["a,nan"], "--text-field 1 --score-field 2 --separator ,", "file, line 1: .*'nan'"),
         (["0\tx\ta", "0\ty\tb"], "--id-field 1 --source-field 2 --text-field 3", "another source"),
         (["D-0\t-1\ta", "D-1\t-1\tb", "| Translated 2 sentences"], "", "give --log-base e"),
         (["0 a"], "--text-field 2", "give --separator"),
@@ -409,11 +425,17 @@ def test_a_structured_file_beside_the_hypotheses_is_converted():
         ([{"a": ["x", "y"], "s": -1}], "--text-field a --score-field s", "each of the 2 text"),
         (['{"a": "\\ud800"}'], "--text-field a", "half of a character"),
         (["```", {"a": "x"}, {"a": "y"}, "```"], "--text-field a", "line 1: not valid JSON"),
-        (["{", '\\"' * 100_000], "", "line 2: a text of 200,000 characters"),
+        (["{", '\\"' * 100_000], "-n 2", "line 2: a text of 200,000 characters"),
         (["a"], "--id-field 1", "--id-field needs --text-field"),
         (["a"], "--text-field 1 --format text", "no effect with --format text"),
         (["a"], "--better-scores lower", "--better-scores is for"),
-        (["a", "b", ""], "-n 2", "line 3: the last line is empty"),
+        (["a", "b", "", "c", "d", ""], "-n 2", "line 3: the line '' comes after every 2 lines"),
+        (["a", "b", "---", "c", "d", "---"], "-n 3", "line 3: .* give -n 2"),
+        (["hypothesis", "a b", "a c", "a d"], "-n 2", "line 1: 'hypothesis' looks like a header"),
+        (["a", "2031-01-02 03:04:05 | INFO | loading"], "-n 2", "line 2: .*message of a log"),
+        (["<think>", "Hm.", "</think>", "a"], "-n 2", "line 1: a model's reasoning is spread"),
+        (["u1\ta", "u1\tb", "u3\tc"], "--id-field 1 --text-field 2", "the id u2 is missing"),
+        (["a", "b"], "", "nothing to choose from; give -n"),
         (["0 ||| a ||| F0= -1 ||| -1"], "-n 1", "--format text"),
         (["1 ||| a ||| -1 ||| -1"], "", "id 0 is missing; ids count from 0"),
         (["0 ||| a ||| -1 ||| -1", "0 ||| b ||| -1"], "", "line 2: expected"),
@@ -425,48 +447,25 @@ def test_mistakes(lines, flags, message):
     assert re.fullmatch(f"error: .*{message}.*", error)
 
 
-def test_one_of_several_files_ends_in_an_empty_line():
-    error = wumbr("rerank", write("a", "xy"), write("b", ["x", "y", ""])).error
-    assert "b, line 3: the file goes on with an empty line" in error
+@pytest.mark.parametrize("extra", [1, 2, 3])
+def test_empty_lines_after_the_last_list_are_ignored(extra):
+    def padded(name, lines):
+        return write(name, [*lines, *[""] * extra])
 
-
-@pytest.mark.parametrize(
-    ("lines", "flags", "warning"),
-    [
-        (["今晚的火车在这里停。", "夜车停在这里。"], "-n 2", "Chinese.*--tokenize zh"),
-        (["夜行列車はここに止まります。", "ここに止まる。"], "-n 2", "Japanese.*--tokenize char"),
-        (["รถไฟกลางคืนจอดที่นี่", "รถไฟจอดที่นี่"], "-n 2 --tokenize zh", "Thai.*--tokenize char"),
-        (["今晚的火车在这里停。", "夜车停在这里。"], "-n 2 --tokenize zh", None),
-        (["今晚的火车在这里停。", "夜车停在这里。"], "-n 2 --utility chrf", None),
-        (["今晚 的 火车 在 这里 停 。", "夜车 停 在 这里 。"], "-n 2", None),
-        (["We met in 北京 today.", "We met."], "-n 2", None),
-        (["<s> a b </s>", "<s> a </s>"], "-n 2", "special token.* <s> </s>"),
-        (["a", "b<|im_end|>", "c"], "-n 3", r"line 1: .*<\|im_end\|>"),
-        (["a <EOS>", "b <PAD>"], "-n 2", "special token.* <EOS> <PAD>"),
-        (["<thought>Hm.</thought> a", "b"], "-n 2", "reasoning, marked by <thought>"),
-        (
-            ["今晚的火车在这里停。", "夜车停在这里。"],
-            "-n 2 --utility wer",
-            "Chinese.*--utility cer",
-        ),
-        (["a", "b", "", "c", "d", ""], "-n 2", "after every 2 lines comes the line ''"),
-        (["a", "b", "", "c", "", ""], "-n 2", None),
-        (["hypothesis", "a b", "a c", "a d"], "-n 2", "line 1: 'hypothesis' looks like a header"),
-        (["\x1b[32ma\x1b[0m", "b"], "-n 2", "line 1: .*colour codes"),
-        (["u1\ta", "u1\tb", "u3\tc"], "--id-field 1 --text-field 2", "the id u2 is missing"),
-        (["deu_Latn a", "deu_Latn b"], "-n 2", "deu_Latn"),
-        (["Hmm.</think> a", "b"], "-n 2", "reasoning, marked by <think>"),
-        (["a <unk>", "a < b > c"], "-n 2", None),
-        (["a", "b"], "", "nothing to choose from.* -n"),
-        (["a", "a", "b", "b"], "-n 2", "nothing to choose from.* copies"),
-        (["a", "a", "b", "c"], "-n 2", None),
-        (["2031-01-02 03:04:05 | INFO | loading", "a"], "-n 2", "line 1: .*message of a log"),
-    ],
-)
-def test_warnings(lines, flags, warning):
-    result = wumbr("rerank", write("text", lines), *flags.split())
-    assert result.lines and len(result.warnings) == (warning is not None)
-    assert warning is None or re.search(warning, result.warnings[0])
+    every = [text for texts in LISTS for text in texts]
+    assert wumbr("rerank", padded("lists", every), "-n", 4).lines == WINNERS
+    files = members("{t}")
+    padded(files[2], [texts[2] for texts in LISTS])
+    assert wumbr("rerank", *files, "--source", padded("source", SOURCES)).lines == WINNERS
+    assert (
+        wumbr("rerank", *files, "--pseudo-references", write("pseudo", [*every, ""])).lines
+        == WINNERS
+    )
+    clean = wumbr("evaluate", write("out", WINNERS), "-r", write("ref", BEST_SCORED), "--json")
+    padded("out", WINNERS)
+    assert wumbr("evaluate", "out", "-r", "ref", "--json").lines == clean.lines
+    write("out", WINNERS), padded("ref", BEST_SCORED)
+    assert wumbr("evaluate", "out", "-r", "ref", "--json").lines == clean.lines
 
 
 OLD_MESSAGES = ["| [de] dictionary: 9 types", "| loading model(s) from m.pt"]
@@ -474,18 +473,25 @@ OLD_ENTRIES = ["S-0\tx", "H-0\t-0.5\ta", "P-0\t-1.0 -0.5", "H-0\t-0.7\tb", "P-0\
 
 
 @pytest.mark.parametrize(
-    ("lines", "flags", "logprob", "warnings"),
+    ("lines", "flags", "logprob"),
     [
-        (OLD_MESSAGES + OLD_ENTRIES, [], -1.5, 0),
-        ([*OLD_ENTRIES, "| Translated 1 sentences (2 tokens)"], [], -1.5, 0),
-        (OLD_ENTRIES, ["--log-base", "e"], -1.5, 0),
-        (OLD_ENTRIES, [], -1.0397, 1),
+        (OLD_MESSAGES + OLD_ENTRIES, [], -1.5),
+        ([*OLD_ENTRIES, "| Translated 1 sentences (2 tokens)"], [], -1.5),
+        (OLD_ENTRIES, ["--log-base", "e"], -1.5),
+        (OLD_ENTRIES, ["--log-base", "2"], -1.0397),
     ],
 )
-def test_old_logs_are_in_base_e(lines, flags, logprob, warnings):
-    result = wumbr("rerank", write("log", lines), "--output", "pool", *flags)
+def test_old_logs_are_in_base_e(lines, flags, logprob):
+    wumbr("rerank", write("log", lines), "--output", "pool", *flags)
     assert read_records("pool")[0]["hypotheses"][0]["logprob"] == pytest.approx(logprob, abs=1e-4)
-    assert sum("--log-base e" in each for each in result.warnings) == warnings
+
+
+def test_the_base_of_a_log_without_messages_is_not_guessed():
+    assert (
+        "give --log-base e" in wumbr("rerank", write("log", OLD_ENTRIES), "--weighting=model").error
+    )
+    assert wumbr("rerank", "log", "--output", "pool").lines == ["a"]
+    assert "logprob" not in read_records("pool")[0]["hypotheses"][0]
 
 
 def scores(result):
@@ -501,20 +507,27 @@ def test_evaluate_reads_systems_and_references_in_any_layout():
     assert single != both
 
     write("tsv", map("\t".join, zip([texts[3] for texts in LISTS], second, strict=True)))
-    assert scores(wumbr("evaluate", "out", "-r", "tsv", "--json").follow()) == both
+    assert scores(wumbr("evaluate", "out", "-r", "tsv", "--json", "--reference-field=1,2")) == both
     wumbr("rerank", "two", "--output", "pool")
     assert scores(wumbr("evaluate", "out", "-r", "pool", "--json")) == single
     write("log", [f"D-{i}\t-1\t{WINNERS[i]}" for i in (2, 0, 1)])
     assert scores(wumbr("evaluate", "log", "-r", "two", "--json")) == single
     write("json", [{"predict": a, "label": b} for a, b in zip(WINNERS, second, strict=True)])
-    assert scores(wumbr("evaluate", "json", "-r", "json", "--json").follow().follow()) == single
+    fields = "--text-field=predict", "--reference-field=label"
+    assert scores(wumbr("evaluate", "json", "-r", "json", "--json", *fields)) == single
 
     names = ["zoo_1", "ant_1", "bee_1"]
     write("hyp", [f"{names[i]} {WINNERS[i]}" for i in (0, 1, 2)])
     write("ref", [f"{second[i]} ({names[i]})" for i in (2, 0, 1)])
-    assert scores(wumbr("evaluate", "hyp", "-r", "ref", "--json").follow().follow()) == single
+    fields = (
+        *KALDI,
+        "--reference-separator=space",
+        "--reference-field=1:-2",
+        "--reference-id-field=-1",
+    )
+    assert scores(wumbr("evaluate", "hyp", "-r", "ref", "--json", *fields)) == single
     write("ref", [f"{second[i]} ({names[i]})" for i in (2, 0)])
-    error = wumbr("evaluate", "hyp", "-r", "ref").follow().follow().error
+    error = wumbr("evaluate", "hyp", "-r", "ref", *fields).error
     assert "the id ant_1 is in hyp, but not in ref" in error
 
 
@@ -523,19 +536,13 @@ def test_evaluate_checks_what_it_scores():
     assert wumbr("evaluate", "out", "-r", "out").warnings == []
     gap = wumbr("evaluate", "out", "-r", "out", "-r", write("gap", ["a", "", "b"]))
     assert "gap: 1 reference(s) are empty, the first for sentence 2" in gap.warnings[0]
-    padded = wumbr("evaluate", write("padded", ["a</s>", "b", "c"]), "-r", "out")
-    assert "padded: the text holds the special token(s) </s>" in padded.warnings[0]
-    write("zh", ["今晚的火车在这里停。"])
-    assert "--tokenize zh" in wumbr("evaluate", "zh", "-r", "zh").warnings[0]
-    assert wumbr("evaluate", "zh", "-r", "zh", "--metrics", "chrf").warnings == []
-    longer = wumbr("evaluate", "out", "-r", write("long", [*WINNERS, ""]))
-    assert "the last line of long is empty" in longer.error
-    assert "several texts" in wumbr("evaluate", *json_lines(vllm), "-r", "out").follow().error
+    assert (
+        "several texts"
+        in wumbr("evaluate", *json_lines(vllm), "-r", "out", "--text-field=outputs[].text").error
+    )
     tabs = write("tabs", [f"{text}\tx" for text in WINNERS])
     verbatim = scores(wumbr("evaluate", tabs, "-r", tabs, "--format", "text", "--json"))
     assert verbatim["chrf"]["score"] == pytest.approx(100)
-    pieces = wumbr("evaluate", "out", "-r", write("pieces", ["a@@ b", "c", "d"]))
-    assert "pieces has the subword marker @@" in pieces.warnings[0]
 
 
 @pytest.mark.parametrize("command", [["evaluate"], ["abstain", "curve"]])

@@ -145,20 +145,12 @@ def test_abstention_keeps_lines_aligned_and_is_bound_to_its_settings(rerank):
             rerank("text", "--abstain", "threshold", *flags)
 
 
-def test_leftover_subwords_get_a_warning(rerank):
-    rerank(write("text", "▁a ▁c at"))
-    assert "text, line 1: the text has the subword marker ▁" in rerank.messages
-    assert rerank("text", "--remove-bpe", "sentencepiece") == ["a cat"]
-    assert "marker" not in rerank.messages
-
-
 def test_removing_sentencepiece_does_not_run_whole_words_together(rerank):
     files = write("pieces", "▁a ▁c at", "c at"), write("words", "a cat", "a dog")
     flags = "-n 2 --remove-bpe sentencepiece --print hypotheses --output pool --source"
     printed = rerank(*files, *flags.split(), write("source", "eine Katze"))
     assert printed == ["a cat", "cat", "a cat", "a dog"]
     assert records("pool")[0]["source"] == "eine Katze"
-    assert "leaves the spaces" in rerank.messages
 
 
 @pytest.mark.parametrize(
@@ -168,7 +160,7 @@ def test_removing_sentencepiece_does_not_run_whole_words_together(rerank):
         ("three --source two", "three, line 3: the file goes on, but two ends"),
         ("three -n 2", "three, line 3: .* -n 2 does not divide"),
         ("two --pseudo-references three", "three, line 3: .* cannot be shared evenly"),
-        ("two --pseudo-references three -r 1", "three, line 3: the file goes on"),
+        ("two --pseudo-references three --pseudo-n 1", "three, line 3: the file goes on"),
         ("absent", "cannot read absent: No such file"),
         (".", "cannot read .: Is a directory"),
         ("- -", "only once"),
@@ -237,7 +229,7 @@ def test_closed_pipe_ends_quietly(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_full_disk_is_one_message(tmp_path):
     write(tmp_path / "text", "a")
-    result = run("sh", "-c", "wumbr rerank text > /dev/full", cwd=tmp_path, check=False)
+    result = run("sh", "-c", "wumbr rerank text -n 1 > /dev/full", cwd=tmp_path, check=False)
     assert result.returncode == 1
     assert result.stderr == "error: cannot write to standard output: No space left on device\n"
 

@@ -137,7 +137,9 @@ def test_the_best_signal_is_the_default(flags, signature, score, meaning):
         without = {"references": None, "signature": f"input:other|{signature}"}
         write("undecided", [record | without for record in read_records("undecided")])
     decide(*flags)
-    assert not wumbr("abstain", "fit", "pool", "--coverage", 0.5, "--output", "cut").error
+    assert not wumbr(
+        "abstain", "fit", "pool", "--coverage", 0.5, "--force", "--output", "cut"
+    ).error
     threshold = json.loads(Path("cut").read_text())
     assert threshold["score"] == score
     assert wumbr("explain", "pool", "--id", 0).stdout.startswith(f"id 0: {meaning} ")
@@ -172,12 +174,12 @@ def test_one_shard_gives_a_table_pairs_a_corpus_and_a_page():
     assert wumbr("rerank", part, "--print", "tsv").lines == rows
     assert "id 0 is missing" in wumbr("rerank", part).error
 
-    write("raw", [f"raw {id}" for id in range(SIZE)])
+    write("raw", [f"Quelle {id}!" for id in range(SIZE)])
     pairs = wumbr("rerank", part, "--print", "pairs", "--source", "raw").lines
     ranked = wumbr("rerank", part, "--print", "nbest", "--nbest", 5).lines
     last = {int(line.split(" ||| ")[0]): line.split(" ||| ")[1] for line in ranked}
     assert list(map(json.loads, pairs)) == [
-        {"prompt": f"raw {r['id']}", "chosen": r["output"], "rejected": last[r["id"]]}
+        {"prompt": f"Quelle {r['id']}!", "chosen": r["output"], "rejected": last[r["id"]]}
         for r in records
     ]
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from pathlib import Path
 
 import pytest
@@ -113,7 +114,13 @@ def test_a_file_of_numbers_and_a_function_are_the_same_feature(wumbr, monkeypatc
         wumbr("rerank dev -n 6 --rule rule")
     wumbr(f"{TUNE} -n 6 --features tabled:qe")
     assert read_json("rule")["weights"]["tabled:qe"] == weights["qe"] > 0
-    assert wumbr("rerank dev -n 6 --rule rule") == by_file
+    del sys.modules["tabled"]
+    with pytest.raises(
+        SystemExit, match="rule would import and call the Python function tabled:qe"
+    ):
+        wumbr("rerank dev -n 6 --rule rule")
+    assert "tabled" not in sys.modules
+    assert wumbr("rerank dev -n 6 --rule rule --features tabled:qe") == by_file
 
 
 def test_a_combination_learns_which_system_to_trust(wumbr):
@@ -125,8 +132,16 @@ def test_a_combination_learns_which_system_to_trust(wumbr):
     assert wumbr("rerank", *files) == bad
     wumbr("tune --reference dev.ref --output rule --length fit", *files)
     assert wumbr("rerank --rule rule", *files) == good
+    assert wumbr("rerank --rule rule good twin bad") == good
+    Path("test").mkdir()
+    others = [write("test/good.txt", good), write("test/bad.txt", bad), write("test/twin.txt", bad)]
+    assert wumbr("rerank --rule rule", *others) == good
+    renamed = [write("x", bad), write("y", good), write("z", bad)]
+    with pytest.raises(SystemExit, match="systems bad, good, twin, but the files' names give x, y"):
+        wumbr("rerank --rule rule", *renamed)
+    assert wumbr("rerank --rule rule --force", *renamed) == good
     with pytest.raises(SystemExit, match="M was 3 and is now 2"):
-        wumbr("rerank bad good --rule rule")
+        wumbr("rerank bad good --rule rule --force")
 
 
 def test_a_rule_sets_the_settings_that_it_was_fitted_with(wumbr):
@@ -167,7 +182,7 @@ def test_a_short_list_passes_but_a_narrower_search_does_not(wumbr):
         ("tune dev --reference dev.ref --output out --feature-file a=long", "long, line 19"),
         ("tune dev --reference dev.ref --output out --feature-file a=dev.ref", "ref, line 1: exp"),
         ("tune dev --reference dev.ref --output out --feature-file length=long", "built-in"),
-        ("rerank dev --feature-file a=long", "no rule uses"),
+        ("rerank dev --feature-file a=fitting", "no rule uses"),
         ("rerank dev --word-confidence", "needs --output"),
         ("rerank dev --rule dev", "dev, line 1: not a rule file"),
         ("rerank dev --rule newer", "version 2 is newer"),
@@ -182,6 +197,7 @@ def test_a_mistake_gets_one_message_and_leaves_no_file(wumbr, command, message):
     write_nbest("dev", 3)
     write("short", [1, 2])
     write("long", range(19))
+    write("fitting", range(18))
     write_rule("newer", {"bleu": 1}, version=2)
     write_rule("nan", {"bleu": float("nan")})
     write_rule("forced", {"ensemble_logprob": 1})
@@ -244,7 +260,7 @@ def test_references_may_be_columns_that_are_matched_by_id(wumbr):
     wumbr(f"{tune} --reference reversed.tsv --reference-id-field 1 --output by_id")
     assert read_json("by_id") == read_json("by_position")
 
-    with pytest.raises(SystemExit, match=r"run:\n  wumbr tune dev .* --reference-field"):
+    with pytest.raises(SystemExit, match="give --reference-field"):
         wumbr("tune dev --reference refs.tsv --output rule")
     with pytest.raises(SystemExit, match="--reference-id-field needs --reference-field"):
         wumbr(f"{TUNE} --reference-id-field 1")
@@ -265,10 +281,69 @@ def test_a_second_rule_weighs_a_scorer_among_the_best_of_a_first(wumbr, monkeypa
     wumbr(f"tune best --reference dev.ref {flags} --output second")
     first, second = (
         wumbr("rerank dev --rule first"),
-        wumbr("rerank best --source sources --rule second"),
+        wumbr("rerank best --source sources --rule second --features peek:shared"),
     )
     assert bleu(second, references) > bleu(first, references) + 1
     # The first rule is the second's baseline, in its choices and so in its length.
     baseline = read_json("second")["fit"]["scores"]["the top of the list"]
     assert baseline["bleu"] == round(bleu(first, references), 2)
     assert words(second) == pytest.approx(words(first), rel=0.01)
+
+
+def edit_list(name, change):
+    """`change` gets each line's number and its fields."""
+    rows = [line.split(" ||| ") for line in Path(name).read_text().splitlines()]
+    write(name, [" ||| ".join(change(number, row)) for number, row in enumerate(rows)])
+
+
+@pytest.mark.parametrize("outlier", [-1000, -1e30])
+def test_one_far_outlier_leaves_the_rule_about_the_same(wumbr, outlier):
+    write_nbest("dev")
+    wumbr(TUNE)
+    clean = read_json("rule")
+    spoiled = f"Good0= {outlier} Noise0= 0.5 0.5"
+    edit_list("dev", lambda number, row: [*row[:2], spoiled, row[3]] if number == 100 else row)
+    wumbr(TUNE)
+    assert read_json("rule")["fit"]["fallback"] is None
+    assert read_json("rule")["weights"]["Good0"] == pytest.approx(
+        clean["weights"]["Good0"], rel=0.1
+    )
+
+
+def test_empty_top_hypotheses_do_not_set_the_length(wumbr):
+    references = write_nbest("dev")
+    expected = words(tops("dev"))
+    edit_list("dev", lambda number, row: [row[0], "", *row[2:]] if number % 18 == 0 else row)
+    wumbr(TUNE)
+    outputs = wumbr("rerank dev --rule rule")
+    assert all(outputs) and words(outputs) == pytest.approx(expected, rel=0.02)
+    assert bleu(outputs, references) > bleu(wumbr("rerank dev"), references)
+
+
+def test_no_metric_of_the_aim_falls_significantly(wumbr):
+    """One rival has each word misspelled, which chrF forgives. The other has half of them right."""
+    lines, references = [], [reference for reference, _ in noisy_lists(60, 0)]
+    for number, reference in enumerate(references):
+        own = reference.split()
+        half, misspelled = own[:4] + ["x"] * (len(own) - 4), [f"{word}x" for word in own]
+        for rank, text in enumerate((half, misspelled)):
+            lines.append(f"{number} ||| {' '.join(text)} ||| Second0= {rank} ||| {-rank}")
+    write("dev", lines), write("dev.ref", references)
+    wumbr(f"{TUNE} --features Second0 --metric bleu:1,chrf:9")
+    gains = read_json("rule")["fit"]["gains"]["the top of the list"]
+    assert gains["aim"]["low"] > 0 > gains["bleu"]["high"]
+    assert wumbr("rerank dev --rule rule") == [line.split(" ||| ")[1] for line in lines[::2]]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"settings": {"estimator": "x"}}, 'rule: the setting "estimator" must be pooled or'),
+        ({"settings": {"utility": "os:system"}}, "rule would import and call .* os:system"),
+        ({"predictor": {"bleu": 1e308, "chrf": -1e308}}, 'rule: the weights under "confidence"'),
+    ],
+)
+def test_a_bad_rule_is_blamed_on_its_file(wumbr, fields, message):
+    write_nbest("dev", 3)
+    with pytest.raises(SystemExit, match=f"^error: {message}"):
+        wumbr("rerank dev --rule", write_rule("rule", {"bleu": 1}, **fields))

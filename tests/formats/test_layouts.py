@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.formats.guess import LayoutError, Wanted
 from fairseq_wumbr.formats.names import source_order
 from fairseq_wumbr.formats.nbest import format_entry, parse_nbest
 from fairseq_wumbr.formats.read_options import ReadOptions
@@ -57,22 +56,19 @@ LISTS = st.lists(st.lists(TEXT, min_size=1, max_size=3), min_size=1, max_size=3)
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("layouts") / "input"
 
-    def read(content, wanted=None, **options):
+    def read(content, **options):
         path.write_bytes(content.encode())
-        records = Input.open(path, ReadOptions(**options), wanted).records()
+        records = Input.open(path, ReadOptions(**options)).records()
         return [[each.text for each in record.pool.hypotheses] for record in records]
 
     return read
 
 
 @settings(max_examples=300)
-@given(content=TABLES | DOCUMENTS, role=st.sampled_from(["hypothesis", "reference"]))
-def test_any_file_is_read_or_refused_in_words(read, content, role):
+@given(content=TABLES | DOCUMENTS, field=st.sampled_from([None, "2", "2:", "text", "."]))
+def test_any_file_is_read_or_refused_in_words(read, content, field):
     with suppress(WumbrError):
-        try:
-            assert read(content, Wanted(role, lists=True))
-        except LayoutError as error:
-            assert read(content, **(error.guess.options or {"format": "text"}))
+        assert read(content, text_field=field)
 
 
 @settings(max_examples=40)

@@ -9,7 +9,6 @@ from sacrebleu import sentence_bleu, sentence_chrf
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
-from fairseq_wumbr.core.subwords import find_subword_marker
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
 
@@ -225,11 +224,3 @@ def test_blocks_choose_alike_when_the_utility_is_shifted_below_zero(members):
 def test_mistakes_name_the_flag_or_the_limit(members, settings, message):
     with pytest.raises(WumbrError, match=message):
         decide(members, flag_prefix="--mbr-", **settings)
-
-
-@pytest.mark.parametrize(
-    ("text", "marker"),
-    [("Ob@@ ama", "@@"), ("Ob@@", "@@"), ("▁a ▁cat", "▁"), ("a ##b", "##"), ("a@@b ## c", None)],
-)
-def test_subword_markers(text, marker):
-    assert find_subword_marker(["plain", text]) == marker

@@ -42,7 +42,8 @@ def test_each_feature_has_the_value_that_the_manual_gives():
 @given(st.lists(st.lists(TEXTS, min_size=1, max_size=4), min_size=1, max_size=3))
 def test_a_rule_of_one_utility_is_plain_mbr(tmp_path_factory, members):
     rule = write_rule(tmp_path_factory.getbasetemp() / "chrf.json", {"chrf": 1}, "M:var|N:var")
-    assert rerank(*members, rule=rule).ranking == rerank(*members, utility="chrf").ranking
+    plain = rerank(*members, utility="chrf", member_weights=[1] * len(members))
+    assert rerank(*members, rule=rule).ranking == plain.ranking
 
 
 def test_a_rule_decides_by_its_weighted_sum(tmp_path):

@@ -230,10 +230,7 @@ def test_captions_claim_only_what_is_so(made, tmp_path):
         return warnings, (tmp_path / "report/report.md").read_text(encoding="utf-8")
 
     warnings, text = written()
-    assert "are Chinese" in warnings[0] and "are Chinese" in text
     assert "The baseline makes as many comparisons." in text and "Times" not in text
-    manifest["tokenize"] = "zh"
-    warnings, text = written()
     assert not warnings and "BLEU uses the tokenizer zh." in text
     score = sacrebleu.corpus_bleu(outputs, [references], tokenize="zh").score
     assert text.count(f"| {score:.2f} |") == 2 and "bold" not in text

@@ -183,7 +183,7 @@ def test_reranker_picks_what_predict_would(folder, oracle):
 
 def test_wumbr_rerank_picks_what_predict_would(folder, oracle, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pools = {SOURCE: [*CANDIDATES[:3], CANDIDATES[0]], "Hun@@ de": REFERENCES}
+    pools = {SOURCE: [*CANDIDATES[:3], CANDIDATES[0]], "Hunde": REFERENCES}
     for name, lines in {"src": pools, "text": chain(*pools.values())}.items():
         (tmp_path / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
     command = ["rerank", "text", "-n", "4", "--utility", "comet", "--comet-model", str(folder)]
@@ -192,7 +192,6 @@ def test_wumbr_rerank_picks_what_predict_would(folder, oracle, tmp_path, capsys,
     main([*command, "--source", "src", "--output", "pool"])
     printed, messages = capsys.readouterr()
     assert f"utility:comet|comet:{folder}|" in messages
-    assert "line 5: the text has the subword marker @@" in messages
 
     rows = zip(pools.items(), read_pool_file("pool"), printed.splitlines(), strict=True)
     for (source, texts), record, winner in rows:

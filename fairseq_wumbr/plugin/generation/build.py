@@ -1,16 +1,20 @@
 """From a task, checkpoints and our flags to a decoder, for the commands, Python and the hub."""
 
 import logging
+import os
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 
-from fairseq_wumbr.core.checkpoint_id import warn_if_others
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.matching import check_checkpoints
 from fairseq_wumbr.core.pool import check_count
+from fairseq_wumbr.core.scripts import Script
 from fairseq_wumbr.decoding.engine import Engine
 from fairseq_wumbr.decoding.rules import Vocabulary
 from fairseq_wumbr.decoding.scheduler import Scheduler
@@ -31,9 +35,11 @@ from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, parse_member_wei
 from fairseq_wumbr.plugin.generation.search_flags import check_search_flags, read_search_plan
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_generator import own_generator, peculiarity, tag_symbols
-from fairseq_wumbr.plugin.generation.text import Detokenizer
+from fairseq_wumbr.plugin.generation.text import Detokenizer, target_script
 from fairseq_wumbr.plugin.read_once import read_once
 from fairseq_wumbr.plugin.unused_gpu import warn_of_unused_gpu
+from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS, entry_of
+from fairseq_wumbr.utilities.names import is_function_name
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +75,8 @@ class Setup:
             read=read_once,
         )
         self._settings = read_settings(args, member_weights=self._ensemble.across)
+        self._script = target_script(task, args, self.dictionaries["target"])
+        self._settings = replace(self._settings, script=self._script or Script.SPACED)
         rule, searches = self._settings.fitted_rule, len(self._ensemble.groups)
         self._references = args.mbr_reference_samples
         if rule is None:
@@ -91,8 +99,7 @@ class Setup:
         self.threshold = None if args.mbr_abstain is None else load_threshold(args.mbr_abstain)
         self._model_features = model_feature_names(self._settings, searches)
         self.checkpoints = [identify(path, read_once) for path in paths]
-        warn_if_others(self._settings.fitted_rule, self.checkpoints)
-        warn_if_others(self.threshold, self.checkpoints)
+        check_checkpoints(self._settings.fitted_rule, self.threshold, self.checkpoints)
 
     def decoder(
         self,
@@ -118,7 +125,7 @@ class Setup:
         if self.threshold is not None:
             self.threshold.check(signature)
         device = next(models[0].parameters()).device
-        reranker = Reranker(self._settings, torch.get_num_threads(), str(device))
+        reranker = Reranker(self._settings, torch.get_num_threads(), str(device), clean=False)
         reranker.load_models()
 
         engine: Engine
@@ -147,11 +154,24 @@ class Setup:
             # On a CPU, searching and reranking would only compete for the same cores.
             overlap=device.type == "cuda" and not reason,
             model_features=features,
+            script_is_guessed=self._script is None,
         )
         reads_text = "source" in self.dictionaries
         return TaskDecoder(
             self._task, models, stock, generator, signature, self.checkpoints, reads_text
         )
+
+    def scoring_files(self) -> list[str]:
+        """The local models and the user's own functions that the results depend on."""
+        settings, named = self._settings, [getattr(self._args, "lm_path", None)]
+        for option in UTILITY_OPTIONS:
+            if option.endswith("_model") and settings.depends_on(option):
+                model = getattr(settings, option)
+                named += [model, model.rpartition(":")[0]]  # BERTScore's may end in :LAYER
+        for name in (*(term.name for term in settings.terms), *settings.feature_names):
+            if is_function_name(name) and entry_of(name) is None:
+                named.append(getattr(sys.modules.get(name.partition(":")[0]), "__file__", None))
+        return [path for path in dict.fromkeys(named) if path and os.path.exists(path)]
 
     def _as_in_training(self) -> tuple[Any, Any]:
         """The source and target dictionaries whose checksums training stored."""

@@ -1,13 +1,16 @@
 """Tokens to the text that utilities see: whole words, whichever flags fairseq prints with."""
 
+from argparse import Namespace
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from fairseq.data.data_utils import post_process
 from torch import Tensor
 
+from fairseq_wumbr.core.cleaning import model_tokens
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.subwords import SCHEMES, scheme_of
+from fairseq_wumbr.core.scripts import Script, script_of_dictionary, script_of_language
+from fairseq_wumbr.core.subwords import COMMON_SYMBOLS, SCHEMES, decode_byte_pieces, scheme_of
 
 
 class Detokenizer:
@@ -27,6 +30,9 @@ class Detokenizer:
         self._schemes = {side: _scheme(each, remove_bpe) for side, each in dictionaries.items()}
         self.bpe: Any = None
         self.tokenizer: Any = None
+        self._model_tokens = {
+            side: model_tokens(each.symbols, each.count) for side, each in dictionaries.items()
+        }
         self.leave_out(())
 
     def leave_out(self, tags: Collection[str]) -> None:
@@ -40,7 +46,14 @@ class Detokenizer:
 
     @property
     def unprinted(self) -> set[int]:
-        return self._dropped["target"] - {self._dictionaries["target"].pad()}
+        """What fairseq's own lines leave out. They stay as in stock, unless that would fail."""
+        target = self._dictionaries["target"]
+        unprinted = self._dropped["target"] - {target.pad()}
+        # The symbols of GPT-2's BPE are numbers, and its decoder takes nothing else.
+        common = target.symbols[:COMMON_SYMBOLS]
+        if 2 * sum(map(str.isdecimal, common)) > len(common):
+            return unprinted | self._model_tokens["target"]
+        return unprinted
 
     def sources(self, source: Tensor) -> list[str] | None:
         if "source" not in self._dictionaries or source.is_floating_point():
@@ -52,7 +65,8 @@ class Detokenizer:
 
     def _texts(self, side: str, sentences: list[list[int]]) -> list[str]:
         """As `Dictionary.string`, which is too slow for every hypothesis, and then decoded."""
-        symbols, dropped = self._dictionaries[side].symbols, self._dropped[side]
+        symbols = self._dictionaries[side].symbols
+        dropped = self._dropped[side] | self._model_tokens[side]
         joined = [
             " ".join([symbols[t] for t in tokens if t not in dropped]) for tokens in sentences
         ]
@@ -65,7 +79,27 @@ class Detokenizer:
             text = self.bpe.decode(text)
         else:
             text = post_process(text, self._schemes[side])
+        if "<0x" in text:
+            text = decode_byte_pieces(text)
         return text if self.tokenizer is None else self.tokenizer.decode(text)
+
+
+def target_script(task: Any, args: Namespace, dictionary: Any) -> Script | None:
+    """Known before any sentence is, so every shard and every resumed run has the same one.
+
+    None if the dictionary mixes scripts, and neither language's code tells which is the target's.
+    """
+    flags = getattr(task, "cfg", None), getattr(task, "args", None), args
+    source, target = (
+        next(filter(None, (getattr(each, name, None) for each in flags)), "")
+        for name in ("source_lang", "target_lang")
+    )
+    # The most frequent symbols come first, after the special ones.
+    common = slice(dictionary.nspecial, 10 * COMMON_SYMBOLS)
+    script = script_of_language(target) or script_of_dictionary(
+        dictionary.symbols[common], dictionary.count[common]
+    )
+    return Script.SPACED if script is None and script_of_language(source) else script
 
 
 def _scheme(dictionary: Any, remove_bpe: str | None) -> str | None:

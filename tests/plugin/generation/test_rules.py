@@ -54,7 +54,7 @@ def test_every_route_gives_the_same_result(generate, rule, corpus, ivon_checkpoi
     assert [each.confidence.predicted for each in decisions] == pytest.approx(predicted, abs=0.01)
 
 
-def test_another_search_is_refused_and_other_checkpoints_warn(
+def test_another_search_or_a_thresholds_other_checkpoints_are_refused(
     generate, rule, second_checkpoint, caplog, tmp_path
 ):
     for flags, message in {
@@ -68,13 +68,12 @@ def test_another_search_is_refused_and_other_checkpoints_warn(
         generate(f"{SEARCH} --mbr-rule {write_rule(tmp_path / 'moses', {'LM0': 1}, 'refs:var')}")
 
     threshold, pool = tmp_path / "threshold", generate(f"{SEARCH} --mbr-rule {rule}").pool
-    run("wumbr", "abstain", "fit", pool, "--coverage", 0.5, "--output", threshold)
+    run("wumbr", "abstain", "fit", pool, "--coverage", 0.5, "--force", "--output", threshold)
     assert "other checkpoints" not in caplog.text
-    other = generate(f"{SEARCH} --mbr-rule {rule} --mbr-abstain {threshold}", second_checkpoint)
-    messages = run("wumbr", "rerank", other.pool, "--rule", rule, "--abstain", threshold).stderr
-    for text in (caplog.text, messages):
-        for path in (rule, threshold):
-            assert f"{path} was fitted with other checkpoints" in text
+    with pytest.raises(WumbrError, match=f"{threshold} was fitted with other checkpoints"):
+        generate(f"{SEARCH} --mbr-rule {rule} --mbr-abstain {threshold}", second_checkpoint)
+    assert generate(f"{SEARCH} --mbr-rule {rule}", second_checkpoint).outputs
+    assert f"{rule} was fitted with other checkpoints" in caplog.text
 
 
 @pytest.mark.parametrize("decoder", ["auto", "stock"])

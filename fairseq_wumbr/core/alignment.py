@@ -1,0 +1,271 @@
+"""Whether two texts belong together line by line, where no id or name can tell.
+
+These checks are statistical. Each stops only on evidence that the lines fit somewhere else, so a
+weak system, whose lines fit nowhere, passes. benchmarks/false_alarms.py counts their false alarms.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import regex
+from numpy.typing import ArrayLike
+from rapidfuzz.distance.Indel import normalized_similarity as similarity
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.scripts import UNSPACED
+
+INSIST = "If the files are right, give --force"
+
+# Texts in one language are compared in blocks of so many lines, for a shift of up to so many.
+BLOCK, MOST_SHIFT = 20, 10
+# Lengths say less than words do, so they are compared in longer runs.
+RUN = 100
+# A sentence and its translation are long or short together; two other sentences are not.
+UNRELATED, RELATED = 0.3, 0.7
+# So many lines that fit badly are looked for in the whole of the other file.
+PROBES = 40
+
+_ASCII_WORD = re.compile(r"\w{4,}|\d+")
+_WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}|\p{{Hangul}}{{2,}}|\d+")
+_UNSPACED_PAIR = regex.compile(f"[{UNSPACED}]{{2}}")
+_ANY_WORD = regex.compile(rf"[^\W\d{UNSPACED}]+|[{UNSPACED}]")
+# What Moses's tokenizer and its like leave: escapes, and a space before a comma or a final period.
+_TOKENISED = re.compile(r"&apos;|@-@|[^\s.] (?:,(?: |$)|\.$)")
+_RAW = re.compile(r"\w(?:, |\.$)")
+
+
+@dataclass(frozen=True)
+class Lines:
+    """One text for each sentence, from sentence number `first` on. Messages call it `name`."""
+
+    name: str
+    texts: Sequence[str]
+    first: int = 1
+
+
+def check_references(
+    outputs: Lines, references: Lines, sources: Sequence[str] | None, ignores_case: bool
+) -> None:
+    """Refuse references against which the scores of `outputs` would mean nothing."""
+    _check_not_source(outputs, references, sources)
+    check_in_step(outputs, references)
+    check_same_form(outputs, references, ignores_case)
+
+
+def check_in_step(one: Lines, other: Lines, stride: int = 1) -> None:
+    """Of two translations of one text. Only each `stride`th block is read, and the last."""
+    count = len(one.texts)
+    starts = {*range(0, count - BLOCK, BLOCK * stride), max(0, count - BLOCK)}
+    misfits: list[int] = []
+    for start in sorted(starts):
+        block = range(start, min(start + BLOCK, count))
+        if _fits(one, other, block):
+            continue
+        misfits += block
+        if shift := _shift_by_words(one, other, block):
+            raise _out_of_step(one, other, block, shift)
+    if moved := _found_elsewhere(one, other, misfits[:: max(1, len(misfits) // PROBES)]):
+        raise WumbrError(
+            f"{one.name} and {other.name} are in different orders: sentence "
+            f"{one.first + moved[0]:,} of the first fits sentence {other.first + moved[1]:,} of "
+            f"the second; sort both by source (fairseq-generate prints by length). {INSIST}"
+        )
+
+
+def check_lengths_in_step(sources: Lines, translations: Lines) -> None:
+    """Of texts in two languages."""
+    lengths = [[len(text) for text in each.texts] for each in (sources, translations)]
+    count = len(lengths[0])
+    if count < RUN // 2:
+        return
+    for start in sorted({*range(0, count - RUN, RUN), max(0, count - RUN)}):
+        run = range(start, min(start + RUN, count))
+        if shift := shift_by_lengths(*(side[run.start : run.stop] for side in lengths)):
+            raise _out_of_step(sources, translations, run, shift)
+
+
+def check_same_form(outputs: Lines, references: Lines, ignores_case: bool) -> None:
+    """Refuse tokenised or lower-cased text beside raw text."""
+    for one, other in ((outputs, references), (references, outputs)):
+        if (
+            _share(_TOKENISED, _RAW, one.texts) > 0.9
+            and _share(_RAW, _TOKENISED, other.texts) > 0.9
+        ):
+            raise WumbrError(
+                f"{one.name} is tokenised and {other.name} is not, so their words would not match; "
+                "detokenise it, as `--tokenizer moses` does in fairseq-generate, or `sacremoses "
+                f"detokenize` does for a text file. {INSIST}"
+            )
+        if not ignores_case and _is_lower_case(one.texts) and _has_capitals(other.texts):
+            raise WumbrError(
+                f"{one.name} is in lower case and {other.name} is not; give --lowercase to ignore "
+                f"case, or restore it. {INSIST}"
+            )
+
+
+def list_length(texts: Sequence[str]) -> int | None:
+    """How many consecutive lines translate one source, if that is clear and more than one."""
+    words = list(map(_words, texts))
+    links = [_overlap(words[i - 1], words[i]) for i in range(1, len(words))]
+    for size in range(2, len(texts) // 3 + 1):
+        breaks = links[size - 1 :: size]
+        within = (sum(links) - sum(breaks)) / (len(links) - len(breaks))
+        weak = [link < within / 2 for link in links]
+        # Weak links may fall at even steps by chance, but then many others are weak too.
+        are_breaks = sum(weak[size - 1 :: size]) >= 0.9 * len(breaks)
+        if within > 0.3 and are_breaks and sum(weak) - len(breaks) < len(links) / 10:
+            return size
+    return None
+
+
+def shift_by_lengths(first: ArrayLike, second: ArrayLike) -> int:
+    """How many lines later the second side has the translations of a run of lines."""
+    one, other = np.asarray(first), np.asarray(second)
+    if not length_correlation(one, other) < UNRELATED:
+        return 0
+    for distance in range(1, MOST_SHIFT + 1):
+        if length_correlation(one[:-distance], other[distance:]) > RELATED:
+            return distance
+        if length_correlation(one[distance:], other[:-distance]) > RELATED:
+            return -distance
+    return 0
+
+
+def length_correlation(first: ArrayLike, second: ArrayLike) -> float:
+    """Of the logs of the lines' lengths. NaN if all the lines of one side are equally long."""
+    one, other = (np.log1p(np.asarray(side, float)) for side in (first, second))
+    if np.ptp(one) == 0 or np.ptp(other) == 0:
+        return np.nan
+    return float(np.corrcoef(one, other)[0, 1])
+
+
+def _words(text: str) -> set[str]:
+    """Less the short ones, which all sentences share. Without spaces, pairs of characters."""
+    text = text.lower()
+    if text.isascii():
+        return set(_ASCII_WORD.findall(text))
+    return {*_WORD.findall(text), *_UNSPACED_PAIR.findall(text, overlapped=True)}
+
+
+def _overlap(one: set[str], other: set[str]) -> float:
+    """Dice's coefficient."""
+    return 2 * len(one & other) / (len(one) + len(other) or 1)
+
+
+def _fits(one: Lines, other: Lines, block: range) -> bool:
+    """Whether most lines share more with their own partners than with the lines before those."""
+    ours, theirs = ([_words(side.texts[i]) for i in block] for side in (one, other))
+    wins = sum(
+        _overlap(own, theirs[i]) > _overlap(own, theirs[i - 1]) for i, own in enumerate(ours)
+    )
+    return wins > 0.6 * len(block)
+
+
+def _shift_by_words(one: Lines, other: Lines, block: range) -> int:
+    """The distance at which half of the block's lines find their best partner, or 0."""
+    near = range(max(0, block.start - MOST_SHIFT), min(len(other.texts), block.stop + MOST_SHIFT))
+    theirs = {j: _words(other.texts[j]) for j in near}
+    votes: Counter[int] = Counter()
+    for i in block:
+        ours = _words(one.texts[i])
+        overlaps = {j: _overlap(ours, theirs[j]) for j in near if abs(j - i) <= MOST_SHIFT}
+        best = max(overlaps, key=overlaps.__getitem__)
+        if overlaps[best] > overlaps[i]:
+            votes[best - i] += 1
+    for shift, count in votes.most_common(1):
+        if count >= max(6, len(block) / 2):
+            return shift
+    return 0
+
+
+def _found_elsewhere(one: Lines, other: Lines, probes: Sequence[int]) -> tuple[int, int] | None:
+    """A line and its partner's place, if many `probes` each have one clear partner elsewhere."""
+    if len(probes) < BLOCK:
+        return None
+    ours = {i: _words(one.texts[i]) for i in probes}
+    best_two = {i: [(0.0, i), (0.0, i)] for i in probes}
+    for j, text in enumerate(other.texts):
+        theirs = _words(text)
+        for i, words in ours.items():
+            if (overlap := _overlap(words, theirs)) > best_two[i][1][0]:
+                best_two[i] = sorted([best_two[i][0], (overlap, j)], reverse=True)
+    found = {}
+    for i, ((overlap, j), (second, _)) in best_two.items():
+        if j != i and len(ours[i]) >= 3 and overlap >= max(0.4, 1.3 * second):
+            found[j] = i, j
+    return min(found.values()) if 4 * len(found) >= len(probes) else None
+
+
+def _out_of_step(one: Lines, other: Lines, where: range, shift: int) -> WumbrError:
+    return WumbrError(
+        f"{one.name} and {other.name} are out of step: among sentences {one.first + where.start:,} "
+        f"to {one.first + where.stop - 1:,}, the second is {abs(shift)} line(s) "
+        f"{'behind' if shift > 0 else 'ahead'}; look there and before for a line that was split, "
+        f"added or lost. {INSIST}"
+    )
+
+
+def _check_not_source(outputs: Lines, references: Lines, sources: Sequence[str] | None) -> None:
+    sample = range(0, len(outputs.texts), max(1, len(outputs.texts) // 1000))
+    ours, theirs = ([side.texts[i] for i in sample] for side in (outputs, references))
+    if sources is not None:
+        given = [sources[i] for i in sample]
+        are_copies = fmean(map(similarity, map(str.lower, given), map(str.lower, theirs))) > 0.8
+        # In a task such as correcting grammar, the outputs have the sources' words too.
+        if are_copies and _known_share(ours, theirs) < 0.7:
+            raise WumbrError(
+                f"{references.name} has the sources of {outputs.name}, and not their translations; "
+                f"give the file in the target language. {INSIST}"
+            )
+    elif _are_translations(ours, theirs):
+        raise WumbrError(
+            f"{references.name} is in another language than {outputs.name}, as the sources would "
+            f"be; give the file in the target language. {INSIST}"
+        )
+
+
+def _are_translations(ones: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether the lines are long and short together, but in two languages."""
+    if len(ones) < BLOCK or not length_correlation([*map(len, ones)], [*map(len, others)]) > 0.6:
+        return False
+    return max(_shared_usage(ones, others), _shared_usage(others, ones)) < 0.25
+
+
+def _known_share(texts: Sequence[str], others: Sequence[str]) -> float:
+    """The share of the words of `texts` that `others` have too."""
+    known = set(_ANY_WORD.findall(" ".join(others).lower()))
+    return fmean([word in known for word in _ANY_WORD.findall(" ".join(texts).lower())] or [1])
+
+
+def _shared_usage(texts: Sequence[str], others: Sequence[str]) -> float:
+    """The share of the 30 commonest words of `texts` that `others` use a third as often or more."""
+    ours, theirs = (Counter(_ANY_WORD.findall(" ".join(side).lower())) for side in (texts, others))
+    scale = theirs.total() / (ours.total() or 1)
+    shared = [3 * theirs[word] >= scale * count for word, count in ours.most_common(30)]
+    return fmean(shared or [1])
+
+
+def _share(form: re.Pattern[str], rival: re.Pattern[str], texts: Sequence[str]) -> float:
+    """Of the lines that show either form. 0 unless a third of the lines, and 3, show this one."""
+    sample = texts[:: max(1, len(texts) // 1000)]
+    count = sum(bool(form.search(text)) and not rival.search(text) for text in sample)
+    rivals = sum(bool(rival.search(text)) and not form.search(text) for text in sample)
+    return count / (count + rivals) if count >= max(3, len(sample) / 3) else 0
+
+
+def _is_lower_case(texts: Sequence[str]) -> bool:
+    lower, mixed = _count_cases(texts)
+    return lower >= max(5, len(texts) / 2) and 50 * mixed < lower
+
+
+def _has_capitals(texts: Sequence[str]) -> bool:
+    return 2 * _count_cases(texts)[1] > len(texts)
+
+
+def _count_cases(texts: Sequence[str]) -> tuple[int, int]:
+    """The lines whose letters are all small, and those that have a capital."""
+    return sum(map(str.islower, texts)), sum(text != text.lower() for text in texts)

@@ -1,0 +1,101 @@
+"""Whether sources, members, rules and thresholds belong together, by what their files record.
+
+alignment.py judges the texts that record nothing.
+"""
+
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from rapidfuzz.distance import LCSseq
+
+from fairseq_wumbr.core.checkpoint_id import CheckpointId
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.rule import Rule
+from fairseq_wumbr.core.threshold import Threshold
+
+logger = logging.getLogger(__name__)
+
+_NOT_A_LETTER = re.compile(r"<unk>|&\w+;|[\W\d_]")
+_NAME_PART = re.compile(r"[0-9]+|[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
+
+
+def is_same_source(one: str, other: str) -> bool:
+    """A model's copy may be tokenised, lower-cased, cut short, in a prompt or partly unknown."""
+    if one == other:
+        return True
+    first, second = _letters(one), _letters(other)
+    shorter = min(len(first), len(second))
+    return first == second or LCSseq.similarity(first, second) >= 0.8 * shorter
+
+
+def other_source(where: str, source: str, other_where: str, other: str) -> WumbrError:
+    return WumbrError(
+        f"{where} has the source {source[:60]!r}, but {other_where} has {other[:60]!r}; give "
+        "files of one data set, in one order. If they are right, give --force"
+    )
+
+
+def check_checkpoints(
+    rule: Rule | None, threshold: Threshold | None, current: Sequence[CheckpointId]
+) -> None:
+    """Nothing is said where either side's checkpoints are unknown."""
+    if not current:
+        return
+    if threshold and threshold.checkpoints and set(threshold.checkpoints) != set(current):
+        raise WumbrError(
+            f"{threshold.origin} was fitted with other checkpoints ({listed(threshold.checkpoints)}"
+            f", and now {listed(current)}), whose confidence means something else; run `wumbr "
+            "abstain fit` on a dev set that these decoded"
+        )
+    if rule is None or not rule.checkpoints or rule.checkpoints == tuple(current):
+        return
+    if rule.weighs_members:
+        raise WumbrError(
+            f"{rule.origin} has a weight for each of {listed(rule.checkpoints)}, in that order, "
+            f"and not for {listed(current)}; give those, or run `wumbr tune` again"
+        )
+    if set(rule.checkpoints) != set(current):
+        logger.warning(
+            "%s was fitted with other checkpoints (%s, and now %s); its weights still apply, but "
+            "these may have better ones",
+            rule.origin,
+            listed(rule.checkpoints),
+            listed(current),
+        )
+
+
+def listed(checkpoints: Sequence[CheckpointId]) -> str:
+    return " + ".join(f"{each.name} [{each.fingerprint}]" for each in checkpoints) or "none"
+
+
+def system_names(paths: Sequence[str]) -> list[str]:
+    """What tells the files apart: `dev/a.en` and `dev/b.en` are `a` and `b`, as in `test/`."""
+    parts = [_NAME_PART.findall(os.path.abspath(path).removesuffix(".gz")) for path in paths]
+    shared = set(parts[0]).intersection(*parts)
+    return ["-".join(part for part in each if part not in shared) for each in parts]
+
+
+def order_of_systems(fitted: Sequence[str], paths: Sequence[str]) -> list[int] | None:
+    """For each name in `fitted`, the place of its file in `paths`. None if they do not match."""
+    if len(fitted) != len(paths):
+        return None
+    names = system_names(paths)
+    for wanted, given in ((list(fitted), names), (_trimmed(fitted), _trimmed(names))):
+        if sorted(wanted) == sorted(given) and len(set(given)) == len(given):
+            return [given.index(name) for name in wanted]
+    return None
+
+
+def _trimmed(names: Sequence[str]) -> list[str]:
+    """Less the letters that all begin or end with, as in `deva` and `devb`."""
+    for _ in range(2):
+        shared = len(os.path.commonprefix(names))  # noqa: RUF071 (these are no paths)
+        names = [name[shared:][::-1] for name in names]
+    return list(names)
+
+
+def _letters(text: str) -> str:
+    return _NOT_A_LETTER.sub("", unicodedata.normalize("NFKD", text).casefold())

@@ -1,0 +1,133 @@
+"""The script of a job's text, which decides how metrics split it into words."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from enum import Enum
+
+import regex
+
+# The letters of the scripts that put no spaces between words, other than Chinese and Japanese.
+OTHER_UNSPACED = (
+    r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Yi}\p{Tai_Le}\p{New_Tai_Lue}\p{Tai_Tham}"
+    r"\p{Tai_Viet}\p{Balinese}\p{Javanese}"
+)
+UNSPACED = rf"\p{{Han}}\p{{Hiragana}}\p{{Katakana}}{OTHER_UNSPACED}"
+
+_LETTER = regex.compile(r"[\p{L}\p{M}]")
+_HAN = regex.compile(r"\p{Han}")
+_KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
+_HANGUL = regex.compile(r"\p{Hangul}")
+_OTHER = regex.compile(f"[{OTHER_UNSPACED}]")
+_ANY = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]")
+_UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
+
+
+class Script(Enum):
+    """Each value is what a message calls it."""
+
+    SPACED = "a script with spaces"
+    CHINESE = "Chinese"
+    JAPANESE = "Japanese"
+    KOREAN = "Korean"
+    OTHER = "a script without spaces"
+
+    @property
+    def tokenizer(self) -> str:
+        """sacreBLEU's own choice, and characters where it has none."""
+        return _TOKENIZERS[self]
+
+    @property
+    def is_unspaced(self) -> bool:
+        return self not in (Script.SPACED, Script.KOREAN)
+
+    def serves(self, other: "Script") -> bool:
+        """Whether this script's tokenizer also finds the words of `other`."""
+        if self is Script.OTHER or other in (self, Script.SPACED):
+            return True
+        # A line of Japanese may well have only Chinese characters.
+        return self is Script.JAPANESE and other is Script.CHINESE
+
+
+_TOKENIZERS = {
+    Script.SPACED: "13a",
+    Script.CHINESE: "zh",
+    Script.JAPANESE: "ja-mecab",
+    Script.KOREAN: "ko-mecab",
+    Script.OTHER: "char",
+}
+_LANGUAGES = {
+    Script.CHINESE: "zh zho chi cn cmn yue wuu lzh hans hant",
+    Script.JAPANESE: "ja jp jpn",
+    Script.KOREAN: "ko kor",
+    Script.OTHER: "th tha lo lao km khm my mya bur shn bo bod tib dz dzo",
+}
+
+
+def script_of(texts: Iterable[str]) -> Script:
+    """Of a job's lines. A quarter of them suffice, since the other tokenizers split Latin too.
+
+    Text that someone has already segmented into words counts as spaced.
+    """
+    lines = [text for text in texts if _LETTER.search(text)]
+    found = Counter(map(_script_of_line, lines))
+    special = len(lines) - found[Script.SPACED]
+    if not special or 4 * special < len(lines):
+        return Script.SPACED
+    if 2 * found[Script.KOREAN] > special:
+        return Script.KOREAN
+    if 4 * found[Script.OTHER] >= special:
+        return Script.SPACED if _is_segmented(lines, word_length=7) else Script.OTHER
+    if _is_segmented(lines, word_length=2.5):
+        return Script.SPACED
+    return Script.JAPANESE if 4 * found[Script.JAPANESE] >= special else Script.CHINESE
+
+
+def script_of_language(code: str) -> Script | None:
+    """Of a code such as `zh`, `ja_XX` or `tha_Thai`. None unless it needs a special tokenizer."""
+    language = re.split("[-_]", code.lower())[0]
+    return next((each for each, codes in _LANGUAGES.items() if language in codes.split()), None)
+
+
+def script_of_dictionary(symbols: Iterable[str], counts: Iterable[int]) -> Script | None:
+    """The script of most of the text that a dictionary was counted on. None if it mixes several."""
+    found: Counter[Script] = Counter()
+    for symbol, count in zip(symbols, counts, strict=True):
+        if _LETTER.search(symbol):
+            found[_script_of_line(symbol)] += max(count, 1)
+    special = found.total() - found[Script.SPACED]
+    if 10 * special <= found.total():
+        return Script.SPACED
+    if 4 * special < 3 * found.total():
+        return None
+    # A tenth of Japanese with its own letters shows it, since the rest are Chinese characters.
+    if 10 * found[Script.JAPANESE] > special and found[Script.CHINESE] < 4 * found[Script.JAPANESE]:
+        found[Script.JAPANESE] += found.pop(Script.CHINESE, 0)
+    script, count = found.most_common(1)[0]
+    return script if 4 * count >= 3 * special else None
+
+
+def splits_unspaced_words(script: Script, tokenize: str | None) -> bool:
+    """Whether TER and WER split words that have no spaces between them.
+
+    `tokenize` is the tokenizer that the user named for BLEU, if any.
+    """
+    return tokenize != "none" and (script.is_unspaced or tokenize in ("zh", "ja-mecab"))
+
+
+def _script_of_line(text: str) -> Script:
+    if text.isascii() or not _ANY.search(text):
+        return Script.SPACED
+    han, kana, hangul, other = (len(each.findall(text)) for each in (_HAN, _KANA, _HANGUL, _OTHER))
+    if 3 * (han + kana + hangul + other) < len(_LETTER.findall(text)):
+        return Script.SPACED
+    if max(hangul, other) > han + kana:
+        return Script.KOREAN if hangul > other else Script.OTHER
+    return Script.JAPANESE if 8 * kana > han else Script.CHINESE
+
+
+def _is_segmented(lines: list[str], word_length: float) -> bool:
+    """Whether there are spaces at least every `word_length` characters, on average."""
+    lines = [line for line in lines if _UNSPACED_LETTER.search(line)]
+    words = [word for line in lines for word in line.split() if _UNSPACED_LETTER.search(word)]
+    return len(words) >= 2 * len(lines) and sum(map(len, words)) < word_length * len(words)

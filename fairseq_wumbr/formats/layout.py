@@ -1,0 +1,151 @@
+"""Notices that nearly all lines of a file share a layout, and so are no plain text."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from fairseq_wumbr.core.cleaning import Cleaner
+from fairseq_wumbr.formats.nbest import SEGMENT_MARK
+
+# The share of lines that counts as nearly all. The rest may be a header, or a job's messages.
+NEARLY_ALL = 0.75
+
+_LOG_MESSAGE = re.compile(
+    r"\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\]|.{0,60}\b(INFO|WARNING|DEBUG|ERROR)\b)"
+    r"|\[?(INFO|WARNING|DEBUG|ERROR)(:[\w.]+[:\]]| \d\d-\d\d \d\d:)|(srun|slurmstepd): \w+:"
+    r"|/\S{1,200}\.py:\d+: \w+Warning: |.{0,60}\d%\|.{0,200}\| \d+/\d+ \["
+)
+# What no sentence is likely to begin or end with, in many different values.
+_SCORE = r"[(\[]?(?:\w+[=:(] ?)?(?:-\d+\.\d+|\d+\.\d{3,})(?:e-?\d+)?[)\]]?"
+_ID = r"(?=[\w./\\:-]*\d)(?:[A-Za-z][\w./\\:-]*|\d+[-_]\d+[-_][\w-]+|\d+\.(?:wav|flac|mp3)|0\d\d+)"
+
+_COLUMNS = "give {text_field} with the number or name of the text's column"
+_SPACED = "give {separator} space, and {text_field} with the range of the text's words, such as "
+_EXTRACT = "extract each text onto a line of its own"
+
+# What the lines look like: a pattern, the share of lines that must have it, how many different
+# numbers it must find, and what to do.
+_LAYOUTS: dict[str, tuple[str, float, int, str]] = {
+    "SGML, XML or HTML tags": (r"^\s*<(?!unk|UNK)[A-Za-z/!?][^<>]*>(.*>)?\s*$", 0.75, 1, _EXTRACT),
+    "subtitles with time codes": (r"^\[?((?:\d\d:)+\d\d[,.]\d{3}) --> \d\d:", 0.2, 2, _EXTRACT),
+    "OpenNMT's verbose log": (r"^(?:\[[^]]*\] )?(PRED) \d+: ", 0.1, 1, "give its -output file"),
+    "Moses's verbose log": (r"^(BEST TRANSLATION): .*\[total=", 0.05, 1, "give its n-best list"),
+    "values as Python prints them": (
+        r"""^([\[({]+(?:\d+, )?['"].*[\])}]|b'.*'|\[?[A-Z]\w+\(\w+=.*\)]?)$""",
+        0.75,
+        1,
+        "write them as JSON",
+    ),
+    "columns with tabs between them": (r"(\S)[ \t]*\t[ \t]*\S", 0.51, 1, _COLUMNS),
+    "columns with ||| between them": (r"(\|\|\|)", 0.75, 1, _COLUMNS),
+    "text with Moses's segment marks": (f"({SEGMENT_MARK.pattern})", 0.75, 1, "remove them"),
+    "columns with an arrow between them": (
+        r"( =>| ->| →) ",
+        0.9,
+        1,
+        _COLUMNS + ", and {separator}",
+    ),
+    "columns with commas, semicolons, colons or bars between them": (
+        rf'^("[^"]*"(?=[,;]")|(?:{_ID}|{_SCORE}|\d+)(?=[,;|:][^\s\d]|[,;|]\d+[,;|]| ?\| ))',
+        0.75,
+        2,
+        _COLUMNS + ", and {separator}",
+    ),
+    "scores before the text": (rf"^({_SCORE}),? \S", 0.75, 3, _SPACED + "2:"),
+    "scores after the text": (rf"\S ({_SCORE})$", 0.75, 3, _SPACED + "1:-2"),
+    "ids before the text": (
+        rf"^{_ID}(?<![a-z][,.]) (?!{_ID} )",
+        0.75,
+        2,
+        _SPACED + "2:, with {id_field} 1",
+    ),
+    "ids after the text": (rf" \({_ID}(?: \S+)?\)$", 0.75, 2, _SPACED + "1:-2, with {id_field} -1"),
+    "text after a label": (
+        r"^(0|Translation|Output|Prediction|Hypothesis|[Aa]ssistant|\S+\.(?:txt|out|log|hyp)): ?\D",
+        0.75,
+        1,
+        "remove it",
+    ),
+}
+_HEADER = re.compile(r'"?[A-Za-z_]\w{0,30}"?([,;])(?:"?\w{1,30}"?\1)*"?\w{1,30}"?')
+OBJECT_START = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+# The patterns need only a line's ends, and some would be slow on a very long one.
+_END_CHARACTERS = 500
+
+
+def is_log_message(line: str) -> bool:
+    return bool(_LOG_MESSAGE.match(line))
+
+
+def is_nearly_all(count: int, lines: Sequence[str]) -> bool:
+    return count >= max(1, NEARLY_ALL * len(lines))
+
+
+def find_layout(lines: Sequence[str]) -> tuple[str, str] | None:
+    """What `lines` look like and what to do, or None for plain text. None of them is blank.
+
+    The advice names options in braces, which each command spells in its own way.
+    """
+    if keys := _json_keys(lines):
+        return (
+            f"JSON{keys}",
+            "give {text_field} with the path to the text",
+        )
+    for place, line in enumerate(lines[:5]):
+        header, rows = _HEADER.fullmatch(line), lines[place + 1 :]
+        if header and is_nearly_all(sum(header[1] in row for row in rows), rows):
+            return "columns under a header", f"{_COLUMNS}, and {{separator}} '{header[1]}'"
+    # A model's own tokens are no tags.
+    ends = [Cleaner(bare_reasoning=True).without_tokens(_ends(line)) for line in lines]
+    for name, (pattern, share, kinds, advice) in _LAYOUTS.items():
+        found = [match for match in map(re.compile(pattern).search, ends) if match]
+        # COVID-19 and Covid-19 are one word, whereas ids and scores differ in their digits.
+        values = {re.sub(r"\D", "", match[0]) or match[0] for match in found}
+        if len(found) >= share * len(lines) and len(values) >= kinds:
+            if name.startswith("columns"):
+                return name + _other_columns(found[0].string), advice
+            return name, advice
+    return None
+
+
+def _other_columns(line: str) -> str:
+    """What a message should say of the columns that are no text."""
+    cells = [cell.strip() for cell in re.split(r"\t|\|+|[,;]", line)]
+    if any(re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", cell) for cell in cells):
+        return ", one of them scores"
+    has_alignments = any(re.fullmatch(r"\d+-\d+( \d+-\d+)+", cell) for cell in cells)
+    return ", one of them alignments" if has_alignments else ""
+
+
+def _ends(line: str) -> str:
+    if len(line) <= 2 * _END_CHARACTERS:
+        return line
+    return line[:_END_CHARACTERS] + "\t" * ("\t" in line.strip()) + line[-_END_CHARACTERS:]
+
+
+def _json_keys(lines: Sequence[str]) -> str | None:
+    """The first record's keys, for a message, if the lines are JSON."""
+    values = [value for value in map(_parsed, lines) if value is not None]
+    # One quoted line after another is dialogue, unless there is nothing else for long.
+    if len(values) < max(len(lines), 10):
+        values = [value for value in values if not isinstance(value, str)]
+    if 2 * len(values) <= len(lines):
+        is_spread = re.match(r'\s*[\[{]\s*\n\s*[\[{"]', "\n".join(lines[:2]))
+        if not is_spread:
+            return None
+        values = [_parsed("\n".join(lines))]
+    first = values[0][0] if isinstance(values[0], list) and values[0] else values[0]
+    if not isinstance(first, dict):
+        return " records"
+    return f" records with the keys {', '.join(key[:40] for key in list(first)[:20])}"
+
+
+def _parsed(text: str) -> object:
+    if not text.lstrip().startswith(("{", "[", '"')):
+        return None
+    try:
+        value = json.loads(text)
+    except (RecursionError, ValueError):
+        return [] if OBJECT_START.match(text) else None  # a record that is damaged
+    # A footnote's mark, such as [1], is valid JSON too.
+    return value if '"' in text else None
