@@ -23,7 +23,6 @@ class Corpus:
     # The rest is for a user's corpus. `files` has its paths, by the names that they get in raw/.
     binarised: bool = False
     files: dict[str, Path] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
 
 
 def _sides(*patterns: str) -> tuple[str, ...]:

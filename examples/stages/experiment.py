@@ -97,7 +97,7 @@ def main(path: str) -> None:
         "lowercase": recipe["lowercase"],
         "intervals": True,
         "tokenize": recipe["tokenize"],
-        "warnings": [*recipe["warnings"], *warnings],
+        "warnings": warnings,
         "hyperparameters": describe_training(recipe["tasks"]) | recipe["hyperparameters"],
         "captions": recipe["captions"],
         "source": keep(data / "source.txt", "source.txt"),

@@ -5,6 +5,7 @@
 
 import json
 import shutil
+import sys
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from own_data import MAX_LINE_CHARACTERS
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
-from fairseq_wumbr.core.subwords import find_subword_marker
+from fairseq_wumbr.core.subwords import scheme_of_lines
 from fairseq_wumbr.formats.lines import read_lines
 
 RAW = Path("raw")
@@ -24,23 +25,23 @@ RAW = Path("raw")
 def copy_text(path: str, name: str) -> Sequence[int]:
     """Returns the lengths of its lines."""
     is_train = name.startswith("train.")
-    lengths, marked, broken = array("I"), [], []
+    lengths, head, broken = array("I"), [], []
     with (RAW / name).open("w", encoding="utf-8", newline="\n") as copy:
         lines = read_lines(path, MAX_LINE_CHARACTERS if is_train else MAX_TEXT_CHARACTERS)
         for number, line in enumerate(lines, 1):
             if "\r" in line.rstrip():
                 broken.append(number)
-            if number <= 1000 and (marker := find_subword_marker([line])):
-                marked.append((number, marker))
+            if number <= 1000 and line.strip():
+                head.append(line)
             # Line breaks of other kinds would be taken for line ends later.
             text = " ".join(line.splitlines()).strip()
             lengths.append(len(text))
             copy.write(f"{text}\n")
     if broken and len(lengths) == 1:
         raise WumbrError(f"{path} ends its lines with CR alone; save it with LF or CRLF")
-    if 10 * len(marked) > min(len(lengths), 1000):
+    if scheme := scheme_of_lines(head):
         raise WumbrError(
-            f"{path}, line {marked[0][0]}: the text has the subword marker {marked[0][1]}; give "
+            f"{path} has the subword marks of {scheme}; give "
             "plain text, or as --data the folder that fairseq-preprocess made of it"
         )
     if not is_train and 0 in lengths and any(lengths):
@@ -63,7 +64,8 @@ def main() -> None:
             texts.append(name)
     for pair in zip(texts[::2], texts[1::2], strict=True):
         paths = [files[name] for name in pair]
-        check_alignment(paths, [copy_text(files[name], name) for name in pair])
+        lengths = [copy_text(files[name], name) for name in pair]
+        check_alignment(paths, lengths, pair[0].partition(".")[0], "--force" in sys.argv)
 
 
 if __name__ == "__main__":

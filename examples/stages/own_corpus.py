@@ -1,7 +1,5 @@
 """Describes a user's corpus, from the settings and a look at its folder."""
 
-import importlib.util
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -12,13 +10,8 @@ from own_data import SPLITS, binary_files, guess_detokenize, is_binarised, text_
 from settings import ExperimentConfig
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.formats.leftovers import SAMPLE, find_unspaced_script
+from fairseq_wumbr.core.scripts import script_of, script_of_language
 from fairseq_wumbr.formats.lines import read_lines
-
-SCRIPTS = {
-    **dict.fromkeys(("zh", "zho", "chi", "cmn", "yue"), "Chinese"),
-    **dict.fromkeys(("ja", "jpn", "jp"), "Japanese"),
-}
 
 
 def find_corpus(settings: ExperimentConfig, data: Path | None) -> Corpus:
@@ -46,9 +39,8 @@ def find_corpus(settings: ExperimentConfig, data: Path | None) -> Corpus:
                 )
         files = text_files(data, SPLITS, languages, "--data")
 
-    tokenize, warnings = settings.tokenize, list[str]()
-    if not tokenize:
-        tokenize, warnings = _choose_tokenizer(settings.target, files.get(f"test.{languages[1]}"))
+    references = files.get(f"test.{languages[1]}")
+    tokenize = settings.tokenize or _choose_tokenizer(settings.target, references)
     return Corpus(
         title=f"{settings.source} to {settings.target}",
         source=settings.source,
@@ -59,20 +51,10 @@ def find_corpus(settings: ExperimentConfig, data: Path | None) -> Corpus:
         tokenize=tokenize,
         binarised=binarised,
         files=files,
-        warnings=tuple(warnings),
     )
 
 
-def _choose_tokenizer(language: str, references: Path | None) -> tuple[str, list[str]]:
-    """sacreBLEU's tokenizer, by the language's code or else by its script; and any warning."""
-    script = SCRIPTS.get(re.split("[-_]", language.lower())[0])
-    if script is None and references is not None:
-        script = find_unspaced_script(islice(read_lines(references), SAMPLE))
-    if script != "Japanese":
-        return {None: "13a", "Chinese": "zh"}.get(script, "char"), []
-    if all(map(importlib.util.find_spec, ("MeCab", "ipadic"))):
-        return "ja-mecab", []
-    return "char", [
-        "BLEU counts characters, since MeCab is not installed; for sacreBLEU's usual Japanese "
-        "score, run pip install 'sacrebleu[ja]', or --set tokenize=char to keep this one"
-    ]
+def _choose_tokenizer(language: str, references: Path | None) -> str:
+    """sacreBLEU's tokenizer, by the language's code or else by its script."""
+    lines = () if references is None else islice(read_lines(references), 1000)
+    return (script_of_language(language) or script_of(lines)).tokenizer

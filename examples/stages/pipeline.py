@@ -64,10 +64,10 @@ def print_status(workspace: Workspace, tasks: list[Task]) -> None:
         print(f"{state:8}{folder or workspace.root / task.name}")
 
 
-def print_warnings(workspace: Workspace, corpus: Corpus) -> None:
+def print_warnings(workspace: Workspace) -> None:
     """Those of finished tasks, which may have run under Slurm, or days ago."""
     found = {name: workspace.warnings(task) for name, task in workspace.tasks.items()}
-    for line in (*corpus.warnings, *summarise(found)):
+    for line in summarise(found):
         warn(line)
 
 
@@ -90,14 +90,14 @@ def run(args: argparse.Namespace) -> None:
     tasks = [task for task in planned if task.stage in stages]
     if args.status:
         print_status(workspace, tasks)
-        print_warnings(workspace, corpus)
+        print_warnings(workspace)
         return
     check_packages(corpus)
     refuse_while_queued(root)
     if "train" in stages:
         rehearse_once(settings, corpus, workspace)
     workspace.point_at_results()
-    print_warnings(workspace, corpus)
+    print_warnings(workspace)
     if args.slurm:
         # Compute nodes often cannot reach the internet.
         run_tasks(workspace, [task for task in tasks if task.stage == "fetch"], [{}])

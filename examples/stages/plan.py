@@ -176,7 +176,6 @@ def _experiment(
         "tokenize": corpus.tokenize,
         "captions": captions.figure_captions(settings),
         "hyperparameters": captions.decoding_settings(settings, corpus),
-        "warnings": corpus.warnings,
         "tasks": [task.name for task in earlier],
         "systems": systems,
         "greedy": {name: _whole(settings, pool) for name, pool in design.greedy.items()},

@@ -21,10 +21,17 @@ def data_tasks(settings: ExperimentConfig, corpus: Corpus, data: Path | None) ->
     if settings.corpus == CUSTOM:
         paths = {name: str(path.resolve()) for name, path in corpus.files.items()}
         files = {"files.json": json.dumps(paths), **_stamps(corpus.files.values())}
-        yield Task("fetch", ["fetch_own.py"], ["raw/*"], files=files)
+        force = [] if settings.check_alignment else ["--force"]
+        yield Task("fetch", ["fetch_own.py", *force], ["raw/*"], files=files)
         command = ["prepare_text.py", "in/fetch/raw", *languages, str(settings.subwords)]
         if corpus.binarised:
-            command = ["prepare_binarised.py", "in/fetch/raw", *languages, *corpus.detokenize]
+            command = [
+                "prepare_binarised.py",
+                *force,
+                "in/fetch/raw",
+                *languages,
+                *corpus.detokenize,
+            ]
         outputs.append("valid-reference.txt")
     else:
         command, files = ["fetch.py", settings.corpus], {}

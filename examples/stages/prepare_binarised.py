@@ -31,7 +31,9 @@ def plain_text(data: Binarised, raw: Path, split: str, language: str, scored: bo
 
     lines = list(read_lines(path))
     names = f"{data.name(split, language)}.bin", f"{path.name} of plain_text"
-    check_alignment(names, [[len(line) for line in side] for side in (restored, lines)])
+    check_alignment(
+        names, [[len(line) for line in side] for side in (restored, lines)], split, False
+    )
     pairs = [pair for pair in zip(restored, lines, strict=True) if "<unk>" not in pair[0]]
     if 2 * sum(_letters(one) != _letters(other) for one, other in pairs) > len(pairs):
         raise WumbrError(
@@ -54,6 +56,7 @@ def _letters(text: str) -> str:
 @exit_on_error()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--force", action="store_true", help="take the two sides as aligned")
     parser.add_argument("raw", type=Path)
     parser.add_argument("languages", nargs=2)
     parser.add_argument("detokenize", nargs=argparse.REMAINDER)
@@ -64,7 +67,7 @@ def main() -> None:
     for split in sorted({path.name.partition(".")[0] for path in args.raw.glob("*.*.*.idx")}):
         names = [f"{data.name(split, language)}.bin" for language in args.languages]
         sizes = [data.dataset(split, language).sizes for language in args.languages]
-        check_alignment(names, sizes)
+        check_alignment(names, sizes, split, args.force)
         for name, side in zip(names, sizes, strict=True):
             if side.max() > POSITIONS:
                 warn(

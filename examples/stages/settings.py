@@ -87,6 +87,7 @@ class ExperimentConfig:
     adam_runs: Words = ()
     plain_text: str = ""
     detokenize_flags: Words = ()
+    check_alignment: int = 1
 
     @property
     def members(self) -> int:

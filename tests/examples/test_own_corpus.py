@@ -54,8 +54,9 @@ def test_files_as_windows_or_gzip_saves_them_are_the_same_corpus(data, tmp_path)
         (lambda text: text.partition("\n")[2], "train.en has 599; the two sides must be aligned"),
         (lambda text: text + "\n", "remove the empty line(s) at the end of"),
         (lambda text: text.partition("\n")[2] + "Last.\n", "1 line(s) too early"),
+        (lambda text: "".join(sorted(text.splitlines(True))), "hardly go together"),
         (lambda text: text.replace("\n", "\r"), "ends its lines with CR alone"),
-        (lambda text: text.replace("o", "o@@ "), "has the subword marker @@"),
+        (lambda text: text.replace("o", "o@@ "), "has the subword marks of subword_nmt"),
     ],
 )
 def test_text_that_cannot_be_trained_on_is_refused(data, tmp_path, change, message):
@@ -78,12 +79,16 @@ def test_text_that_cannot_be_trained_on_is_refused(data, tmp_path, change, messa
 def test_real_corpora_pass_until_a_line_moves(data_dir, capsys, pattern):
     start, ends = pattern.removesuffix("}").split("{")
     one, other = ([*map(len, lines_of(data_dir / f"{start}{end}"))] for end in ends.split(","))
-    check_alignment("ab", [one, other])
+    check_alignment("ab", [one, other], "test", force=False)
     assert capsys.readouterr().err == ""
     with pytest.raises(WumbrError, match=r"in lines 501 to 600, .* 2 line\(s\) too late"):
-        check_alignment("ab", [one, [*other[:500], 9, 9, *other[500:-2]]])
-    check_alignment("ab", [one, random.Random(0).sample(other, len(other))])
-    assert "hardly go together" in capsys.readouterr().err
+        check_alignment("ab", [one, [*other[:500], 9, 9, *other[500:-2]]], "train", force=False)
+    shuffled = [one, random.Random(0).sample(other, len(other))]
+    with pytest.raises(WumbrError, match="hardly go together"):
+        check_alignment("ab", shuffled, "train", force=False)
+    check_alignment("ab", shuffled, "train", force=True)
+    by_length = zip(*sorted(zip(one, other, strict=True)), strict=True)
+    check_alignment("ab", list(by_length), "train", force=False)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,7 @@ def test_real_corpora_pass_until_a_line_moves(data_dir, capsys, pattern):
         ("fr", "Un chien.", {"13a"}),
         ("zh-TW", "我們 去 公園", {"zh"}),
         ("tgt", "我们今天去公园散步。", {"zh"}),
-        ("ja", "今日は公園へ行きます。", {"ja-mecab", "char"}),
+        ("ja", "今日は公園へ行きます。", {"ja-mecab"}),
         ("th", "วันนี้ฉันไปสวนสาธารณะ", {"char"}),
     ],
 )
@@ -101,7 +106,6 @@ def test_the_target_language_chooses_the_tokenizer(data, target, text, expected)
         (data / f"{split}.{target}").write_text(f"{text}\n", encoding="utf-8")
     corpus = corpus_of(data, f"target={target}")
     assert corpus.tokenize in expected
-    assert bool(corpus.warnings) == (target == "ja" and corpus.tokenize == "char")
     assert len(sacrebleu.BLEU(tokenize=corpus.tokenize).tokenizer(text).split()) > 2
     assert corpus_of(data, f"target={target}", "tokenize=intl").tokenize == "intl"
 
