@@ -20,6 +20,10 @@ Array = np.ndarray
 
 # So many rows are rounded, multiplied and scaled back together.
 BLOCK_ROWS = 1024
+# The float32 kernel reads all the weights once for so many rows.
+KERNEL_ROWS = 144
+# A thread takes a few tenths of a second for so many multiplications.
+CALL_PRODUCTS = 10**10
 
 
 class Products(ABC):
@@ -44,7 +48,15 @@ class Float32Products(Products):
         return weight.unflatten(0, (-1, self._kernels.PANEL)).mT, bias
 
     def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
-        self._kernels.linear(x, *layer.arrays, out, relu, add, self._threads)
+        # Python hears Ctrl-C only between calls, and a large encoder's product takes seconds.
+        blocks = CALL_PRODUCTS // (KERNEL_ROWS * layer.arrays[0].size)
+        rows = max(blocks, 1) * KERNEL_ROWS * self._threads
+        if x.shape[-2] <= rows:
+            self._kernels.linear(x, *layer.arrays, out, relu, add, self._threads)
+            return
+        for start in range(0, x.shape[-2], rows):
+            own, into = (each[..., start : start + rows, :] for each in (x, out))
+            self._kernels.linear(own, *layer.arrays, into, relu, add, self._threads)
 
 
 class Int8Products(Products):

@@ -54,13 +54,14 @@ struct Comparison {
     bool large() const { return candidates * references >= LARGE; }
 };
 
-std::vector<Order> index(const Comparison& comparison, Metric metric) {
+std::vector<Order> index(const Comparison& comparison, Metric metric, Signals& signals) {
     Corpus characters, words;
     Vocabulary vocabulary;
     Tokenizer13a tokenize;
     Text text;
     const auto add_word = [&](View word) { words.tokens.push_back(vocabulary.number(word)); };
     for (const Borrowed& borrowed : comparison.texts) {
+        check_at(words.texts(), signals);
         borrowed.copy_to(text);
         if (metric == Metric::BLEU_13A) for_each_word(tokenize(text), add_word);
         if (metric == Metric::BLEU_TOKENIZED) for_each_word(text, add_word);
@@ -72,10 +73,10 @@ std::vector<Order> index(const Comparison& comparison, Metric metric) {
         characters.end_text();
     }
     std::vector<Order> orders;
-    if (is_bleu(metric)) add_orders(words, BLEU_ORDER, comparison.references, orders);
-    else add_orders(characters, CHRF_CHARACTER_ORDER, comparison.references, orders);
+    if (is_bleu(metric)) add_orders(words, BLEU_ORDER, comparison.references, orders, signals);
+    else add_orders(characters, CHRF_CHARACTER_ORDER, comparison.references, orders, signals);
     if (metric == Metric::CHRF_PLUS_PLUS)
-        add_orders(words, CHRF_WORD_ORDER, comparison.references, orders);
+        add_orders(words, CHRF_WORD_ORDER, comparison.references, orders, signals);
     return orders;
 }
 
@@ -148,12 +149,13 @@ class Scorer {
     std::vector<double> first_, second_, third_;  // running values, one for each reference
 };
 
-void compare(const Comparison& comparison, Metric metric, int threads) {
+void compare(const Comparison& comparison, Metric metric, int threads, Signals& signals) {
     if (comparison.candidates == 0 || comparison.references == 0) return;
-    const std::vector<Order> orders = index(comparison, metric);
-    in_parallel(threads, threads, [&](size_t first) {
+    const std::vector<Order> orders = index(comparison, metric, signals);
+    in_parallel(threads, threads, signals, [&](size_t first) {
         Scorer scorer(orders, comparison.references);
-        for (size_t row = first; row < comparison.candidates; row += threads) {
+        for (size_t row = first, done = 0; row < comparison.candidates; row += threads) {
+            check_at(done++, signals);
             double* scores = comparison.out + row * comparison.references;
             if (is_bleu(metric)) scorer.bleu(comparison.text_of(row), scores);
             else scorer.chrf(comparison.text_of(row), scores);
@@ -196,12 +198,14 @@ void chrf_statistics(const std::vector<Order>& orders, size_t text, size_t refer
     }
 }
 
-void count(const Comparison& comparison, Metric metric, int /*threads*/) {
-    const std::vector<Order> orders = index(comparison, metric);
-    for (size_t row = 0; row < comparison.candidates; ++row)
+void count(const Comparison& comparison, Metric metric, int /*threads*/, Signals& signals) {
+    const std::vector<Order> orders = index(comparison, metric, signals);
+    for (size_t row = 0; row < comparison.candidates; ++row) {
+        check_at(row, signals);
         (is_bleu(metric) ? bleu_statistics : chrf_statistics)(
             orders, comparison.text_of(row), comparison.references,
             comparison.out + row * statistics_width(metric));
+    }
 }
 
 using Strings = std::vector<py::str>;
@@ -228,11 +232,10 @@ Arrays for_each_comparison(const Batch& batch, Metric metric, int threads, size_
         if (characters > UINT32_MAX / (2 * LANES)) throw py::value_error("too much text");
         (comparison.large() ? large : small).push_back(std::move(comparison));
     }
-    {
-        py::gil_scoped_release release;
-        in_parallel(small.size(), threads, [&](size_t i) { fill(small[i], metric, 1); });
-        for (const Comparison& comparison : large) fill(comparison, metric, threads);
-    }
+    Signals::watching([&](Signals& signals) {
+        in_parallel(small.size(), threads, signals, [&](size_t i) { fill(small[i], metric, 1, signals); });
+        for (const Comparison& comparison : large) fill(comparison, metric, threads, signals);
+    });
     return results;
 }
 

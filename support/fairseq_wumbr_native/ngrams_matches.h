@@ -11,6 +11,7 @@
 
 #include "ngrams_table.h"
 #include "ngrams_tokens.h"
+#include "parallel.h"
 
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define NGRAMS_VECTORISED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
@@ -25,6 +26,11 @@ constexpr size_t MOST = UINT16_MAX;
 
 // Rows are padded to a multiple of this, so that they are added in whole vectors.
 constexpr size_t LANES = 32;
+
+// Checks for a signal once in 64 texts, since one text may take less time than a check does.
+inline void check_at(size_t text, Signals& signals) {
+    if (text % 64 == 63) signals.check();
+}
 
 inline size_t padded(size_t references) { return (references + LANES - 1) / LANES * LANES; }
 
@@ -117,7 +123,7 @@ class Order {
 
 // Appends orders 1 to `highest` of `corpus`, whose first `references` texts are the references.
 inline void add_orders(const Corpus& corpus, int highest, size_t references,
-                       std::vector<Order>& orders) {
+                       std::vector<Order>& orders, Signals& signals) {
     constexpr uint32_t NONE = UINT32_MAX;
     // An n-gram is numbered as its first occurrence is, and remembers where it was last met.
     struct Feature {
@@ -133,6 +139,7 @@ inline void add_orders(const Corpus& corpus, int highest, size_t references,
         Corpus found;
         found.tokens.reserve(corpus.tokens.size());
         for (uint32_t text = 0; text < corpus.texts(); ++text) {
+            check_at(text, signals);
             for (uint32_t i = corpus.starts[text]; i + n <= corpus.starts[text + 1]; ++i) {
                 // An n-gram is an (n - 1)-gram and one more token.
                 const uint64_t key = uint64_t(grams[i]) << 32 | corpus.tokens[i + n - 1];

@@ -40,15 +40,14 @@ std::vector<py::array_t<double>> edits(const std::vector<std::pair<Texts, Texts>
         for (const Words& reference : references)
             columns.push_back({candidates, reference, vocabulary, out++, references.size()});
     }
-    {
-        py::gil_scoped_release release;
-        in_parallel(columns.size(), thread_count(threads), [&](size_t number) {
+    Signals::watching([&](Signals& signals) {
+        in_parallel(columns.size(), thread_count(threads), signals, [&](size_t number) {
             const Column& column = columns[number];
-            Search search(column.reference, column.vocabulary);
+            Search search(column.reference, column.vocabulary, signals);
             for (size_t row = 0; row < column.candidates.size(); ++row)
                 column.out[row * column.stride] = search.edits(column.candidates[row]);
         });
-    }
+    });
     return results;
 }
 

@@ -8,11 +8,15 @@
 #include <tuple>
 #include <vector>
 
+#include "parallel.h"
+
 namespace ter {
 
 using Words = std::vector<uint32_t>;  // each word as a small number
 
 constexpr int LONGEST_BLOCK = 10, FARTHEST_MATCH = 50, MOST_TRIALS = 1000, BAND = 25;
+// Searching through so many words takes some milliseconds.
+constexpr size_t WORDS_BETWEEN_CHECKS = 20000;
 
 // The edit distance to one reference, over paths near the table's diagonal.
 class BandedTable {
@@ -29,11 +33,17 @@ class BandedTable {
             const int end = i == rows ? columns + 1 : std::min(columns + 1, middle + reach);
             spans_[i] = {first, end};
             int left = FAR, corner = at(i - 1, first - 1);
+            // Copies, since the compiler must assume that writing a cell changes any other number.
+            const auto [first_above, end_above] = spans_[i - 1];
+            const int* const row_above = &cells_[size_t(i - 1) * width_];
+            int* const row = &cells_[size_t(i) * width_];
+            const uint32_t word = text[i - 1];
             for (int j = first; j < end; ++j) {
-                const int above = at(i - 1, j);
-                const bool equal = j > 0 && text[i - 1] == reference[j - 1];
+                const bool in_band = first_above <= j && j < end_above;
+                const int above = i == 1 ? j : in_band ? row_above[j - first_above] : FAR;
+                const bool equal = j > 0 && word == reference[j - 1];
                 left = std::min({corner + !equal, above + 1, left + 1});
-                cells_[size_t(i) * width_ + j - first] = left;
+                row[j - first] = left;
                 corner = above;
             }
         }
@@ -58,7 +68,8 @@ class BandedTable {
 class Search {
   public:
     // Every word's number is below `vocabulary`.
-    Search(const Words& reference, size_t vocabulary) : reference_(reference) {
+    Search(const Words& reference, size_t vocabulary, Signals& signals)
+        : reference_(reference), signals_(signals) {
         if (reference.size() > 64) return;
         places_.resize(vocabulary);
         for (size_t j = 0; j < reference.size(); ++j) places_[reference[j]] |= uint64_t(1) << j;
@@ -69,7 +80,7 @@ class Search {
         text_ = text;
         trials_ = 0;
         for (int moves = 0;; ++moves) {
-            const int distance = table_.fill(text_, reference_);
+            const int distance = fill_table(text_);
             align();
             const Move move = best_move(distance);
             if (move.gain <= 0 || trials_ >= MOST_TRIALS) return moves + distance;
@@ -149,8 +160,18 @@ class Search {
         move.gain = distance - least_distance(moved_);
         if (!move.beats(best)) return;
         const bool band_covers_all = reference_.size() < BAND;
-        if (!band_covers_all) move.gain = distance - table_.fill(moved_, reference_);
+        if (!band_covers_all) move.gain = distance - fill_table(moved_);
         if (move.beats(best)) best = move;
+    }
+
+    // One pair of long texts may take seconds, nearly all of them here.
+    int fill_table(const Words& text) {
+        unchecked_words_ += text.size() + reference_.size();
+        if (unchecked_words_ >= WORDS_BETWEEN_CHECKS) {
+            unchecked_words_ = 0;
+            signals_.check();
+        }
+        return table_.fill(text, reference_);
     }
 
     // The edit distance without a band, a column in each step (Myers 1999). 0 if too long for that.
@@ -171,6 +192,8 @@ class Search {
     }
 
     const Words& reference_;
+    Signals& signals_;
+    size_t unchecked_words_ = 0;
     std::vector<uint64_t> places_;  // for each word, a bit for each place in the reference
     BandedTable table_;
     Words text_, moved_;

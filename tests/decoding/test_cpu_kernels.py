@@ -156,3 +156,11 @@ def test_rounding_to_integers_hides_no_broken_value(bad):
     layer = packed(ops, torch.ones(1, 4, 8), torch.zeros(1, 4))
     out = ops.linear(x, layer, torch.empty(1, 2, 4), relu=True)
     assert out[0, 0].tolist() == pytest.approx([8] * 4) and out[0, 1].isnan().all()
+
+
+def test_a_large_product_comes_in_pieces_that_fit_together():
+    """So many multiplications take two calls, between which Python can hear a signal."""
+    torch.manual_seed(0)
+    ops, weights, x = cpu_ops(-1), torch.randn(2, 1024, 1024), torch.randn(2, 4800, 1024)
+    out = ops.linear(x, packed(ops, weights, torch.zeros(2, 1024)), torch.ones_like(x), add=True)
+    torch.testing.assert_close(out[:, ::47], x[:, ::47] @ weights.mT + 1, atol=1e-3, rtol=1e-4)
