@@ -19,6 +19,7 @@ class Batch:
     The decoder reads `start` first, or else the end token. Its hypotheses then begin with the
     padded `prefix` [B, P]. `constraints` is fairseq's, and `sample` is all that the task collated.
     `targets` [B, N, T] holds padded hypotheses to score, each with its prefix and its end token.
+    `whole` is the batch that this one was taken from, if it is a chunk.
     """
 
     ids: Tensor
@@ -29,9 +30,11 @@ class Batch:
     start: int | None = None
     sample: Mapping[str, Any] | None = None
     keys: Tensor | None = None
+    whole: "Batch | None" = None
 
     def __getitem__(self, sentences: list[int]) -> "Batch":
-        return Batch(**_select(vars(self), sentences, len(self.ids)))
+        parts = _select(vars(self), sentences, len(self.ids))
+        return Batch(**parts | {"whole": self.whole or self})
 
     @property
     def random_keys(self) -> Tensor:

@@ -1,9 +1,9 @@
 """fairseq's own generator on our members, as an engine for the scheduler."""
 
-import copy
 import itertools
 import math
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from fairseq import search as stock_search
+from fairseq.modules import BeamableMM
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -22,26 +23,61 @@ from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.search_result import SearchResult, without_unk_penalty
 from fairseq_wumbr.plugin.generation.task_generator import NO_SAMPLING, NO_STRATEGY, Build
 
+# One sentence's, as fairseq's generator returns them.
+Hypotheses = list[dict[str, Any]]
+
 
 class KeyedSampling(stock_search.Search):
-    """fairseq's sampling draws by batch, lacks epsilon, and raises when a forced EOS underflows."""
+    """Draws the tuned decoder's samples, for one batch whose sentences have the `random_keys` [B].
 
-    def __init__(self, dictionary: Any, search: Search, group: int) -> None:
+    fairseq's sampling draws by batch, lacks epsilon, and raises when a forced EOS underflows.
+    Its generator moves the open samples to the front whenever one ends. So this follows each
+    sample from row to row, and gives it its own random numbers wherever it is.
+    """
+
+    def __init__(self, dictionary: Any, search: Search, group: int, random_keys: Tensor) -> None:
         super().__init__(dictionary)
-        self._search, self._group = search, group
+        self.stop_on_max_len = True  # a sample whose score is not finite never ends
+        self._search = search
+        groups = random_keys.new_tensor([group])
+        keys = streams.sample_keys(search.seed, search.stream, groups, random_keys, search.size)[0]
+        self._keys = keys.flatten()  # [B N], by sample
+        self._samples = torch.arange(keys.numel(), device=keys.device).view_as(keys)  # by row
+        self._drawn: list[Tensor] = []  # each step's tokens [B N], by sample
 
     def step(
-        self, step: int, lprobs: Tensor, scores: Tensor, _tokens: Tensor, ids: Tensor
+        self, step: int, lprobs: Tensor, scores: Tensor, _tokens: Tensor, _ids: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Scores, tokens and beams [B, N], from `lprobs` [B, N, V] and `scores` [B, N, step]."""
         search, (batch, size, _) = self._search, lprobs.shape
-        group = ids.new_tensor([self._group])
-        keys = streams.sample_keys(search.seed, search.stream, group, ids, size)[0]
-        beams = torch.arange(size, device=ids.device).repeat(batch, 1)
-        uniform, eos = streams.uniform(keys, step), search.vocabulary.eos
-        rows = torch.arange(batch * size, device=ids.device).view(batch, size)
+        uniform, eos = streams.uniform(self._keys[self._samples], step), search.vocabulary.eos
+        rows = torch.arange(batch * size, device=lprobs.device).view(batch, size)
         tokens, totals = torch_ops.draw(lprobs.flatten(0, 1), search.truncation, eos, rows, uniform)
-        return (totals + scores[:, :, -1] if step else totals), tokens, beams
+        self._drawn.append(torch.full_like(self._keys, eos).put_(self._samples, tokens))
+        return (totals + scores[:, :, -1] if step else totals), tokens, rows % size
+
+    def prune_sentences(self, kept: Tensor) -> None:
+        """The generator calls this when it drops finished sentences."""
+        self._samples = self._samples[kept]
+
+    def update_constraints(self, rows: Tensor) -> None:
+        """The generator calls this after each step, with the `rows` [B, N] in their new order."""
+        self._samples = self._samples.gather(1, rows)
+
+    def in_draw_order(self, lists: list[Hypotheses]) -> list[Hypotheses]:
+        """fairseq sorts each sentence's samples by score, and the first few are no fair subset."""
+        size, eos = self._search.size, self._search.vocabulary.eos
+        drawn = torch.stack(self._drawn, 1).view(len(lists), size, -1).tolist()
+        ordered = []
+        for hypotheses, samples in zip(lists, drawn, strict=True):
+            places = defaultdict(list)
+            for place, tokens in enumerate(samples):
+                places[tuple(tokens[: [*tokens, eos].index(eos) + 1])].append(place)
+            # A task's own generator may have changed a sample, which then comes last.
+            own = [places[tuple(each["tokens"].tolist())] for each in hypotheses]
+            ranks = [copies.pop(0) if copies else size for copies in own]
+            ordered.append([hypotheses[i] for i in np.argsort(ranks, kind="stable")])
+        return ordered
 
 
 class RepeatBlocker(torch.nn.Module):
@@ -104,36 +140,31 @@ class StockEngine:
         _forget_beam_size(models)
         generator = self._build(models, Namespace(**flags))
         if search.sampling:
-            generator.search = KeyedSampling(generator.tgt_dict, search, group)
+            generator.search = KeyedSampling(generator.tgt_dict, search, group, batch.random_keys)
         if search.no_repeat:
             generator.repeat_ngram_blocker = RepeatBlocker(search.no_repeat, search.vocabulary.pad)
-        # The length limit follows the whole batch's width, which a chunk of speech has lost.
-        longest = int(generator.max_len_a * batch.source.shape[1] + generator.max_len_b)
-        generator.max_len_a, generator.max_len_b = 0, longest
+        # Unless the task has set a limit of its own.
+        if (generator.max_len_a, generator.max_len_b) == (flags["max_len_a"], flags["max_len_b"]):
+            generator.max_len_a, generator.max_len_b = 0, search.max_length
+        generator.model.forward_encoder = partial(_encode, models, batch, search.vocabulary.pad)
         forced: dict[str, Any] = {"prefix_tokens": batch.prefix}
         forced["constraints"] = None if search.sampling else batch.constraints
         if batch.start is not None:
             forced["bos_token"] = batch.start
-        lists = generator.generate(models, _sample(batch, search), **forced)
-
-        found = []
-        for sentence, hypotheses in zip(batch.random_keys.tolist(), lists, strict=True):
-            # fairseq sorts samples by score, and then the first few are no fair subset.
-            if search.sampling:
-                shuffler = np.random.default_rng([search.seed % 2**64, group, sentence])
-                hypotheses = [hypotheses[i] for i in shuffler.permutation(len(hypotheses))]
-            found.append(_found(hypotheses, search))
-        return [found]
+        assert batch.sample is not None
+        lists = generator.generate(models, {**batch.sample, "id": batch.random_keys}, **forced)
+        if search.sampling:
+            lists = generator.search.in_draw_order(lists)
+        return [[_found(hypotheses, search) for hypotheses in lists]]
 
 
 def _score(models: list[Any], batch: Batch, search: Search) -> list[list[Tensor]]:
     """Teacher forcing, a sentence at a time, since all its positions' logits exist at once."""
-    assert batch.targets is not None
+    assert batch.targets is not None and batch.sample is not None
     vocabulary, scores = search.vocabulary, []
     start = vocabulary.eos if batch.start is None else batch.start
     _forget_beam_size(models)
-    inputs = _sample(batch, search)["net_input"]
-    encoded = [model.encoder.forward_torchscript(inputs) for model in models]
+    encoded = _encode(models, batch, vocabulary.pad, batch.sample["net_input"])
     for sentence, padded in enumerate(batch.targets):
         real = padded != vocabulary.pad
         block = slice(int(real[:, 0].sum())), slice(int(real.sum(1).max()))
@@ -142,8 +173,7 @@ def _score(models: list[Any], batch: Batch, search: Search) -> list[list[Tensor]
         copies = targets.new_full((len(targets),), sentence)
         by_member = []
         for model, whole in zip(models, encoded, strict=True):
-            # The convolutional models reorder their dictionary in place.
-            own = model.encoder.reorder_encoder_out(copy.copy(whole), copies)
+            own = _reordered(model.encoder, whole, copies)
             logits, *rest = model.decoder(previous, encoder_out=own)
             logs = model.get_normalized_probs((logits / search.temperature, *rest), log_probs=True)
             by_member.append(logs.gather(2, targets[..., None])[..., 0].float())
@@ -153,25 +183,49 @@ def _score(models: list[Any], batch: Batch, search: Search) -> list[list[Tensor]
     return [scores]
 
 
-def _sample(batch: Batch, search: Search) -> dict[str, Any]:
-    """The chunk as the task would have collated it."""
-    assert batch.sample is not None
-    inputs = dict(batch.sample["net_input"])
-    if not batch.is_text and "src_tokens" in inputs:
-        # A speech encoder makes its mask as wide as the longest source.
-        inputs["src_tokens"] = batch.source[:, : max(batch.lengths(search.vocabulary.pad))]
-    return {**batch.sample, "id": batch.random_keys, "net_input": inputs}
+def _encode(models: list[Any], chunk: Batch, pad: int, inputs: dict[str, Any]) -> list[Any]:
+    """Each model's encoding of the chunk's `inputs`, as it would be within the whole batch.
+
+    Speech encoders read their padding, so the chunk keeps the batch's width. They and the LSTM
+    also expect one source to fill that width, so the batch's longest is encoded with the chunk.
+    """
+    whole = chunk.whole or chunk
+    lengths = whole.lengths(pad)
+    if max(chunk.lengths(pad)) == max(lengths):
+        return [model.encoder.forward_torchscript(inputs) for model in models]
+    longest = whole[[lengths.index(max(lengths))]].sample
+    assert longest is not None
+    joined = dict(inputs)
+    for name, first in longest["net_input"].items():
+        if isinstance(first, Tensor) and first.shape[:1] == (1,) and name in inputs:
+            joined[name] = torch.cat([first, inputs[name]])
+    own = torch.arange(1, len(chunk.ids) + 1, device=chunk.source.device)
+    encoders = [model.encoder for model in models]
+    return [_reordered(each, each.forward_torchscript(joined), own) for each in encoders]
+
+
+def _reordered(encoder: Any, encoded: Any, sentences: Tensor) -> Any:
+    """The encoding of `sentences`. `encoded` stays as it is."""
+
+    def copied(part: Any) -> Any:  # the convolutional models reorder their dictionaries in place
+        return {name: copied(each) for name, each in part.items()} if type(part) is dict else part
+
+    # The class's method, since a generator replaces BART's own by one that does nothing.
+    return type(encoder).reorder_encoder_out(encoder, copied(encoded), sentences)
 
 
 def _forget_beam_size(models: list[Any]) -> None:
-    """A generator tells BART its beam size, and BART would go on assuming it."""
+    """BART and fconv are told a beam size, and would assume it of a search of any other size."""
     for model in models:
         if hasattr(model, "set_beam_size"):
             model.set_beam_size(1)
             vars(model.encoder).pop("reorder_encoder_out", None)
+        for module in model.modules():
+            if isinstance(module, BeamableMM):
+                module.set_beam_size(None)
 
 
-def _found(hypotheses: list[dict[str, Any]], search: Search) -> SearchResult:
+def _found(hypotheses: Hypotheses, search: Search) -> SearchResult:
     """Those with a finite score."""
     scores = np.array(torch.stack([h["score"] for h in hypotheses]).tolist() if hypotheses else [])
     finite = np.isfinite(scores)

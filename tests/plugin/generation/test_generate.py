@@ -172,6 +172,23 @@ def test_skipped_sentences_keep_their_place_in_the_pool_file(generate, corpus):
     assert len(run.outputs) == too_long.count(False)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{SEQ} {SAMPLING} --posterior-samples 2",
+        f"{SEQ} --posterior-samples 0 --beam 2",
+        f"--mbr-aggregation tok {SAMPLING} --sampling-topp 0.8 --prefix-size 1"
+        " --no-repeat-ngram-size 2",
+    ],
+)
+def test_both_decoders_draw_the_same_samples(generate, flags):
+    def texts(run):
+        lists = (each["hypotheses"] + each.get("references", []) for each in run.records)
+        return [[each["text"] for each in own] for own in lists]
+
+    assert texts(generate(f"{flags} --mbr-decoder stock --max-tokens 20")) == texts(generate(flags))
+
+
 def test_the_stock_generator_samples_by_sentence_too(generate):
     flags = f"{SEQ} {SAMPLING} --posterior-samples 0 --mbr-decoder stock --sampling-epsilon 0.03"
     whole = generate(flags)
