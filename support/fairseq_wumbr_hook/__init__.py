@@ -22,6 +22,7 @@ REPAIRS = {
     "fairseq.models.transformer.transformer_config": "hashable_classes",
     "fairseq.modules.transformer_layer": "plain_encoder_layers",
     "fairseq.utils": "resolve_user_dir",
+    "fairseq.hub_utils": "notice_hub_keywords",
     "fairseq": "finish_fairseq",
 }
 

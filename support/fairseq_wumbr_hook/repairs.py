@@ -105,6 +105,27 @@ def resolve_user_dir(module: ModuleType) -> Iterator[None]:
 
 
 @contextmanager
+def notice_hub_keywords(module: ModuleType) -> Iterator[None]:
+    """The hub interface ignores keywords that it does not know, so ours must load the plugin."""
+    yield
+    interface = module.GeneratorHubInterface
+    stock_load, stock_generate = module.from_pretrained, interface.generate
+
+    @functools.wraps(stock_load)
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        user_dir.import_for_keywords(kwargs)
+        return stock_load(*args, **kwargs)
+
+    @functools.wraps(stock_generate)
+    def generate(*args: Any, **kwargs: Any) -> Any:
+        if user_dir.import_for_keywords(kwargs):
+            return interface.generate(*args, **kwargs)  # which is now the plugin's
+        return stock_generate(*args, **kwargs)
+
+    vars(module)["from_pretrained"], interface.generate = from_pretrained, generate
+
+
+@contextmanager
 def finish_fairseq(module: ModuleType) -> Iterator[None]:
     """Let torch's restricted loader read fairseq's checkpoints, and register the plugin."""
     yield

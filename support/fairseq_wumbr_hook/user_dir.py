@@ -4,7 +4,7 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +22,16 @@ def import_user_module(stock: Callable[[Any], None], args: Any) -> None:
     stock(args)
     if _needs_plugin(sys.argv[1:], args):
         importlib.import_module(f"{PLUGIN}.plugin")
+
+
+def import_for_keywords(keywords: Iterable[str]) -> bool:
+    """Load the plugin if one of the hub interface's `keywords` is ours. True if that was new."""
+    flags = ("--" + keyword.replace("_", "-") for keyword in keywords)
+    is_ours = any(flag.startswith(DECODING_FLAGS) for flag in flags)
+    if not is_ours or f"{PLUGIN}.plugin" in sys.modules:
+        return False
+    importlib.import_module(f"{PLUGIN}.plugin")
+    return True
 
 
 def _needs_plugin(words: Sequence[str], args: Any) -> bool:

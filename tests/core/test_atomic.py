@@ -72,3 +72,11 @@ def test_an_input_is_known_under_another_name(old, link):
         with pytest.raises(WumbrError, match="would replace an input"):
             refuse_replacing_input(output, "--output", [None, "absent", source])
     refuse_replacing_input(old, "--output", [None, "absent", __file__])
+
+
+def test_two_writers_with_one_process_id_keep_their_own_files(old):
+    with atomic_path(old) as first:
+        first.write_text("first")
+        with atomic_path(old) as second:
+            second.write_text("second")
+    assert old.read_text() == "first"

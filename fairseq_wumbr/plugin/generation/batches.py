@@ -53,17 +53,12 @@ class Batches:
         indices = datasets.without(indices, too_long)
         faults = datasets.too_large(dataset, indices, max_tokens)
         indices = datasets.without(indices, faults)
-        if not ignore_invalid_inputs:
+        if faults and not interactive:
+            raise WumbrError(f"line {min(faults) + 1} {faults[min(faults)]}")
+        for index, why in sorted((faults | too_long).items()):
+            skip_or_stop(self._first_id + index, why, ignore_invalid_inputs)
+        if interactive:
             faults |= too_long
-        elif too_long:
-            lines = ", ".join(str(self._first_id + i + 1) for i in sorted(too_long)[:10])
-            logger.warning(
-                "skipping %d that are too long, first the lines %s", len(too_long), lines
-            )
-        for index, why in sorted(faults.items()):
-            if not interactive:
-                raise WumbrError(f"line {index + 1} {why}")
-            logger.warning("line %d %s (its output is empty)", self._first_id + index + 1, why)
         self.skipped += [self._first_id + index for index in sorted(faults | too_long)]
         self._unanswered = set(faults)
 
@@ -94,6 +89,16 @@ class Batches:
             return None
         sample = datasets.collate(self._dataset, self._waiting[0])
         return {**sample, "id": sample["id"] + self._first_id}
+
+
+def skip_or_stop(sentence: int, why: str, may_skip: bool) -> None:
+    """For a sentence that is too long to translate. `why` is the end of a message."""
+    if not may_skip:
+        raise WumbrError(
+            f"line {sentence + 1} {why}, or give --skip-invalid-size-inputs-valid-test to leave it"
+            " untranslated"
+        )
+    logger.warning("skipping line %d, which %s", sentence + 1, why)
 
 
 def check_shard(shard: int, shards: int, sentences: int) -> None:

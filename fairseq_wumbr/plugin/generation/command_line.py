@@ -165,6 +165,8 @@ def _own_the_exit() -> None:
     ) -> None:
         if isinstance(error, WumbrError | Terminated):
             print(f"error: {error}", file=sys.stderr)
+        elif isinstance(error, KeyboardInterrupt):
+            print("error: stopped by SIGINT", file=sys.stderr)
         elif is_out_of_memory(error):
             print(
                 "error: out of memory; lower --max-tokens, --beam or --posterior-samples, or set"

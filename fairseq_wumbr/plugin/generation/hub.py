@@ -16,7 +16,9 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import Outcome, Printed
-from fairseq_wumbr.plugin.generation import datasets
+from fairseq_wumbr.generation.length_limit import cut_off
+from fairseq_wumbr.plugin.dictionaries import task_dictionaries
+from fairseq_wumbr.plugin.generation import datasets, raw_text
 from fairseq_wumbr.plugin.generation.build import Setup
 from fairseq_wumbr.plugin.generation.command_line import check_options
 from fairseq_wumbr.plugin.generation.default_search import (
@@ -135,8 +137,10 @@ class HubTask:
         """For the call that follows, whose keywords name the generation flags in `given`."""
         self._options, self._given, self._bpe, self._tokenizer = options, given, bpe, tokenizer
 
-    def build_dataset_for_inference(self, *args: Any, **kwargs: Any) -> Any:
-        return datasets.inference_dataset(self._task, *args, **kwargs)
+    def build_dataset_for_inference(self, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._bpe is None:
+            raw_text.check_split(sources, task_dictionaries(self._task).get("source"))
+        return datasets.inference_dataset(self._task, sources, *args, **kwargs)
 
     def get_batch_iterator(self, dataset: Any, **options: Any) -> Any:
         if not options["ignore_invalid_inputs"]:
@@ -162,7 +166,11 @@ class HubTask:
         self, decoder: TaskDecoder, models: object, sample: Any, **forced: Any
     ) -> Any:
         def answer(batch: Batch) -> list[Printed]:
-            return [_hypotheses(each, decoder) for each in decoder.generator.translate(batch)]
+            outcomes = decoder.generator.translate(batch)
+            lengths = [each.tokens for each in outcomes]
+            for place, why in cut_off(decoder.generator.plan, batch, lengths).items():
+                raise WumbrError(f"sentences[{int(batch.ids[place])}] {why}")
+            return [_hypotheses(each, decoder) for each in outcomes]
 
         return decoder.step(sample, sample["id"], answer, **forced)
 
@@ -181,6 +189,7 @@ class HubTask:
         with forgetting_checkpoints():
             setup = Setup(self._task, args, [origin["path"] for origin in origins])
         setup.text.bpe, setup.text.tokenizer = self._bpe, self._tokenizer
+        raw_text.check_encoder(self._bpe, setup.dictionaries.get("source"))
         task = self._task
 
         def blank_model(checkpoint: int) -> tuple[Any, Any]:

@@ -13,6 +13,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from tempfile import NamedTemporaryFile
+from typing import Any
+
+from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.subwords import COMMON_SYMBOLS, has_moses_escapes, scheme_of
@@ -81,6 +84,38 @@ def subword_settings(path: Path, symbols: Sequence[str], files: ExitStack) -> Na
     return Namespace(bpe=scheme, bpe_codes=codes.name, bpe_separator="@@")
 
 
+def check_encoder(bpe: Any, dictionary: Any) -> None:
+    """Refuse a SentencePiece model that fairseq's own flags name, if it is another model's.
+
+    Either side may have more than the other: a dictionary may be trimmed, or serve two languages
+    that each have their own pieces. `dictionary` is the source's, or None for speech.
+    """
+    if dictionary is None or not hasattr(bpe, "sp"):
+        return
+    pieces = _model_pieces(bpe.sp)
+    used = sum(piece in dictionary.indices for piece in pieces)
+    if used < LEAST_USE * len(pieces) and not _covers(pieces, dictionary.symbols):
+        raise WumbrError(
+            f"--sentencepiece-model did not make the source dictionary, which has only {used:,} of "
+            f"its {len(pieces):,} pieces; name the one that the model was trained with"
+        )
+
+
+def check_split(sources: Sequence[Any], dictionary: Any) -> None:
+    """Refuse the tokens of raw text that nothing has split for a SentencePiece `dictionary`."""
+    if dictionary is None or not all(isinstance(source, Tensor) for source in sources):
+        return
+    tokens = [token for source in sources for token in source.tolist() if token != dictionary.eos()]
+    unknown = tokens.count(dictionary.unk())
+    if unknown < max(2, len(tokens) / 2) or any("▁" in dictionary[token] for token in tokens):
+        return
+    if scheme_of(dictionary.symbols) == "sentencepiece":
+        raise WumbrError(
+            "raw text cannot be read by a model of SentencePiece's pieces; split it with --bpe "
+            "sentencepiece --sentencepiece-model FILE, or use `wumbr translate`"
+        )
+
+
 def moses_settings(symbols: Sequence[str], languages: tuple[str, str] | None) -> Namespace | None:
     """For fairseq's `build_tokenizer`, if the training text was tokenised."""
     if not (has_moses_escapes(symbols) or _splits_commas(symbols)):
@@ -137,5 +172,9 @@ def _pieces(path: Path, scheme: str) -> set[str]:
         model = sentencepiece.SentencePieceProcessor(model_file=str(path))
     except (OSError, RuntimeError):
         return set()
+    return _model_pieces(model)
+
+
+def _model_pieces(model: Any) -> set[str]:
     pieces = map(model.id_to_piece, range(len(model)))
     return {piece for piece in pieces if not _SPECIAL.fullmatch(piece)}

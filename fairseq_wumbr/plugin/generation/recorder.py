@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,9 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.formats.pool_file import PoolWriter, pool_writer
 from fairseq_wumbr.generation.generator import Outcome, Printed
+
+# By the sentence's id. None stands for a translation that was cut off, and is left out.
+Outcomes = Mapping[int, Outcome | None]
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Recorder:
         """What an earlier run made of the next batch, if it got so far."""
         return None
 
-    def write(self, batch: Batch, outcomes: list[Outcome], finished: Finished) -> None:
+    def write(self, batch: Batch, outcomes: Outcomes, finished: Finished) -> None:
         self._write_records(self._writer, outcomes)
 
     def finish(self) -> None:
@@ -58,16 +61,19 @@ class Recorder:
         with self._files:
             self._write_the_rest()
 
-    def _open(self) -> None:
-        self._writer = self._files.enter_context(pool_writer(self._path))
+    def _open(self, owner: str | None = None) -> None:
+        self._writer = self._files.enter_context(pool_writer(self._path, owner))
 
     def _discard(self) -> None:
         with suppress(InterruptedError), self._files:
             raise InterruptedError
 
-    def _write_records(self, writer: PoolWriter, outcomes: list[Outcome]) -> None:
-        for each in outcomes:
-            writer.write(each.decision, abstained=each.abstained, **self._common)
+    def _write_records(self, writer: PoolWriter, outcomes: Outcomes) -> None:
+        for sentence, each in outcomes.items():
+            if each is None:
+                writer.write_skipped(sentence, **self._common)
+            else:
+                writer.write(each.decision, abstained=each.abstained, **self._common)
 
     def _write_the_rest(self) -> None:
         for sentence in self._skipped:

@@ -1,15 +1,12 @@
 """`--mbr-resume`: keeps each finished batch on disk, and hands it back to a later run."""
 
 import dataclasses
-import glob
 import io
 import logging
-import os
 import sys
 import zlib
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +15,11 @@ from fairseq.dataclass import configs
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.formats.pool_file import PoolWriter
-from fairseq_wumbr.formats.resume_file import ResumeFile
-from fairseq_wumbr.generation.generator import Outcome, Printed
+from fairseq_wumbr.formats.resume_file import ResumeFile, describe_files, file_checksum
+from fairseq_wumbr.generation.generator import Printed
 from fairseq_wumbr.plugin.dictionaries import checksums
 from fairseq_wumbr.plugin.generation.build import Setup
-from fairseq_wumbr.plugin.generation.recorder import Finished, Recorder
+from fairseq_wumbr.plugin.generation.recorder import Finished, Outcomes, Recorder
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +30,7 @@ INCIDENTAL = {
     *("num_workers", "data_buffer_size", "quiet", "results_path", "no_seed_provided", "scoring"),
     *("data", "input", "path", "mbr_output", "mbr_memory", "mbr_rule", "mbr_abstain"),
     *("mbr_precision", "mbr_utility", "mbr_chosen_rule"),  # the signature has them
+    "skip_invalid_size_inputs_valid_test",  # which a run that has stopped at a long line asks for
 } - {"seed", "fp16"}
 
 
@@ -43,7 +41,9 @@ def describe_run(args: Namespace, paths: Sequence[str], setup: Setup) -> dict[st
     run = {spelled(name): str(value) for name, value in flags.items()}
     threshold = setup.threshold
     return run | {
-        "the checksum of --path": ":".join(f"{_file_checksum(path):08x}" for path in paths),
+        # Of every byte: two checkpoints may share their mean and differ in their posterior.
+        "the checksum of --path": ":".join(f"{file_checksum(path):08x}" for path in paths),
+        **describe_files(setup.scoring_files()),
         "the checksum of the dictionaries": str(checksums(setup.dictionaries)),
         "the threshold": str(threshold and (threshold.score, threshold.value)),
     }
@@ -52,7 +52,7 @@ def describe_run(args: Namespace, paths: Sequence[str], setup: Setup) -> dict[st
 class ResumingRecorder(Recorder):
     """Writes the pool file only at the end, from the resume file."""
 
-    def _open(self) -> None:
+    def _open(self, owner: str | None = None) -> None:
         super()._open()  # refuses a name that cannot be written, before any work
         self._discard()
 
@@ -64,11 +64,6 @@ class ResumingRecorder(Recorder):
         self._open_ended = open_ended
         if self._file.stored:
             logger.info("resuming after the %d batches in %s", self._file.stored, self._file.path)
-        # What `atomic_path` leaves when it is killed. The resume file's lock makes them ours.
-        final = Path(os.path.realpath(self._path))
-        for leftover in final.parent.glob(f".{glob.escape(final.name)}.*.tmp"):
-            if leftover.name.removeprefix(f".{final.name}.").removesuffix(".tmp").isdigit():
-                leftover.unlink(missing_ok=True)
 
     def recall(self, batch: Batch) -> Finished | None:
         entry = self._file.read_next()
@@ -79,9 +74,10 @@ class ResumingRecorder(Recorder):
                 f"{self._file.path} is from a run on other input, at line {int(batch.ids[0]) + 1}"
                 " or in its batch; give that input, or delete the file to start again"
             )
+        self._file.check_output(f"H-{int(batch.ids[0])}\t")
         return Finished([_from_json(each) for each in entry["printed"]], entry["lines"])
 
-    def write(self, batch: Batch, outcomes: list[Outcome], finished: Finished) -> None:
+    def write(self, batch: Batch, outcomes: Outcomes, finished: Finished) -> None:
         records = io.BytesIO()
         self._write_records(PoolWriter(records, self._path), outcomes)
         entry = {
@@ -103,20 +99,12 @@ class ResumingRecorder(Recorder):
         self._file.remove()
 
     def _write_the_rest(self) -> None:
-        super()._open()
+        self._file.check_complete()
+        super()._open(owner="resume")  # we hold the resume file's lock
         for entry in self._file.entries_so_far():
             for record in entry["records"]:
                 self._writer.write_line(record)
         super()._write_the_rest()
-
-
-def _file_checksum(path: str) -> int:
-    """Of every byte: two checkpoints may share their mean and differ in their posterior."""
-    checksum = 0
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
 
 
 def _batch_checksum(batch: Batch) -> int:

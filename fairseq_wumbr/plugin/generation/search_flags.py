@@ -1,6 +1,5 @@
 """Turns fairseq's generation flags and ours into searches, refusing what cannot be honoured."""
 
-import logging
 import math
 from argparse import Namespace
 from dataclasses import replace
@@ -10,8 +9,6 @@ from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.rules import Search, Truncation, Vocabulary
 from fairseq_wumbr.generation.search_plan import RESCORING, SearchPlan
 from fairseq_wumbr.plugin.generation.task_generator import NO_STRATEGY
-
-logger = logging.getLogger(__name__)
 
 # Flags that only fairseq's generator implements, with the values that switch them off.
 STOCK_ONLY = {
@@ -113,7 +110,7 @@ def _check_combinations(flags: Namespace, args: Namespace, stock_only: dict[str,
 
     truncations = [name for name in ("sampling_topk", "sampling_topp") if vars(flags)[name] != -1]
     if len(truncations) == 2:
-        logger.warning("--sampling-topp overrides --sampling-topk, as in stock fairseq")
+        raise WumbrError("fairseq ignores --sampling-topk beside --sampling-topp; keep one")
     if args.sampling_epsilon is not None and not args.mbr_reference_samples:
         truncations.append("sampling_epsilon")
     if truncations and not flags.sampling:

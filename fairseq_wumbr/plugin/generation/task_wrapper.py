@@ -12,13 +12,14 @@ from torch import Tensor
 from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator, Printed
-from fairseq_wumbr.plugin.generation import datasets
-from fairseq_wumbr.plugin.generation.batches import Batches, check_shard
+from fairseq_wumbr.generation.generator import Outcome, PosteriorSequenceGenerator, Printed
+from fairseq_wumbr.generation.length_limit import cut_off
+from fairseq_wumbr.plugin.generation import datasets, raw_text
+from fairseq_wumbr.plugin.generation.batches import Batches, check_shard, skip_or_stop
 from fairseq_wumbr.plugin.generation.build import Setup
 from fairseq_wumbr.plugin.generation.confidence_lines import confidence_lines
 from fairseq_wumbr.plugin.generation.engines import build_model
-from fairseq_wumbr.plugin.generation.recorder import Finished, Recorder
+from fairseq_wumbr.plugin.generation.recorder import Finished, Outcomes, Recorder
 from fairseq_wumbr.plugin.generation.resuming import ResumingRecorder, describe_run
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 
@@ -48,6 +49,9 @@ class TaskWrapper:
             raise AttributeError(name)
         return getattr(self.task, name)
 
+    def scoring_files(self) -> list[str]:
+        return self._setup.scoring_files()
+
     def build_model(self, cfg: Any, from_checkpoint: bool = False) -> Any:
         unchanged = copy.deepcopy(cfg)
         model = build_model(self.task, cfg, from_checkpoint)
@@ -65,7 +69,10 @@ class TaskWrapper:
     def get_interactive_tokens_and_lengths(self, lines: list[str], encode_fn: Any) -> Any:
         # fairseq would read a byte-order mark as part of the first word.
         lines = [line.removeprefix("\ufeff") for line in lines]
-        return self.task.get_interactive_tokens_and_lengths(lines, encode_fn)
+        tokens, lengths = self.task.get_interactive_tokens_and_lengths(lines, encode_fn)
+        if self._setup.text.bpe is None and not any("▁" in line for line in lines):
+            raw_text.check_split(tokens, self._setup.dictionaries.get("source"))
+        return tokens, lengths
 
     def build_dataset_for_inference(self, *args: Any, **kwargs: Any) -> Any:
         return datasets.inference_dataset(self.task, *args, **kwargs)
@@ -104,6 +111,8 @@ class TaskWrapper:
 
     def build_bpe(self, args: Any) -> Any:
         self._setup.text.bpe = self.task.build_bpe(args)
+        if self._total is None:  # fairseq-generate's sources have been split already
+            raw_text.check_encoder(self._setup.text.bpe, self._setup.dictionaries.get("source"))
         return self._setup.text.bpe
 
     def build_tokenizer(self, args: Any) -> Any:
@@ -152,11 +161,14 @@ class TaskWrapper:
         recorder = self._recorder
         finished = None if recorder is None else recorder.recall(batch)
         if finished is None:
-            outcomes = self.decoder.generator.translate(batch, self._upcoming(batch))
+            outcomes = self._translate(batch)
             lines = []
             if self._args.mbr_print_confidence:
-                lines = [line for each in outcomes for line in confidence_lines(each.decision)]
-            finished = Finished([each.printed for each in outcomes], lines)
+                translated = filter(None, outcomes.values())
+                lines = [line for each in translated for line in confidence_lines(each.decision)]
+            nothing = self.decoder.generator.nothing
+            printed = [each.printed if each else nothing() for each in outcomes.values()]
+            finished = Finished(printed, lines)
             if recorder is not None:
                 recorder.write(batch, outcomes, finished)
         for line in finished.lines:
@@ -164,6 +176,15 @@ class TaskWrapper:
         if recorder is not None and self._total is not None and self._batches.done:
             recorder.finish()
         return finished.printed
+
+    def _translate(self, batch: Batch) -> Outcomes:
+        generator, ids = self.decoder.generator, batch.ids.tolist()
+        found = generator.translate(batch, self._upcoming(batch))
+        outcomes: dict[int, Outcome | None] = dict(zip(ids, found, strict=True))
+        for place, why in cut_off(generator.plan, batch, [each.tokens for each in found]).items():
+            skip_or_stop(ids[place], why, self._args.skip_invalid_size_inputs_valid_test)
+            outcomes[ids[place]] = None
+        return outcomes
 
     def _upcoming(self, current: Batch) -> Batch | None:
         """The next batch, as fairseq's commands and then the task will pass it on."""

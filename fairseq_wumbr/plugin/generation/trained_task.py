@@ -1,7 +1,7 @@
 """Refuses a checkpoint whose task would lose its language tags, which gives fluent nonsense."""
 
 import ast
-import logging
+import os
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
@@ -12,8 +12,6 @@ from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.loading import stored_task
 from fairseq_wumbr.plugin.read_once import read_once
 from fairseq_wumbr.posterior.checkpoint import blaming
-
-logger = logging.getLogger(__name__)
 
 # The settings that say where the tags go.
 TAG_SETTINGS = ("encoder_langtok", "decoder_langtok", "lang_tok_replacing_bos_eos", "prepend_bos")
@@ -28,15 +26,13 @@ def check_trained_task(path: str, args: Namespace) -> None:
         stored = stored_task(state)
     stored |= _overrides(args.model_overrides)
     trained, given = str(stored["task"]), args.mbr_task
-    if trained == given:
-        _check_tags(path, stored, args)
-    elif _may_stand_in(given, trained):
-        logger.warning("%s was trained with --task %s, and is decoded as %s", path, trained, given)
-    else:
+    if trained != given and not _may_stand_in(given, trained):
         raise WumbrError(
             f"{path} was trained with --task {trained}, not {given}; give that task and its flags,"
             f" or insist with --model-overrides \"{{'task': '{given}'}}\""
         )
+    _check_tags(path, stored, args)
+    _check_language_order(path, stored, vars(args))
 
 
 def _overrides(text: str) -> dict[str, Any]:
@@ -73,3 +69,27 @@ def _check_tags(path: str, stored: Mapping[str, Any], args: Namespace) -> None:
         if then is None:
             raise WumbrError(f"{path} was trained without {flag}; drop that flag")
         raise WumbrError(f"{path} was trained with {flag}; give that flag")
+
+
+def _check_language_order(path: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """The tags join the dictionary in this order, so in another they stand for other languages."""
+    then, now = _languages(stored), _languages(given)
+    if then != now and sorted(then) == sorted(now) and not given.get("fixed_dictionary"):
+        raise WumbrError(
+            f"{path} was trained with its languages in another order; give --langs {','.join(then)}"
+        )
+
+
+def _languages(settings: Mapping[str, Any]) -> list[str]:
+    """As the multilingual tasks list them, or none if that cannot be told here."""
+
+    def listed(name: str) -> list[str]:
+        value = settings.get(name) or []
+        return value.split(",") if isinstance(value, str) else list(map(str, value))
+
+    if file := settings.get("lang_dict"):
+        if not os.path.isfile(file):
+            return []
+        with open(file, encoding="utf-8", errors="replace") as lines:
+            return [line.strip() for line in lines if line.strip()]
+    return listed("langs") or sorted({x for pair in listed("lang_pairs") for x in pair.split("-")})

@@ -38,8 +38,8 @@ class Translator:
     """Loads `checkpoints` once: a file, several, or a model's folder.
 
     `data` is the folder with their dictionaries. `subword_model` is a SentencePiece model or a file
-    of BPE codes; `sentencepiece_model` is the former, taken unchecked. Both are looked for if they
-    are not given. Without an `aggregation` or a `beam`, the rule's hold. `flags` takes other
+    of BPE codes; `sentencepiece_model` is the former. The folder and the file are looked for if
+    they are not given. Without an `aggregation` or a `beam`, the rule's hold. `flags` takes other
     options of `fairseq-interactive`, such as `["--mbr-utility", "chrf", "--cpu"]`.
     Threads may share a translator. Their calls run one after another.
     """
@@ -68,6 +68,7 @@ class Translator:
             self._paths = model_folder.find_checkpoints(checkpoints)
             folder = model_folder.find_dictionaries(self._paths[0]) if data is None else Path(data)
             #: The model's files, found or named: checkpoints, dictionaries and subword model.
+            #: Any local models and own functions that score the hypotheses follow them.
             self.files: list[StrPath] = [*self._paths, *folder.glob("dict*.txt")]
             args = _parse(self._paths, folder, words)
             languages = _set_languages(args, self._paths[0])
@@ -75,6 +76,7 @@ class Translator:
             self._task = tasks.setup_task(self._cfg.task)
             self._build_encoders(args, languages, subword_model)
             self._load(self._cfg)
+            self.files += self._task.scoring_files()
 
     def _build_encoders(
         self, args: argparse.Namespace, languages: tuple[str, str] | None, model: StrPath | None
@@ -85,6 +87,8 @@ class Translator:
         #: False for speech, and for sources that the caller has split into subwords.
         self._takes_raw_text = "source" in dictionaries and bool(args.bpe or not args.post_process)
         self._lower_case = False
+        if args.bpe == "sentencepiece" and os.path.isfile(args.sentencepiece_model or ""):
+            self.files.append(args.sentencepiece_model)
         with ExitStack() as files:
             if self._takes_raw_text and args.bpe is None:
                 source, target = (dictionaries[side].symbols for side in ("source", "target"))
@@ -99,6 +103,8 @@ class Translator:
                 raise WumbrError("a subword model cannot go with --bpe or --remove-bpe; drop one")
             try:
                 self._tokenizer, self._bpe = task.build_tokenizer(tokenizer), task.build_bpe(bpe)
+            except WumbrError:
+                raise
             except Exception as error:  # each encoder objects in its own way
                 detail = str(error).partition("\n")[0]
                 raise WumbrError(

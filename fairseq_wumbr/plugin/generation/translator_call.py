@@ -11,8 +11,9 @@ from fairseq import utils
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
+from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import Outcome
-from fairseq_wumbr.generation.search_plan import DEFAULT_MAX_LENGTH
+from fairseq_wumbr.generation.length_limit import cut_off
 from fairseq_wumbr.generation.translation import Translation
 from fairseq_wumbr.plugin.generation import datasets
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
@@ -53,7 +54,6 @@ class Call:
         are_raw_text: bool,
     ) -> None:
         self._are_raw_text = are_raw_text
-        self._tokens: dict[int, int] = {}  # of each source, by its place
         self._decoder, self._limits, self._sources = task.decoder, limits, sources
         self.errors: dict[int, WumbrError] = {}
         self._places: list[int] = []  # of the data set's sentences
@@ -65,7 +65,6 @@ class Call:
                 self._fail(place, str(error))
                 continue
             self._places.append(place)
-            self._tokens[place] = int(length)
             tokens.append(own_tokens)
             lengths.append(length)
 
@@ -88,7 +87,7 @@ class Call:
         while waiting:
             indices = waiting.pop(0)
             try:
-                outcomes = self._search(indices, first_id, seed)
+                batch, outcomes = self._search(indices, first_id, seed)
             except WumbrError as error:
                 if len(indices) > 1:  # one at a time, to learn which it was
                     waiting += np.split(indices, len(indices))
@@ -97,32 +96,18 @@ class Call:
                 if not return_errors:
                     raise failure from error
                 continue
-            for each in outcomes:
+            faults = cut_off(
+                self._decoder.generator.plan, batch, [each.tokens for each in outcomes]
+            )
+            for row, each in enumerate(outcomes):
                 place = each.decision.pool.id - first_id
                 results[place] = each.translation()
-                if why := self._why_cut_off(place, each):
+                if why := faults.get(row):
                     failure = self._fail(place, why)
                     if not return_errors:
                         raise failure
         results |= self.errors
         return [results[place] for place in range(len(self._sources))]
-
-    def _why_cut_off(self, place: int, outcome: Outcome) -> str | None:
-        """fairseq's default limit on an output is far below its limit on a source.
-
-        A short source whose output reaches the limit has only sent the model into a loop, and a
-        limit below the default was set to cut.
-        """
-        plan, tokens = self._decoder.generator.plan, self._tokens[place]
-        limit = int(plan.length_ratio * tokens + plan.length_offset)
-        limit = min(limit, plan.candidates.max_length)
-        is_long = self._decoder.reads_text and 2 * tokens > limit
-        if not (is_long and DEFAULT_MAX_LENGTH <= limit < outcome.tokens):
-            return None
-        return (
-            f"is so long that its translation was cut off at {limit} tokens; split it into "
-            "sentences, or raise --max-len-b"
-        )
 
     def _fail(self, place: int, why: str) -> WumbrError:
         self.errors[place] = SourceError(place, why)
@@ -143,7 +128,9 @@ class Call:
             for batch in dataset.batch_by_size(group, limits.tokens, limits.sentences)
         ]
 
-    def _search(self, indices: np.ndarray, first_id: int, seed: int | None) -> list[Outcome]:
+    def _search(
+        self, indices: np.ndarray, first_id: int, seed: int | None
+    ) -> tuple[Batch, list[Outcome]]:
         device = next(self._decoder.models[0].parameters()).device
         sample = datasets.collate(self._dataset, indices)
         places = [self._places[index] for index in sample["id"].tolist()]
@@ -153,7 +140,7 @@ class Call:
             keys = [_key(self._sources[place]) for place in places]
             batch = replace(batch, keys=torch.tensor(keys, device=device))
         raw = [self._sources[place] for place in places] if self._are_raw_text else None
-        return self._decoder.generator.translate(batch, seed=seed, raw_sources=raw)
+        return batch, self._decoder.generator.translate(batch, seed=seed, raw_sources=raw)
 
 
 def _read(task: TaskWrapper, source: object, encode: Callable[[str], str]) -> tuple[Any, int]:
@@ -170,7 +157,7 @@ def _read(task: TaskWrapper, source: object, encode: Callable[[str], str]) -> tu
         raise WumbrError("holds half of a character (a lone surrogate); mend the text") from None
     try:
         tokens, lengths = task.get_interactive_tokens_and_lengths([source], encode)
-    except (OSError, ValueError, RuntimeError, EOFError) as error:
+    except (OSError, ValueError, RuntimeError, EOFError, WumbrError) as error:
         raise WumbrError(f"cannot be read by the task ({error}); mend it") from None
     return tokens[0], lengths[0]
 

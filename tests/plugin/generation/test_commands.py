@@ -33,13 +33,13 @@ def test_interactive_numbers_sentences_across_buffers(corpus, ivon_checkpoint, g
     lines = (corpus / "test.src-tgt.src").read_text().splitlines()
     pool = tmp_path / "interactive.jsonl"
     flags = f"{FLAGS} --buffer-size 3 --batch-size 2 --mbr-output {pool}"
-    flags += " --max-source-positions 9"
+    flags += " --max-source-positions 9 --skip-invalid-size-inputs-valid-test"
     typed = "\ufeff" + "\r\n".join([*lines, "", "w2 " * 9, "w1"])
     done = command("fairseq-interactive", corpus, ivon_checkpoint, flags, input=typed)
     interactive, expected = Run(done.stdout, pool), generate(FLAGS)
     assert [record.get("source") for record in interactive.records] == [*lines, "", None, "w1"]
     assert [bool(text) for text in interactive.outputs[7:]] == [True, False, False, True]
-    assert interactive.records[9]["skipped"] and "line 10 is longer than" in done.stderr
+    assert interactive.records[9]["skipped"] and "line 10, which is longer than" in done.stderr
     assert interactive.hypotheses()[:8] == expected.hypotheses()
     assert interactive.outputs == [record["output"] for record in interactive.records]
 
@@ -68,6 +68,7 @@ def test_a_failure_is_one_message_and_leaves_no_file(
     ("before", "number", "left"),
     [
         ([], signal.SIGHUP, []),
+        pytest.param([], signal.SIGINT, [], marks=pytest.mark.slow),
         pytest.param([], signal.SIGTERM, [], marks=pytest.mark.slow),
         pytest.param(["nohup"], signal.SIGHUP, ["pool.jsonl"], marks=pytest.mark.slow),
     ],
@@ -77,7 +78,7 @@ def test_a_signal_leaves_no_partial_file(corpus, ivon_checkpoint, tmp_path, befo
     words = [*before, BIN / "fairseq-interactive", *generate_words(corpus, ivon_checkpoint, flags)]
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     # The tests may themselves run under nohup.
-    default = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    default = functools.partial(signal.signal, number, signal.SIG_DFL)
     with subprocess.Popen(
         words, **pipes, stderr=subprocess.STDOUT, text=True, preexec_fn=default
     ) as process:
@@ -87,7 +88,7 @@ def test_a_signal_leaves_no_partial_file(corpus, ivon_checkpoint, tmp_path, befo
         process.send_signal(number)
         printed, _ = process.communicate("w1\n", timeout=120)
     assert [path.name for path in tmp_path.iterdir()] == left
-    assert process.returncode == (0 if left else 1)
+    assert (process.returncode == 0) == bool(left)
     assert left or printed.endswith(f"error: stopped by {number.name}\n")
 
 

@@ -1,7 +1,10 @@
 """Our options through `from_pretrained(...).translate(...)`."""
 
+import sys
+
 import pytest
 from fairseq.models.transformer import TransformerModel
+from harness import run
 from training_rig import code_that_makes, edited
 
 from fairseq_wumbr import WumbrError
@@ -89,3 +92,28 @@ def test_an_unusable_checkpoint_is_named(ivon_checkpoint, corpus, tmp_path):
     for path, message in ((cut, " is cut short"), (short, ": its weights do not fit")):
         with pytest.raises(WumbrError, match=f"{path}{message}"):
             load(path, corpus, mbr_aggregation="seq")
+
+
+WITHOUT_THE_PLUGIN = """
+import sys
+from fairseq.models.transformer import TransformerModel
+load, options = TransformerModel.from_pretrained, {"mbr_aggregation": "seq", "max_len_b": 3}
+if sys.argv.pop() == "early":
+    hub = load(*sys.argv[1:], **options)
+    print(*hub.generate(hub.encode("w1"))[0])
+else:
+    load(*sys.argv[1:]).translate("w1", **options)
+"""
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"),
+    [
+        ("early", "decision"),
+        pytest.param("late", "import fairseq_wumbr before from_pretrained", marks=pytest.mark.slow),
+    ],
+)
+def test_our_keywords_load_the_plugin(ivon_checkpoint, corpus, when, expected):
+    words = ivon_checkpoint.parent, ivon_checkpoint.name, corpus, when
+    done = run(sys.executable, "-c", WITHOUT_THE_PLUGIN, *words, check=False)
+    assert expected in done.stdout + done.stderr.splitlines()[-1]

@@ -46,6 +46,10 @@ def no_decoding(monkeypatch, tmp_path):
         (f"{SEQ} --max-tokens 5", r"line \d.*--max-tokens"),
         (f"{SEQ} --temperature 0", "--temperature must be a finite number above 0"),
         (f"{SEQ} --sampling-epsilon 0.1 --mbr-utility bleu", "--sampling-epsilon needs --sampling"),
+        (
+            f"{SEQ} --sampling --nbest 5 --sampling-topk 3 --sampling-topp 0.5",
+            "ignores --sampling-",
+        ),
         (f"{SEQ} --min-len 13", "--min-len 13 is above"),
         (f"{SEQ} --beam 3000", "limit of 10,000"),
         (f"{SEQ} --score-reference", "--score-reference does not work with MBR"),

@@ -3,14 +3,17 @@
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import pytest
-from decoding_rig import Run, generate_words
+from decoding_rig import Run, configuration, generate_words
 from decoding_rig import generate as generate_in_process
+from fairseq_cli import generate as generate_command
 from harness import run
 
 from fairseq_wumbr import WumbrError
 from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr.formats.pool_file import pool_writer
 from fairseq_wumbr.formats.resume_file import ResumeFile
 
 FLAGS = "--mbr-aggregation seq --sampling --beam 3 --nbest 3 --batch-size 2 --mbr-print-confidence"
@@ -99,6 +102,70 @@ def test_interactive_resumes_only_on_the_same_input(corpus, ivon_checkpoint, tmp
         assert Run(resumed.stdout, None).lines(kind) == Run(whole.stdout, None).lines(kind) != []
     assert (tmp_path / "pool.gz").read_bytes() == (tmp_path / "whole.gz").read_bytes()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["pool.gz", "whole.gz"]
+
+
+def test_interactive_keeps_its_batches_when_the_input_is_short(corpus, adam_checkpoint, tmp_path):
+    pool, kept = tmp_path / "pool", tmp_path / "pool.resume"
+    flags = f"{FLAGS} --buffer-size 2 --max-source-positions 5 --mbr-output {pool} --mbr-resume"
+    words = generate_words(corpus, adam_checkpoint, flags)
+    first = run("fairseq-interactive", *words, input="w1\n" * 4 + "w2 " * 9, check=False)
+    assert first.returncode == 1 and "error: line 5 is longer than the limit" in first.stderr
+    before = kept.read_bytes()
+    second = run("fairseq-interactive", *words, input="w1\n" * 2, check=False)
+    assert second.returncode == 1 and "error: the input ended early" in second.stderr
+    assert list(tmp_path.iterdir()) == [kept] and kept.read_bytes() == before
+
+
+def test_a_live_job_with_the_same_output_is_left_alone(corpus, adam_checkpoint, tmp_path):
+    pool = tmp_path / "pool"
+    with pool_writer(pool) as live:
+        live.write_line("{}")
+        generate_in_process(corpus, adam_checkpoint, f"{FLAGS} --mbr-resume", pool)
+    assert pool.read_text() == "{}\n"
+
+
+OWN_UTILITY = """
+import itertools
+calls = itertools.count()
+def utility(candidates, references, source):
+    if next(calls) == 2:
+        raise KeyboardInterrupt
+    return [[1] * len(references)] * len(candidates)
+"""
+
+
+def test_a_changed_function_or_an_appended_output_is_refused(
+    corpus, adam_checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (module := tmp_path / "stopping.py").write_text(OWN_UTILITY)
+    flags = f"{FLAGS} --mbr-utility stopping:utility --mbr-output pool --mbr-resume"
+    parser = generate_command.options.get_generation_parser()
+    words = generate_words(corpus, adam_checkpoint, flags)
+    args = generate_command.options.parse_args_and_arch(parser, words)
+
+    def generate(mode):
+        with open("printed", mode) as printed, redirect_stdout(printed):
+            generate_command.main(configuration(args))
+
+    with pytest.raises(KeyboardInterrupt):
+        generate("w")
+    with pytest.raises(WumbrError, match="redirect with > and not >>"):
+        generate("a")
+    module.write_text(OWN_UTILITY.replace("[1]", "[2]"))
+    with pytest.raises(WumbrError, match=r"the checksum of stopping\.py was"):
+        generate("w")
+    module.write_text(OWN_UTILITY)
+    generate("w")
+    assert len(Run((tmp_path / "printed").read_text(), None).outputs) == 8
+
+
+def test_another_writer_is_noticed_without_a_lock(tmp_path):
+    # The locks of one process do not exclude each other.
+    first, second = (ResumeFile(str(tmp_path / "pool.resume"), {}) for _ in range(2))
+    first.append({})
+    with pytest.raises(WumbrError, match="another run is writing"):
+        second.append({})
 
 
 def test_a_file_cut_at_any_byte_keeps_its_whole_batches(tmp_path):

@@ -10,6 +10,7 @@ import torch
 from decoding_rig import run_generate
 from fairseq.tasks import register_task
 from fairseq.tasks.translation import TranslationTask
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from task_rig import RECIPES, decoding_flags
 
 from fairseq_wumbr import Translator, WumbrError, load_posterior
@@ -131,6 +132,11 @@ def test_translator_adds_the_tags_too(name, decode, trained, task_data):
     assert blank.output == "" and "sources[7] is longer" in str(long)
 
 
+@register_task("own_multilingual")
+class OwnMultilingualTask(TranslationMultiSimpleEpochTask):
+    pass
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -139,6 +145,14 @@ def test_translator_adds_the_tags_too(name, decode, trained, task_data):
         (
             RECIPES["m2m"].both.replace("--decoder-langtok", "-s src -t same"),
             "trained with --decoder-langtok; give that flag",
+        ),
+        (
+            RECIPES["m2m"].both.replace("src,rev,same", "src,same,rev -s src -t same"),
+            "in another order; give --langs src,rev,same",
+        ),
+        (
+            "--task own_multilingual --lang-pairs src-rev,src-same -s src -t same",
+            "trained with --encoder-langtok src; give that flag",
         ),
     ],
 )
@@ -173,5 +187,5 @@ class ThirdPartyTask(TranslationTask):
 def test_a_third_partys_task(generate, logs, penalty, engine):
     flags = f"--task third_party --own-unk-penalty {penalty} --beam 3"
     run = generate(f"{flags} {SEQ} --posterior-samples 0")
-    assert engine in logs.text and "trained with --task translation, and" in logs.text
+    assert engine in logs.text
     assert_search_is(run, 0, generate(f"{flags} --nbest 3"))

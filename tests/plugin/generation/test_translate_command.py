@@ -12,6 +12,7 @@ import pytest
 import sentencepiece
 from command_rig import read_records, write, wumbr
 from fairseq.data import encoders
+from fairseq.models.transformer import TransformerModel
 from harness import BIN
 from subword_nmt.apply_bpe import BPE
 from subword_nmt.learn_bpe import learn_bpe
@@ -106,6 +107,11 @@ def test_a_long_line_stops_the_job_which_then_resumes(adam_checkpoint, sources, 
     assert stopped.error.startswith("error: in, line 41 is longer than the limit")
     assert sorted(os.listdir()) == ["in", "pool.resume"]
     assert "the signature was" in wumbr(*job, "--beam", 3).error
+    kept = Path("pool.resume").read_bytes()
+    write("in", [])
+    assert "in ends after 0 lines, and pool.resume has" in wumbr(*job).error
+    assert sorted(os.listdir()) == ["in", "pool.resume"]
+    assert Path("pool.resume").read_bytes() == kept
 
     translate, asked = Translator.translate, []
 
@@ -128,10 +134,18 @@ def test_bare_carriage_returns_are_not_taken_for_one_line(adam_checkpoint):
     assert "in: lines end in a bare" in wumbr("translate", adam_checkpoint, "in", *SHORT).error
 
 
-def test_a_translation_is_not_cut_off_in_silence(adam_checkpoint):
-    write("in", ["w1 w2", "w1 " * 150])
-    flags = "--cpu", "--beam", 1, "--utility", "none", "--fairseq-flags=--min-len 200"
-    assert "line 2 is so long that" in wumbr("translate", adam_checkpoint, "in", *flags).error
+def test_text_that_is_split_otherwise_than_in_training_is_refused(published):
+    train_pieces(other := "other.model", TEXT, 60)
+    with pytest.raises(WumbrError, match="--sentencepiece-model did not make the source"):
+        Translator(published, sentencepiece_model=other, flags=["--cpu"])
+    with pytest.raises(WumbrError, match="raw text cannot be read by a model of SentencePiece"):
+        Translator(published, flags=["--cpu", "--remove-bpe=sentencepiece"]).translate(["w1 w2"])
+
+    options = {"source_lang": "src", "target_lang": "tgt", "mbr_aggregation": "seq"}
+    hub = TransformerModel.from_pretrained(str(published), data_name_or_path=".", **options)
+    assert hub.translate("▁w1 ☃ ☃", max_len_b=3)
+    with pytest.raises(WumbrError, match="raw text cannot be read"):
+        hub.translate("w1 w2", max_len_b=3)
 
 
 @pytest.mark.parametrize(
