@@ -49,6 +49,18 @@ class Decoder:
             raise WumbrError(f"cannot load {args.model}: {str(error).splitlines()[0]}") from None
         self._model = model.to(args.device, getattr(torch, args.precision)).eval()
         self._forced = {}
+        # These tokenizers tag every source, and without being told they tag it as English.
+        is_multilingual = hasattr(self._tokenizer, "src_lang")
+        if is_multilingual and not (args.source_language and args.language_token):
+            raise WumbrError(
+                f"{args.model} is multilingual, and cannot guess the two languages; give "
+                "--source-language and --language-token"
+            )
+        if args.source_language:
+            names = args.source_language, f"__{args.source_language}__"  # the latter is M2M-100's
+            if not is_multilingual or self._tokenizer.get_vocab().keys().isdisjoint(names):
+                raise WumbrError(f"--source-language {names[0]} is no language of {args.model}")
+            self._tokenizer.src_lang = args.source_language
         if args.language_token:
             if args.language_token not in self._tokenizer.get_vocab():
                 raise WumbrError(f"--language-token {args.language_token} is not in the vocabulary")
@@ -124,7 +136,8 @@ def parse_arguments() -> argparse.Namespace:
     add("source", help="one sentence on each line")
     add("output", help="the pool file to write")
     add("--prefix", default="", help="put before each source, as T5 needs")
-    add("--language-token", help="the first token of each output, as NLLB and mBART need")
+    add("--source-language", help="its code, for a multilingual model such as NLLB or mBART")
+    add("--language-token", help="the first token of each output, for such a model")
     add("--beam", type=int, default=BEAM, help="candidates (default: %(default)s)")
     add("--references", type=int, default=REFERENCES, help="samples (default: %(default)s)")
     add(

@@ -36,6 +36,10 @@ def create_app(translator: Translator) -> Flask:
             abort(400, str(error))
         return {"translations": [to_json(each) for each in results]}
 
+    @app.errorhandler(RecursionError)
+    def refuse_nesting(_error: RecursionError) -> tuple[dict[str, Any], int]:
+        return {"error": "the JSON is nested too deeply; send a list of strings as sources"}, 400
+
     @app.errorhandler(HTTPException)
     def refuse(error: HTTPException) -> tuple[dict[str, Any], int]:
         return {"error": error.description}, error.code or 500
@@ -47,7 +51,7 @@ def to_json(result: Translation | WumbrError) -> dict[str, Any]:
     if isinstance(result, WumbrError):
         return {"error": str(result)}
     return {
-        "output": result.output,
+        "output": "" if result.abstained else result.output,
         "abstained": result.abstained,
         "confidence": asdict(result.confidence),
         "words": result.words,

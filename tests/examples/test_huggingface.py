@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import ROOT
 
+from fairseq_wumbr import WumbrError
 from fairseq_wumbr.formats.pool_file import read_pool_file
 
 transformers = pytest.importorskip("transformers")
@@ -65,3 +66,24 @@ def test_tokens_are_drawn_as_under_the_librarys_epsilon_sampling(epsilon):
     expected = transformers.EpsilonLogitsWarper(epsilon)(None, logits[:1]).softmax(1)[0]
     shares = drawn.bincount(minlength=5) / len(drawn)
     assert shares.tolist() == pytest.approx(expected.tolist(), abs=0.01)
+
+
+def test_a_multilingual_model_needs_both_languages(tmp_path, monkeypatch):
+    tiny_t5(tmp_path)
+    vocabulary = {word: number for number, word in enumerate(["<unk>", *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    transformers.NllbTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    script = runpy.run_path(SCRIPT)
+
+    def decoder(flags):
+        monkeypatch.setattr(sys, "argv", ["write_pool.py", str(tmp_path), "in", "out", *flags])
+        return script["Decoder"](script["parse_arguments"]())
+
+    target = "--language-token=fra_Latn"
+    for flags in ([], [target]):
+        with pytest.raises(WumbrError, match="give --source-language and --language-token"):
+            decoder(flags)
+    with pytest.raises(WumbrError, match="--source-language de is no language"):
+        decoder([target, "--source-language=de"])
+    tokenizer = decoder([target, "--source-language=deu_Latn"])._tokenizer
+    assert "deu_Latn" in tokenizer.convert_ids_to_tokens(tokenizer("a")["input_ids"])

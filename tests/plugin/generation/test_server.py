@@ -71,6 +71,9 @@ def test_a_bad_source_fails_alone(post):
     ("body", "message"),
     [
         ("{", "could not understand"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep lists"),
+        pytest.param('{"sources":' * 50_000, "nested too deeply", id="deep objects"),
+        pytest.param("9" * 100_000, "could not understand", id="long number"),
         ({"sources": "w1"}, "send a JSON object such as"),
         ({"sources": ["w1"], "beam": 2}, "beam is no key"),
         ({"sources": ["w1"], "seed": "1"}, "seed must be a whole number"),
