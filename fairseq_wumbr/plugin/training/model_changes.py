@@ -76,6 +76,9 @@ def _arch(settings: Any) -> str:
 def _differences(saved: Any, current: Any) -> dict[str, tuple[Any, Any]]:
     old_arch, arch = _arch(saved), _arch(current)
     before, now = flattened(_with_defaults(saved, old_arch)), flattened(current)
+    for settings in (before, now):
+        if settings.get("share_all_embeddings"):  # which not every checkpoint spells out
+            settings["share_decoder_input_output_embed"] = True
 
     # A namespace holds every other flag of the command too.
     names = _flags_of(arch) if isinstance(current, argparse.Namespace) else set(now)

@@ -197,6 +197,11 @@ def checkpoint_of_2019(adam_checkpoint, tmp_path):
     return tmp_path / "model1.pt"
 
 
+def test_a_checkpoint_of_2019_can_be_fine_tuned(corpus, checkpoint_of_2019, tmp_path):
+    flags = f"{IVON} --finetune-from-model {checkpoint_of_2019} --max-update 1"
+    assert train(corpus, tmp_path, flags).exists()
+
+
 def test_a_checkpoint_of_2019_decodes_as_the_same_weights_do_today(
     corpus, checkpoint_of_2019, adam_checkpoint, tmp_path
 ):
