@@ -18,6 +18,8 @@ from typing import Any
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.formats.lines import read_lines
+from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS
 
 VERSION = 1
 _OPENING = b'{"format": "wumbr-resume"'
@@ -61,6 +63,16 @@ class ResumeFile:
                 f"the input ended early: {self.path} has {self.stored} finished batches, and it"
                 f" reached {self._taken}; give the whole input from its start, or delete the file"
                 " to start again"
+            )
+        pool = self.path.removesuffix(".resume")
+        if (
+            self._taken == 0
+            and os.path.isfile(pool)
+            and any(read_lines(pool, MAX_RECORD_CHARACTERS))
+        ):
+            raise WumbrError(
+                f"the input has nothing to translate, and {pool} would be emptied; give the whole"
+                " input, or delete that file"
             )
         self._check_alone()
 

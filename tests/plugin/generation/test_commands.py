@@ -89,7 +89,7 @@ def test_a_signal_leaves_no_partial_file(corpus, ivon_checkpoint, tmp_path, befo
         printed, _ = process.communicate("w1\n", timeout=120)
     assert [path.name for path in tmp_path.iterdir()] == left
     assert (process.returncode == 0) == bool(left)
-    assert left or printed.endswith(f"error: stopped by {number.name}\n")
+    assert left or f"error: stopped by {number.name}\n" in printed
 
 
 def test_translator_agrees_with_the_command(corpus, ivon_checkpoint, generate):

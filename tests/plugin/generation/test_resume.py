@@ -160,6 +160,14 @@ def test_a_changed_function_or_an_appended_output_is_refused(
     assert len(Run((tmp_path / "printed").read_text(), None).outputs) == 8
 
 
+def test_empty_input_does_not_replace_a_finished_pool(tmp_path):
+    file = ResumeFile(str(tmp_path / "pool.resume"), {})
+    file.check_complete()
+    (tmp_path / "pool").write_text("{}\n")
+    with pytest.raises(WumbrError, match="pool would be emptied"):
+        file.check_complete()
+
+
 def test_another_writer_is_noticed_without_a_lock(tmp_path):
     # The locks of one process do not exclude each other.
     first, second = (ResumeFile(str(tmp_path / "pool.resume"), {}) for _ in range(2))

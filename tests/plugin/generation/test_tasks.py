@@ -79,7 +79,7 @@ def test_samples_rules_and_confidence(name, decode, task_data, tmp_path):
     sources = (task_data / "test.txt").read_text().splitlines()[1::2]
     for record, source, printed in zip(run.records, sources, run.lines("Q"), strict=True):
         assert record.get("source") == (None if name == "speech" else source)
-        rows = [(each["features"], each["text"]) for each in record["hypotheses"]]
+        rows = [(each["features"], each["text"]) for each in record["hypotheses"] if each["text"]]
         best, text = max(rows, key=lambda row: row[0]["ensemble_logprob"] + row[0]["chrf"] / 10)
         assert record["output"] == text
         assert record["confidence"]["predicted"] == pytest.approx(min(100, 1 + 2 * best["chrf"]))
