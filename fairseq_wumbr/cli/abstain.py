@@ -184,7 +184,7 @@ def _read_pool(path: str, one_shard: bool = False) -> SystemOutput:
 def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOptions) -> Scores:
     """Of the sentences that were translated."""
     from fairseq_wumbr.cli.scoring_inputs import check_scored, checked_sources, read_references
-    from fairseq_wumbr.evaluation.metrics import make_scorer
+    from fairseq_wumbr.evaluation.metrics import make_scorer, script_of_files
 
     def translated(lines: Sequence[str]) -> list[str]:
         return [line for position, line in enumerate(lines) if position not in system.skipped]
@@ -193,5 +193,6 @@ def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOption
     references, sources = read_references(args, system), checked_sources(args, [system])
     check_scored(args, [system], references, sources, [metric])
     texts = [translated(each.texts) for each in references]
+    options = replace(options, script=script_of_files(texts, [system.outputs]))
     scorer = make_scorer(metric, texts, sources and translated(sources), options)
     return scorer([translated(system.outputs)])[0]

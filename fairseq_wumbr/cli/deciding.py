@@ -19,7 +19,7 @@ from fairseq_wumbr.cli.reading import (
     unknown_systems,
     with_skips_counted,
 )
-from fairseq_wumbr.core.alignment import list_length
+from fairseq_wumbr.core.alignment import find_lists
 from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
@@ -163,10 +163,10 @@ class Decider:
         is_counted = kind in ("text", "columns", "json") and head[0].records[0].output is None
         if self.options.n or not is_counted or any(len(s.pool.hypotheses) > 1 for s in head):
             return
-        length = list_length([sentence.pool.hypotheses[0].text for sentence in head])
+        lists = find_lists([sentence.pool.hypotheses[0].text for sentence in head])
         is_scored = head[0].pool.references or settings.source_readers
-        if length or (kind == "text" and not (is_scored or getattr(self._args, "output", None))):
-            seems = f"seems to have {length} lines" if length else "would have one line"
+        if lists or (kind == "text" and not (is_scored or getattr(self._args, "output", None))):
+            seems = f"seems to have {lists[0]} lines" if lists else "would have one line"
             raise WumbrError(
                 f"{head[0].records[0].file} {seems} for each source, but without -n there is "
                 "nothing to choose from; give -n, the number of lines for each source, or several "

@@ -1,6 +1,7 @@
 """The sentences that the flags of `input_flags.py` name, checked as only a command checks them."""
 
 import argparse
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from itertools import chain
@@ -44,7 +45,8 @@ def input_options(
 def in_order_of_rule(options: InputOptions, rule: Rule) -> InputOptions | None:
     """With the files in the order of the rule's members. None if their names do not tell it."""
     order = order_of_systems(rule.members, options.files)
-    if order is None:
+    # The name of a pipe tells only its place in the command.
+    if order is None or not all(map(os.path.isfile, options.files)):
         return None
 
     def ordered(paths: Sequence[str]) -> list[str]:

@@ -85,9 +85,9 @@ def check_scored(
     if args.force:
         return
     ignores_case = args.lowercase or set(metrics) <= {"ter", "labse", "diversity"}
-    for system in systems:
-        for each in references:
-            check_references(Lines(system.name, system.outputs), each, sources, ignores_case)
+    outputs = [Lines(system.name, system.outputs) for system in systems]
+    for each in references:
+        check_references(outputs, each, sources, ignores_case)
 
 
 def warn_of_tokens(systems: Sequence[SystemOutput], tokenize: str | None) -> None:

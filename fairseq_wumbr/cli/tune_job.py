@@ -10,6 +10,7 @@ from fairseq_wumbr.cli.scoring_inputs import check_scored, read_references
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.matching import system_names
+from fairseq_wumbr.evaluation.metrics import script_of_files
 from fairseq_wumbr.evaluation.systems import SystemOutput
 from fairseq_wumbr.formats.combine import Sentence, read_sentences
 from fairseq_wumbr.formats.lines import display_name
@@ -44,6 +45,8 @@ def tune_files(args: argparse.Namespace) -> None:
         size = len(references[0].texts)
         sentences, system = sentences[:size], system.at(range(size))
         check_scored(args, [system], references, system.sources, list(aim))
+        script = script_of_files([each.texts for each in references], [system.outputs])
+        settings = replace(settings, script=script)
         rows = zip(*(each.texts for each in references), strict=True)
         pairs = [pair for pair in zip(sentences, rows, strict=True) if not pair[0].skipped]
         if not pairs:

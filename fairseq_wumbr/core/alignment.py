@@ -28,6 +28,8 @@ RUN = 100
 UNRELATED, RELATED = 0.3, 0.7
 # So many lines that fit badly are looked for in the whole of the other file.
 PROBES = 40
+# Among fewer lists, the ends might fall at even steps by chance.
+FEWEST_LISTS = 8
 
 _ASCII_WORD = re.compile(r"\w{4,}|\d+")
 _WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}|\p{{Hangul}}{{2,}}|\d+")
@@ -48,12 +50,20 @@ class Lines:
 
 
 def check_references(
-    outputs: Lines, references: Lines, sources: Sequence[str] | None, ignores_case: bool
+    systems: Sequence[Lines], references: Lines, sources: Sequence[str] | None, ignores_case: bool
 ) -> None:
-    """Refuse references against which the scores of `outputs` would mean nothing."""
-    _check_not_source(outputs, references, sources)
-    check_in_step(outputs, references)
-    check_same_form(outputs, references, ignores_case)
+    """Refuse references against which the scores of the `systems` would mean nothing."""
+    # One system in the references' language clears them. Another may be a copy of the source.
+    if all(_in_other_language(outputs, references, sources) for outputs in systems):
+        raise _other_language(systems[0], references)
+    for outputs in systems:
+        check_in_step(outputs, references)
+        check_same_form(outputs, references, ignores_case)
+
+
+def check_same_language(outputs: Lines, references: Lines) -> None:
+    if _in_other_language(outputs, references, None):
+        raise _other_language(outputs, references)
 
 
 def check_in_step(one: Lines, other: Lines, stride: int = 1) -> None:
@@ -107,18 +117,22 @@ def check_same_form(outputs: Lines, references: Lines, ignores_case: bool) -> No
             )
 
 
-def list_length(texts: Sequence[str]) -> int | None:
-    """How many consecutive lines translate one source, if that is clear and more than one."""
+def find_lists(texts: Sequence[str]) -> tuple[int, int] | None:
+    """If it is clear that consecutive lines translate one source: how many, and from which on."""
     words = list(map(_words, texts))
-    links = [_overlap(words[i - 1], words[i]) for i in range(1, len(words))]
-    for size in range(2, len(texts) // 3 + 1):
-        breaks = links[size - 1 :: size]
-        within = (sum(links) - sum(breaks)) / (len(links) - len(breaks))
-        weak = [link < within / 2 for link in links]
-        # Weak links may fall at even steps by chance, but then many others are weak too.
-        are_breaks = sum(weak[size - 1 :: size]) >= 0.9 * len(breaks)
-        if within > 0.3 and are_breaks and sum(weak) - len(breaks) < len(links) / 10:
-            return size
+    # How much each line shares with the next, which is little at the end of a list.
+    links = np.array(list(map(_overlap, words, words[1:])))
+    if len(links) < 2 * FEWEST_LISTS or links.mean() < 0.12:
+        return None
+    for size in range(2, len(links) // FEWEST_LISTS + 1):
+        table = links[: len(links) // size * size].reshape(-1, size)  # [lists, places]
+        means = table.mean(axis=0)
+        last = int(means.argmin())
+        if means[last] < 0.35 * np.delete(means, last).min():
+            inner = np.delete(table, last, axis=1)
+            # Many sizes and places are tried, so the gap must be far beyond chance.
+            if inner.mean() - means[last] > 5 * inner.std() / len(table) ** 0.5:
+                return size, (last + 1) % size
     return None
 
 
@@ -195,7 +209,8 @@ def _found_elsewhere(one: Lines, other: Lines, probes: Sequence[int]) -> tuple[i
                 best_two[i] = sorted([best_two[i][0], (overlap, j)], reverse=True)
     found = {}
     for i, ((overlap, j), (second, _)) in best_two.items():
-        if j != i and len(ours[i]) >= 3 and overlap >= max(0.4, 1.3 * second):
+        own = _overlap(ours[i], _words(other.texts[i]))
+        if len(ours[i]) >= 3 and overlap >= max(0.4, 1.3 * second, 3 * own):
             found[j] = i, j
     return min(found.values()) if 4 * len(found) >= len(probes) else None
 
@@ -209,30 +224,25 @@ def _out_of_step(one: Lines, other: Lines, where: range, shift: int) -> WumbrErr
     )
 
 
-def _check_not_source(outputs: Lines, references: Lines, sources: Sequence[str] | None) -> None:
-    sample = range(0, len(outputs.texts), max(1, len(outputs.texts) // 1000))
+def _other_language(outputs: Lines, references: Lines) -> WumbrError:
+    return WumbrError(
+        f"{references.name} is in another language than {outputs.name}, as its sources would be; "
+        f"give the file in the target language. {INSIST}"
+    )
+
+
+def _in_other_language(outputs: Lines, references: Lines, sources: Sequence[str] | None) -> bool:
+    sample = range(0, len(outputs.texts), len(outputs.texts) // 1000 + 1)
     ours, theirs = ([side.texts[i] for i in sample] for side in (outputs, references))
     if sources is not None:
-        given = [sources[i] for i in sample]
-        are_copies = fmean(map(similarity, map(str.lower, given), map(str.lower, theirs))) > 0.8
+        copies = [similarity(sources[i].lower(), references.texts[i].lower()) for i in sample]
         # In a task such as correcting grammar, the outputs have the sources' words too.
-        if are_copies and _known_share(ours, theirs) < 0.7:
-            raise WumbrError(
-                f"{references.name} has the sources of {outputs.name}, and not their translations; "
-                f"give the file in the target language. {INSIST}"
-            )
-    elif _are_translations(ours, theirs):
-        raise WumbrError(
-            f"{references.name} is in another language than {outputs.name}, as the sources would "
-            f"be; give the file in the target language. {INSIST}"
-        )
-
-
-def _are_translations(ones: Sequence[str], others: Sequence[str]) -> bool:
-    """Whether the lines are long and short together, but in two languages."""
-    if len(ones) < BLOCK or not length_correlation([*map(len, ones)], [*map(len, others)]) > 0.6:
+        if fmean(copies) > 0.8 and _known_share(ours, theirs) < 0.7:
+            return True
+    # Otherwise it takes lines that are long and short together, but have other words.
+    if len(ours) < BLOCK or not length_correlation([*map(len, ours)], [*map(len, theirs)]) > 0.6:
         return False
-    return max(_shared_usage(ones, others), _shared_usage(others, ones)) < 0.25
+    return max(_shared_usage(ours, theirs), _shared_usage(theirs, ours)) < 0.25
 
 
 def _known_share(texts: Sequence[str], others: Sequence[str]) -> float:
@@ -246,7 +256,7 @@ def _shared_usage(texts: Sequence[str], others: Sequence[str]) -> float:
     ours, theirs = (Counter(_ANY_WORD.findall(" ".join(side).lower())) for side in (texts, others))
     scale = theirs.total() / (ours.total() or 1)
     shared = [3 * theirs[word] >= scale * count for word, count in ours.most_common(30)]
-    return fmean(shared or [1])
+    return fmean(shared) if len(shared) == 30 else 1  # so few words are no language
 
 
 def _share(form: re.Pattern[str], rival: re.Pattern[str], texts: Sequence[str]) -> float:

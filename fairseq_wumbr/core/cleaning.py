@@ -5,68 +5,93 @@ lines that have them.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fairseq_wumbr.core.pool import Hypothesis, Pool
-from fairseq_wumbr.core.subwords import remove_subwords, scheme_of_lines
+from fairseq_wumbr.core.subwords import is_gpt2_dictionary, remove_subwords, scheme_of_lines
 
-# These might be markup, or words of a text about models, so only a line's ends show what they are.
-_EDGE_TOKEN = (
-    r"(?i:</?(?:s|pad|eos|bos|sos|sos/eos|eot|sep|cls|blank|mask|answer)>)"
-    r"|\[(?:PAD|CLS|SEP|EOS|BOS|/?INST)\]"
-)
-_SURE_TOKEN = (
-    r"(?:<\|im_start\|>|<start_of_turn>)(?:assistant|model)\b|<\|start_header_id\|>assistant\b"
-    r"|<[|｜][^<>\s]{1,40}[|｜]>|<(?:(?:start|end)_of_turn|(?:extra_id_|unused)\d+)>"
+_TOKEN = (
+    r"(?i:</?(?:s|pad|eos|bos|sos|sos/eos|eot|sep|cls|blank|answer)>)"
+    r"|\[(?:PAD|CLS|SEP|EOS|BOS)\]|<[|｜][^<>\s]{1,40}[|｜]>|<(?:(?:extra_id_|unused)\d+|end_of_turn)>"
 )
 # As M2M-100, OPUS-MT, NLLB, mBART and MADLAD write them.
 _LANGUAGE_TAG = (
     r"__[a-z]{2,3}(?:_[A-Za-z]{2,4})?__|>>[a-z]{2,3}(?:_[A-Z][a-z]{3})?<<|<2[a-z]{2,3}>"
-    r"|\[[a-z]{2}_[A-Z]{2}\]|<lang:\w+>|(?<!\w)(?:[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})\b"
+    r"|\[[a-z]{2}_[A-Z]{2}\]|<lang:\w+>|[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"
 )
 _THINKING = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 
-_EDGE = re.compile(_EDGE_TOKEN)
-_SURE = re.compile(_SURE_TOKEN)
+_TOKENS = re.compile(rf" ?(?:(?:{_TOKEN}) ?)+")
 _LANGUAGE = re.compile(_LANGUAGE_TAG)
+_TAG_AT_AN_END = re.compile(rf"^(?:{_LANGUAGE_TAG}) ?|(?<![\w,:]) (?:{_LANGUAGE_TAG})$")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
-_REASONING_STARTS = re.compile(rf"\s*(?:[<◁]{_THINKING}[>▷]|\[THINK\]|<\|channel\|>analysis)", re.I)
-_REASONING_ENDS = re.compile(
-    rf"[<◁]/{_THINKING}[>▷]|\[/THINK\]|<\|channel\|>final<\|message\|>", re.I
+# In a chat model's text, what comes before the first of these is the prompt, and what comes after
+# the second is no part of the answer.
+_PROMPT_ENDS = re.compile(
+    r"(?:<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)(?:assistant|model)\b"
+    r"(?:<\|end_header_id\|>)?|<\|assistant\|>|\[/INST\]"
 )
-# The longest of those tokens, with room to spare.
-_TOKEN_CHARACTERS = 24
+_ANSWER_ENDS = re.compile(r"(?<=[^>])(?:<\|(?:endoftext|im_end|eot_id)\|>|<end_of_turn>)")
+_REASONING_STARTS = re.compile(
+    rf"\s*(?:[<◁]{_THINKING}[>▷]|\[THINK\]|<\|channel\|>analysis|<\|begin_of_thought\|>)", re.I
+)
+_REASONING_ENDS = re.compile(
+    rf"(?<![a-z] )(?:[<◁]/{_THINKING}[>▷]|\[/THINK\])"
+    r"|<\|channel\|>final<\|message\|>|<\|end_of_thought\|>",
+    re.I,
+)
+# No sentence ends in one of these.
+_LAST_TOKENS = ("</s>", "<pad>", "<eos>", "<EOS>", "<PAD>", "<end_of_turn>", "|>", "｜>")
+# So many lines show what a job's text is like.
+_SAMPLE = 200
 
 
 @dataclass(frozen=True)
 class Cleaner:
-    """`scheme` names the subword marks to remove, if any.
-
-    With `bare_reasoning`, lines begin with reasoning whose opening tag was part of the prompt.
-    """
+    """What a job's lines have: the subword marks of `scheme`, and what else the fields say."""
 
     scheme: str | None = None
+    tokens: bool = False
     language_tags: bool = False
-    bare_reasoning: bool = False
+    reasoning: bool = False
 
     @classmethod
-    def for_lines(cls, texts: Iterable[str], remove_bpe: str | None = None) -> "Cleaner":
-        """For a job of which `texts` are a sample. `remove_bpe` is the user's flag."""
-        lines = [text for text in dict.fromkeys(texts) if text.strip()]
-        bare_reasoning = 5 * sum(bool(_REASONING_ENDS.search(line)) for line in lines) > len(lines)
-        lines = list(map(cls(bare_reasoning=bare_reasoning).without_tokens, lines))
-        tagged = sum(_has_at_an_end(_LANGUAGE, line) for line in lines)
+    def for_lines(cls, texts: Sequence[str], remove_bpe: str | None = None) -> "Cleaner":
+        """`remove_bpe` is the user's flag."""
+        sample = texts[:: len(texts) // _SAMPLE + 1]
+        lines = [text for text in dict.fromkeys(sample) if text.strip()]
+
+        def is_common(count: int, share: float) -> bool:
+            """One line among several may be about such marks."""
+            return count > share * len(lines) and (count > 1 or len(lines) < 3)
+
+        marked = list(filter(_may_have_tokens, lines))
+        reasons = [_REASONING_ENDS.search(line) or _REASONING_STARTS.match(line) for line in marked]
+        reasoning = is_common(sum(map(bool, reasons)), 0.2)
+        answers = list(map(cls(reasoning=reasoning)._answer, marked))
+        tokens = is_common(sum(map(_shows_tokens, answers)), 0.1)
+        lines = list(map(cls(tokens=tokens, reasoning=reasoning).without_tokens, lines))
+        language_tags = is_common(sum(bool(_TAG_AT_AN_END.search(line)) for line in lines), 0.75)
+        lines = list(map(cls(language_tags=language_tags).without_tokens, lines))
         # The text knows its marks better than a flag that is missing or mixed up.
         scheme = None if remove_bpe == "none" else scheme_of_lines(lines) or remove_bpe
-        return cls(scheme, 4 * tagged > 3 * len(lines), bare_reasoning)
+        return cls(scheme, tokens, language_tags, reasoning)
+
+    def __or__(self, later: "Cleaner") -> "Cleaner":
+        return Cleaner(
+            later.scheme or self.scheme,
+            later.tokens or self.tokens,
+            later.language_tags or self.language_tags,
+            later.reasoning or self.reasoning,
+        )
 
     def without_tokens(self, text: str) -> str:
         if _may_have_tokens(text):
-            text = _without_tokens(self._without_reasoning(text))
-        if self.language_tags and _has_at_an_end(_LANGUAGE, text):
-            text = _without_tokens(_cut_out(_LANGUAGE, text, most=1))
-        return text
+            text = self._answer(_COLOUR_CODE.sub("", text))
+            if (self.tokens or text.rstrip().endswith(_LAST_TOKENS)) and not _is_markup(text):
+                text = _without_tokens(text)
+        return _TAG_AT_AN_END.sub("", text) if self.language_tags else text
 
     def clean(self, hypotheses: Sequence[Hypothesis]) -> Sequence[Hypothesis]:
         """The same object if nothing changes, which is nearly always, and quick to see."""
@@ -74,69 +99,85 @@ class Cleaner:
         if not (self.scheme or self.language_tags or _may_have_tokens("".join(texts))):
             return hypotheses
         in_pieces = {each.member for each in hypotheses if _is_in_pieces(each.text, self.scheme)}
+        # These members' prompt had the tag that opens their reasoning.
+        prompted = {each.member for each in hypotheses if self._only_ends_reasoning(each.text)}
         cleaned = []
         for each in hypotheses:
             text = self.without_tokens(each.text)
+            if each.member in prompted and not _REASONING_ENDS.search(each.text):
+                text = ""  # it was cut off while it reasoned
             if self.scheme and each.member in in_pieces:
                 text = remove_subwords(text, self.scheme)
             cleaned.append(Hypothesis(text, each.member, each.logprob, each.score, each.features))
         return hypotheses if [each.text for each in cleaned] == texts else cleaned
 
-    def _without_reasoning(self, text: str) -> str:
-        opens = _REASONING_STARTS.match(text) or _REASONING_STARTS.match(_without_tokens(text))
-        if not (opens or self.bare_reasoning):
-            return text
-        if ends := list(_REASONING_ENDS.finditer(text)):
-            return text[ends[-1].end() :].strip()
+    def _answer(self, text: str) -> str:
+        """Without the prompt and the reasoning before it."""
+        if self.tokens:
+            text = _after_last(_PROMPT_ENDS, text)
+        opens = _REASONING_STARTS.match(_TOKENS.sub("", text, 1)) or _REASONING_STARTS.match(text)
+        if _REASONING_ENDS.search(text):
+            return _after_last(_REASONING_ENDS, text) if opens or self.reasoning else text
         # A model that was cut off while it reasoned gave no answer.
-        return "" if opens else text
+        return "" if opens and self.reasoning else text
+
+    def _only_ends_reasoning(self, text: str) -> bool:
+        ends = self.reasoning and _REASONING_ENDS.search(text)
+        return bool(ends) and not _REASONING_STARTS.search(text)
 
 
 @dataclass(frozen=True)
 class PoolCleaner:
-    """Hypotheses, references and sources each have a cleaner, since they may be written apart."""
+    """Hypotheses, references and sources each have a cleaner, since they may be written apart.
 
-    hypotheses: Cleaner
-    references: Cleaner
-    source_scheme: str | None
+    `remove_bpe` is the user's flag.
+    """
 
-    @classmethod
-    def for_pools(cls, pools: Sequence[Pool], remove_bpe: str | None = None) -> "PoolCleaner":
-        """For a job of which `pools` are the first."""
-        hypotheses = [text for pool in pools for text in sample_of(pool.hypotheses)]
-        references = [text for pool in pools for text in sample_of(pool.references or ())]
-        sources = Cleaner.for_lines((pool.source or "" for pool in pools), remove_bpe)
-        return cls(
-            Cleaner.for_lines(hypotheses, remove_bpe),
-            Cleaner.for_lines(references, remove_bpe),
-            sources.scheme,
+    remove_bpe: str | None = None
+    hypotheses: Cleaner = Cleaner()
+    references: Cleaner = Cleaner()
+    sources: Cleaner = Cleaner()
+
+    def seeing(self, pools: Sequence[Pool]) -> "PoolCleaner":
+        """For a job that goes on with these pools. What its earlier ones showed still holds."""
+        sides = (
+            (self.hypotheses, [each.text for pool in pools for each in pool.hypotheses]),
+            (self.references, [each.text for pool in pools for each in pool.references or ()]),
+            (self.sources, [pool.source for pool in pools if pool.source]),
         )
+        cleaners = (known | Cleaner.for_lines(texts, self.remove_bpe) for known, texts in sides)
+        return PoolCleaner(self.remove_bpe, *cleaners)
+
+    def may_change(self, pools: Sequence[Pool]) -> bool:
+        """False if these later pools of a job have nothing to take out, as most do."""
+        if any(each != Cleaner() for each in (self.hypotheses, self.references, self.sources)):
+            return True
+        lists = [pool.hypotheses for pool in pools] + [pool.references or () for pool in pools]
+        text = "".join([each.text for hypotheses in lists for each in hypotheses])
+        return any(mark in text for mark in ("<", "\x1b", "◁", "[/", "@@", "▁", " ##", " Ġ", "￭"))
 
     def clean(self, pool: Pool) -> Pool:
         """The same object if nothing changes. A source keeps its tokens, which a user may want."""
         hypotheses = self.hypotheses.clean(pool.hypotheses)
         references = pool.references and self.references.clean(pool.references)
-        source = pool.source
-        if source and self.source_scheme and _is_in_pieces(source, self.source_scheme):
-            source = remove_subwords(source, self.source_scheme)
+        source, scheme = pool.source, self.sources.scheme
+        if source and scheme and _is_in_pieces(source, scheme):
+            source = remove_subwords(source, scheme)
         is_same = hypotheses is pool.hypotheses and references is pool.references
         if is_same and source == pool.source:
             return pool
         return Pool(pool.id, hypotheses, source, references)
 
 
-def sample_of(hypotheses: Sequence[Hypothesis]) -> list[str]:
-    """A few texts, from all over the list."""
-    return [each.text for each in hypotheses[:: max(1, len(hypotheses) // 4)]]
-
-
 def model_tokens(symbols: Sequence[str], counts: Sequence[int]) -> set[int]:
-    """The places in a dictionary of what stands for no text: language tags, masks and fillers."""
+    """The places in a dictionary of what stands for no text: language tags, and GPT-2's fillers."""
+    # The other symbols of GPT-2's BPE are numbers, and its decoder fails on a filler.
+    has_fillers = is_gpt2_dictionary(symbols)
     found = set()
     for place, (symbol, count) in enumerate(zip(symbols, counts, strict=True)):
         # A tag is in every sentence, or was added uncounted. A word such as __eq__ is neither.
         may_be_tag = (place < 200 or count <= 1) and ("_" in symbol or symbol[:1] in "<>")
-        is_filler = symbol.startswith("madeupword") or symbol == "<mask>"
+        is_filler = has_fillers and symbol.startswith("madeupword")
         if is_filler or (may_be_tag and _LANGUAGE.fullmatch(symbol)):
             found.add(place)
     return found
@@ -157,23 +198,31 @@ def _may_have_tokens(text: str) -> bool:
     return "<" in text or "[" in text or "◁" in text
 
 
+def _shows_tokens(text: str) -> bool:
+    """A token inside a line may be a word of a text about models, but hardly one at its end."""
+    if _PROMPT_ENDS.search(text) or _ANSWER_ENDS.search(text):
+        return True
+    text = _TAG_AT_AN_END.sub("", text.strip())
+    at_an_end = (each.start() == 0 or each.end() == len(text) for each in _TOKENS.finditer(text))
+    return any(at_an_end) and not _is_markup(text)
+
+
+def _is_markup(text: str) -> bool:
+    """HTML strikes a part of a line through with <s> and </s>."""
+    before, opening, rest = text.partition("<s>")
+    struck, closing, after = rest.partition("</s>")
+    if not (opening and closing and struck.strip()):
+        return False
+    return bool(_LANGUAGE.sub("", _TOKENS.sub("", before + after)).strip())
+
+
 def _without_tokens(text: str) -> str:
-    text = _cut_out(_SURE, _COLOUR_CODE.sub("", text))
-    # HTML strikes a part of a line through with <s> and </s>.
-    before, opening, after = text.partition("<s>")
-    struck, closing, after = after.partition("</s>")
-    around = _LANGUAGE.sub("", _EDGE.sub("", before + after))
-    if opening and closing and struck.strip() and around.strip():
-        return text
-    return _cut_out(_EDGE, text) if _has_at_an_end(_EDGE, text) else text
+    """The spaces beside a token go with it. Others stay, since they may indent code."""
+    first, *others = _TOKENS.split(_ANSWER_ENDS.split(text, 1)[0])
+    kept = " ".join(part for part in (first, *others) if part.strip())
+    return text if kept == text else kept.rstrip().lstrip("\n")
 
 
-def _has_at_an_end(token: re.Pattern[str], text: str) -> bool:
-    text = text.strip()
-    last = token.finditer(text, max(0, len(text) - _TOKEN_CHARACTERS))
-    return bool(token.match(text)) or any(match.end() == len(text) for match in last)
-
-
-def _cut_out(token: re.Pattern[str], text: str, most: int = 0) -> str:
-    parts = token.split(text, most)
-    return text if len(parts) == 1 else " ".join(filter(None, map(str.strip, parts)))
+def _after_last(mark: re.Pattern[str], text: str) -> str:
+    *before, last = mark.split(text)
+    return last.lstrip(" ").lstrip("\r\n").rstrip() if before else text

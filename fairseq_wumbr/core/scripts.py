@@ -20,6 +20,8 @@ _KANA = regex.compile(r"[\p{Hiragana}\p{Katakana}]")
 _HANGUL = regex.compile(r"\p{Hangul}")
 _OTHER = regex.compile(f"[{OTHER_UNSPACED}]")
 _ANY = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]")
+_SPACED_WORD = regex.compile(rf"[^\W\d{UNSPACED}\p{{Hangul}}]+")
+_SPACE_AFTER_LETTER = regex.compile(f"(?<=[{UNSPACED}]) ")
 _UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 
 
@@ -64,15 +66,15 @@ _LANGUAGES = {
 }
 
 
-def script_of(texts: Iterable[str]) -> Script:
-    """Of a job's lines. A quarter of them suffice, since the other tokenizers split Latin too.
+def script_of(texts: Iterable[str], share: float = 0.15) -> Script:
+    """Of a job's lines. A small `share` suffices, since the other tokenizers split Latin too.
 
     Text that someone has already segmented into words counts as spaced.
     """
     lines = [text for text in texts if _LETTER.search(text)]
     found = Counter(map(_script_of_line, lines))
     special = len(lines) - found[Script.SPACED]
-    if not special or 4 * special < len(lines):
+    if not special or special < share * len(lines):
         return Script.SPACED
     if 2 * found[Script.KOREAN] > special:
         return Script.KOREAN
@@ -81,6 +83,15 @@ def script_of(texts: Iterable[str]) -> Script:
     if _is_segmented(lines, word_length=2.5):
         return Script.SPACED
     return Script.JAPANESE if 4 * found[Script.JAPANESE] >= special else Script.CHINESE
+
+
+def script_of_scored(references: Iterable[str], outputs: Iterable[str]) -> Script:
+    """That of the references. They count as segmented into words only if the outputs are too."""
+    references = list(references)
+    script = script_of(references)
+    if script is Script.SPACED and script_of(outputs).is_unspaced:
+        return script_of(_SPACE_AFTER_LETTER.sub("", text) for text in references)
+    return script
 
 
 def script_of_language(code: str) -> Script | None:
@@ -119,7 +130,8 @@ def _script_of_line(text: str) -> Script:
     if text.isascii() or not _ANY.search(text):
         return Script.SPACED
     han, kana, hangul, other = (len(each.findall(text)) for each in (_HAN, _KANA, _HANGUL, _OTHER))
-    if 3 * (han + kana + hangul + other) < len(_LETTER.findall(text)):
+    # One such character is about as much as a word of another script, or a quarter of one.
+    if han + kana + hangul + other / 4 < len(_SPACED_WORD.findall(text)):
         return Script.SPACED
     if max(hangul, other) > han + kana:
         return Script.KOREAN if hangul > other else Script.OTHER

@@ -1,11 +1,11 @@
 """Scores systems side by side. The result is what `wumbr evaluate --json` prints."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.diversity import diversity
-from fairseq_wumbr.evaluation.metrics import Lines, make_scorer
+from fairseq_wumbr.evaluation.metrics import Lines, make_scorer, script_of_files
 from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.evaluation.significance import (
     MAX_RESAMPLED_LINES,
@@ -63,6 +63,7 @@ def evaluate(
         )
     # Whatever can fail comes before the long work.
     ensembles = list(_ensembles(systems)) if "diversity" in metrics else []
+    options = replace(options, script=script_of_files(references, [s.outputs for s in systems]))
     scorers = {name: make_scorer(name, references, sources, options) for name in scored}
 
     result = Evaluation(size, [SystemScores(system.name, {}) for system in systems], [], {})

@@ -15,7 +15,7 @@ from sacrebleu.metrics import BLEU, CHRF, TER
 from tqdm import tqdm
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.scripts import Script, script_of, splits_unspaced_words
+from fairseq_wumbr.core.scripts import Script, script_of_scored, splits_unspaced_words
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 from fairseq_wumbr.utilities.edit_rates import EDIT_RATES, EditRate, error_rate
 from fairseq_wumbr.utilities.lexical import Bleu, Chrf
@@ -75,9 +75,12 @@ def make_scorer(
     return _neural(name, signature, labse.score, sources, [])
 
 
-def script_of_files(files: Sequence[Lines]) -> Script:
+def script_of_files(references: Sequence[Lines], outputs: Sequence[Lines] = ()) -> Script:
     """Going by lines from all over each."""
-    return script_of(line for lines in files for line in lines[:: max(1, len(lines) // 1000)])
+    sides = references, outputs
+    return script_of_scored(
+        *((t for f in side for t in f[:: len(f) // 1000 + 1]) for side in sides)
+    )
 
 
 def bleu(options: MetricOptions, script: Script = Script.SPACED, **settings: Any) -> BLEU:
@@ -94,7 +97,7 @@ def bleu(options: MetricOptions, script: Script = Script.SPACED, **settings: Any
 
 def _lexical(name: str, references: Sequence[Lines], options: MetricOptions) -> Scorer:
     """Our kernels count, since sacreBLEU would hold every reference's n-grams at once."""
-    script = script_of_files(references)
+    script = options.script or script_of_files(references)
     # One line of each is enough for a signature to have their number.
     firsts = [[lines[0]] for lines in references]
     kernel: Bleu | Chrf | EditRate

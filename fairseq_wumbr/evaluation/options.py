@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fairseq_wumbr.core.scripts import Script
 from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, DEFAULT_EMBEDDING_MODEL
 
 # Each metric as flags and JSON spell it, and as tables do. For an error rate, lower is better.
@@ -14,10 +15,11 @@ AIM_TITLES = QUALITIES | {name: f"(100-{title})" for name, title in ERROR_RATES.
 
 @dataclass(frozen=True)
 class MetricOptions:
-    """Without `tokenize`, the script of the references chooses the tokenizer."""
+    """Without `tokenize`, the `script` chooses the tokenizer; by default, the references'."""
 
     tokenize: str | None = None
     lowercase: bool = False
     comet_model: str = DEFAULT_COMET_MODEL
     labse_model: str = DEFAULT_EMBEDDING_MODEL
     device: str | None = None
+    script: Script | None = None

@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from fairseq_wumbr.core.alignment import Lines, check_in_step, check_lengths_in_step
+from fairseq_wumbr.core.alignment import (
+    Lines,
+    check_in_step,
+    check_lengths_in_step,
+    check_same_language,
+)
 from fairseq_wumbr.core.matching import is_same_source, other_source
 from fairseq_wumbr.formats.inputs import InputOptions, source_text
 from fairseq_wumbr.formats.record import Record
@@ -39,11 +44,11 @@ def checked_rows(
         if compares_texts:
             chunk.append(texts)
         if len(chunk) == _CHUNK:
-            _check_texts(names, chunk, first, count)
+            _check_texts(names, chunk, first, options)
             chunk, first = [], first + _CHUNK
         yield row
     if chunk:
-        _check_texts(names, chunk, first, count)
+        _check_texts(names, chunk, first, options)
 
 
 def _check_sources(row: Sequence[Record], sources: Sequence[str | None]) -> None:
@@ -54,11 +59,15 @@ def _check_sources(row: Sequence[Record], sources: Sequence[str | None]) -> None
             raise other_source(known[0][0].where, known[0][1], record.where, source)
 
 
-def _check_texts(names: Sequence[str], chunk: list[list[str]], first: int, count: int) -> None:
-    """The first `count` files are translations, and any other is the source."""
+def _check_texts(
+    names: Sequence[str], chunk: list[list[str]], first: int, options: InputOptions
+) -> None:
+    count = len(options.files) + len(options.pseudo_references)
     columns = zip(names, zip(*chunk, strict=True), strict=True)
     files = [Lines(name, texts, first) for name, texts in columns]
     for other in files[1:count]:
         check_in_step(files[0], other, stride=1 if first == 1 else _STRIDE)
+    for other in files[len(options.files) : count] if first == 1 else ():
+        check_same_language(files[0], other)
     for source in files[count:]:
         check_lengths_in_step(source, files[0])

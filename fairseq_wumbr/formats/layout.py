@@ -11,63 +11,73 @@ from fairseq_wumbr.formats.nbest import SEGMENT_MARK
 NEARLY_ALL = 0.75
 
 _LOG_MESSAGE = re.compile(
-    r"\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\]|.{0,60}\b(INFO|WARNING|DEBUG|ERROR)\b)"
+    r"\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d"
+    r"(\] (\[|Best translation|Total time|Loading|Using)|.{0,60}\b(INFO|WARNING|DEBUG|ERROR)\b)"
     r"|\[?(INFO|WARNING|DEBUG|ERROR)(:[\w.]+[:\]]| \d\d-\d\d \d\d:)|(srun|slurmstepd): \w+:"
     r"|/\S{1,200}\.py:\d+: \w+Warning: |.{0,60}\d%\|.{0,200}\| \d+/\d+ \["
 )
-# What no sentence is likely to begin or end with, in many different values.
-_SCORE = r"[(\[]?(?:\w+[=:(] ?)?(?:-\d+\.\d+|\d+\.\d{3,})(?:e-?\d+)?[)\]]?"
-_ID = r"(?=[\w./\\:-]*\d)(?:[A-Za-z][\w./\\:-]*|\d+[-_]\d+[-_][\w-]+|\d+\.(?:wav|flac|mp3)|0\d\d+)"
+# A number that may be a score, and one that no sentence is likely to have.
+_DECIMAL = r"(?:-\d+\.\d+|0\.\d+|\d+\.\d{4,})(?:e-?\d+)?"
+_SCORE = (
+    rf"(?:-\d+\.\d{{3,}}(?:e-?\d+)?|(?:\(?(?i:score|logprob|tensor)[=:(] ?|[(\[]){_DECIMAL}[)\]]?)"
+)
+# Such as talk7_1, rec01-0001, clip.wav and utt7, but not COVID-19 or Q1.
+_ID = (
+    r"(?:[\w./\\:-]{0,99}(?:_\d|\d_|[A-Za-z-]0\d\d|\.(?:wav|flac|mp3))[\w./\\:-]{0,99}"
+    r"|[a-z]{1,12}-?\d[\d-]*)"
+)
+# A line of subtitles or of a web page may well be in one of these.
+_INLINE_TAG = r"(?:unk|UNK|i|b|u|em|strong|font|span|a|g|x)\b"
 
 _COLUMNS = "give {text_field} with the number or name of the text's column"
+_SEPARATED = _COLUMNS + ", and {separator}"
 _SPACED = "give {separator} space, and {text_field} with the range of the text's words, such as "
 _EXTRACT = "extract each text onto a line of its own"
 
 # What the lines look like: a pattern, the share of lines that must have it, how many different
 # numbers it must find, and what to do.
 _LAYOUTS: dict[str, tuple[str, float, int, str]] = {
-    "SGML, XML or HTML tags": (r"^\s*<(?!unk|UNK)[A-Za-z/!?][^<>]*>(.*>)?\s*$", 0.75, 1, _EXTRACT),
-    "subtitles with time codes": (r"^\[?((?:\d\d:)+\d\d[,.]\d{3}) --> \d\d:", 0.2, 2, _EXTRACT),
-    "OpenNMT's verbose log": (r"^(?:\[[^]]*\] )?(PRED) \d+: ", 0.1, 1, "give its -output file"),
-    "Moses's verbose log": (r"^(BEST TRANSLATION): .*\[total=", 0.05, 1, "give its n-best list"),
+    "SGML, XML or HTML tags": (
+        rf"^\s*<(?!{_INLINE_TAG})[A-Za-z/!?][^<>]*>(.*>)?\s*$",
+        0.75,
+        1,
+        _EXTRACT,
+    ),
+    "subtitles with time codes": (r"^\[?(\d\d:)+\d\d[,.]\d{3} --> \d\d:", 0.2, 2, _EXTRACT),
+    "OpenNMT's verbose log": (r"^(\[[^]]*\] )?PRED \d+: ", 0.1, 1, "give its -output file"),
+    "Moses's verbose log": (r"^BEST TRANSLATION: .*\[total=", 0.05, 1, "give its n-best list"),
     "values as Python prints them": (
-        r"""^([\[({]+(?:\d+, )?['"].*[\])}]|b'.*'|\[?[A-Z]\w+\(\w+=.*\)]?)$""",
+        r"""^([\[({]+(\d+, )?['"].*[\])}]|b'.*'|\[?[A-Z]\w+\(\w+=.*\)]?)$""",
         0.75,
         1,
         "write them as JSON",
     ),
-    "columns with tabs between them": (r"(\S)[ \t]*\t[ \t]*\S", 0.51, 1, _COLUMNS),
-    "columns with ||| between them": (r"(\|\|\|)", 0.75, 1, _COLUMNS),
-    "text with Moses's segment marks": (f"({SEGMENT_MARK.pattern})", 0.75, 1, "remove them"),
-    "columns with an arrow between them": (
-        r"( =>| ->| →) ",
-        0.9,
-        1,
-        _COLUMNS + ", and {separator}",
-    ),
+    "columns with tabs between them": (r"\S[ \t]*\t[ \t]*\S", 0.51, 1, _COLUMNS),
+    "columns with ||| between them": (r"\|\|\|", 0.75, 1, _COLUMNS),
+    "text with Moses's segment marks": (SEGMENT_MARK.pattern, 0.75, 1, "remove them"),
+    "columns with an arrow between them": (r"[.!?。] (=>|->|→) ", 0.6, 1, _SEPARATED),
     "columns with commas, semicolons, colons or bars between them": (
-        rf'^("[^"]*"(?=[,;]")|(?:{_ID}|{_SCORE}|\d+)(?=[,;|:][^\s\d]|[,;|]\d+[,;|]| ?\| ))',
+        rf'^"[^"]*"[,;]"|^({_ID}|{_DECIMAL}|\d+)(?=[,;|:][^\s\d]|[,;|]\d+[,;|]| ?\| )',
         0.75,
         2,
-        _COLUMNS + ", and {separator}",
+        _SEPARATED,
     ),
-    "scores before the text": (rf"^({_SCORE}),? \S", 0.75, 3, _SPACED + "2:"),
-    "scores after the text": (rf"\S ({_SCORE})$", 0.75, 3, _SPACED + "1:-2"),
-    "ids before the text": (
-        rf"^{_ID}(?<![a-z][,.]) (?!{_ID} )",
-        0.75,
-        2,
-        _SPACED + "2:, with {id_field} 1",
-    ),
-    "ids after the text": (rf" \({_ID}(?: \S+)?\)$", 0.75, 2, _SPACED + "1:-2, with {id_field} -1"),
+    "scores before the text": (rf"^({_SCORE},? \S|{_DECIMAL},? [A-Z])", 0.75, 3, _SPACED + "2:"),
+    "scores after the text": (rf"(\S {_SCORE}|[.!?。] {_DECIMAL})$", 0.75, 3, _SPACED + "1:-2"),
+    "ids before the text": (rf"^{_ID} (?!{_ID} )", 0.75, 2, _SPACED + "2:, with {id_field} 1"),
+    "ids after the text": (rf" \({_ID}( \S+)?\)$", 0.75, 2, _SPACED + "1:-2, with {id_field} -1"),
     "text after a label": (
-        r"^(0|Translation|Output|Prediction|Hypothesis|[Aa]ssistant|\S+\.(?:txt|out|log|hyp)): ?\D",
+        r"^(0|Translation|Output|Prediction|Hypothesis|[Aa]ssistant|\S+\.(txt|out|log|hyp)): ?\D",
         0.75,
         1,
         "remove it",
     ),
 }
-_HEADER = re.compile(r'"?[A-Za-z_]\w{0,30}"?([,;])(?:"?\w{1,30}"?\1)*"?\w{1,30}"?')
+# Names with commas or semicolons between them, of which one is usual for a column.
+_HEADER = re.compile(
+    r"(?=.*(?i:\b|_)(?i:id|text|source|src|mt|hyp\w*|output|translation|prediction|ref\w*|score)\b)"
+    r'"?\w{0,30}"?([,;])(?:"?\w{1,30}"?\1)*"?\w{1,30}"?'
+)
 OBJECT_START = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 # The patterns need only a line's ends, and some would be slow on a very long one.
 _END_CHARACTERS = 500
@@ -92,14 +102,14 @@ def find_layout(lines: Sequence[str]) -> tuple[str, str] | None:
             "give {text_field} with the path to the text",
         )
     for place, line in enumerate(lines[:5]):
-        header, rows = _HEADER.fullmatch(line), lines[place + 1 :]
+        header, rows = _HEADER.fullmatch(line[:_END_CHARACTERS]), lines[place + 1 :]
         if header and is_nearly_all(sum(header[1] in row for row in rows), rows):
-            return "columns under a header", f"{_COLUMNS}, and {{separator}} '{header[1]}'"
+            return "columns under a header", f"{_SEPARATED} '{header[1]}'"
     # A model's own tokens are no tags.
-    ends = [Cleaner(bare_reasoning=True).without_tokens(_ends(line)) for line in lines]
+    ends = [Cleaner(tokens=True, reasoning=True).without_tokens(_ends(line)) for line in lines]
     for name, (pattern, share, kinds, advice) in _LAYOUTS.items():
         found = [match for match in map(re.compile(pattern).search, ends) if match]
-        # COVID-19 and Covid-19 are one word, whereas ids and scores differ in their digits.
+        # The hypotheses of one source may share a number, whereas ids and scores differ.
         values = {re.sub(r"\D", "", match[0]) or match[0] for match in found}
         if len(found) >= share * len(lines) and len(values) >= kinds:
             if name.startswith("columns"):
@@ -126,8 +136,8 @@ def _ends(line: str) -> str:
 def _json_keys(lines: Sequence[str]) -> str | None:
     """The first record's keys, for a message, if the lines are JSON."""
     values = [value for value in map(_parsed, lines) if value is not None]
-    # One quoted line after another is dialogue, unless there is nothing else for long.
-    if len(values) < max(len(lines), 10):
+    # One quoted line after another is dialogue, unless some have JSON's escapes.
+    if len(values) < len(lines) or not any("\\" in line for line in lines):
         values = [value for value in values if not isinstance(value, str)]
     if 2 * len(values) <= len(lines):
         is_spread = re.match(r'\s*[\[{]\s*\n\s*[\[{"]', "\n".join(lines[:2]))

@@ -30,7 +30,8 @@ def read_lines(path: StrPath, limit: int = MAX_TEXT_CHARACTERS) -> Generator[str
     """The lines of a UTF-8 file, gzipped or not, or of standard input for `-`.
 
     Only `\\n` and `\\r\\n` end a line, and the last line needs neither. A byte-order mark is
-    dropped. A line of more than `limit` characters is refused without being read whole.
+    dropped, also where `cat` has left it in a later line.
+    A line of more than `limit` characters is refused without being read whole.
     """
     name, number = display_name(path), 1
     # Four bytes a character at most, a byte-order mark, and the line's end.
@@ -41,7 +42,7 @@ def read_lines(path: StrPath, limit: int = MAX_TEXT_CHARACTERS) -> Generator[str
             while raw := stream.readline(most_bytes):
                 if len(raw) == most_bytes:
                     raise _too_long(name, number, limit)
-                line = raw.decode("utf-8-sig" if number == 1 else "utf-8")
+                line = raw.decode().removeprefix("\ufeff")
                 if line.endswith("\n"):
                     line = line[:-1].removesuffix("\r")
                 if len(line) > limit:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from fairseq_wumbr.core.alignment import list_length
+from fairseq_wumbr.core.alignment import find_lists
 from fairseq_wumbr.core.cleaning import is_reasoning_tag
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS, Hypothesis, Pool, check_length
@@ -13,7 +13,10 @@ from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 
 # So many lines show whether some of them are a header or stand between lists.
-_HEAD = 1000
+_BLOCK = 1000
+_STRIDE = 100
+# No letters, or a numbered heading such as `=== Sentence 7 ===`.
+_DIVIDER = re.compile(r"\W*|\W*[A-Za-z]+\W*0\W*")
 _HEADER = re.compile(
     r"(?i:hyp|hypothes[ie]s|prediction|output|translation|candidate|reference|source)s?[_\d]*"
     r"|(mt|sys|system|ref|src|tgt|target|text|sentence|pred)s?[_\d]*|\w+_text"
@@ -28,7 +31,7 @@ def parse_plain_text(
     Empty lines after the last whole list are ignored.
     """
     if not options.is_verbatim:
-        lines = _checked(lines, file, size, flag, options)
+        lines = chain.from_iterable(_checked_blocks(iter(lines), file, size, flag, options))
     hypotheses: list[Hypothesis] = []
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_TEXT_CHARACTERS:
@@ -45,10 +48,10 @@ def parse_plain_text(
         )
 
 
-def _checked(
-    lines: Iterable[str], file: str, size: int, flag: str, options: ReadOptions
-) -> Iterator[str]:
-    """Refuses lines that are no hypotheses, and so would shift the rest."""
+def _checked_blocks(
+    lines: Iterator[str], file: str, size: int, flag: str, options: ReadOptions
+) -> Iterator[list[str]]:
+    """The lines, in blocks. Refuses those that are no hypotheses, and so would shift the rest."""
 
     def refusal(number: int, cause: str) -> WumbrError:
         return WumbrError(
@@ -56,45 +59,72 @@ def _checked(
             f"{options.flag('format')} text"
         )
 
-    lines = iter(lines)
-    head = list(islice(lines, _HEAD))
+    block, first = list(islice(lines, _BLOCK)), 1
+    if fault := _header_or_divider(block, size, flag):
+        raise refusal(*fault)
+    while block:
+        following = list(islice(lines, _BLOCK))
+        # Lists that fall out of step stay so, and most blocks need no look.
+        if size > 1 and not options.force and (first % (_BLOCK * _STRIDE) == 1 or not following):
+            _check_lists(block, first, file, size, flag)
+        # Nearly every line lacks these characters, which is far quicker to see.
+        for line in [each for each in block if ":" in each or "|" in each or "<" in each]:
+            if cause := _stray_line(line):
+                raise refusal(first + block.index(line), cause)
+        yield block
+        block, first = following, first + _BLOCK
+
+
+def _check_lists(block: list[str], first: int, file: str, size: int, flag: str) -> None:
+    """Refuse lines, from number `first` on, that are alike in other runs than `size` makes."""
+    for skipped in dict.fromkeys((0, len(block) // 2)):
+        length, start = find_lists(block[skipped:]) or (size, 1 - first - skipped)
+        start += first + skipped
+        # A longer run may be of several sources that are nearly the same.
+        if length % size:
+            raise WumbrError(
+                f"{file} seems to have {length} lines for each source, and not {size}; give {flag} "
+                f"{length}, or --force"
+            )
+        if (start - 1) % size:
+            raise WumbrError(
+                f"{file}, line {start}: a list seems to begin here, and so out of step with {flag} "
+                f"{size}; look near here and before for a line that was added or lost, or give "
+                "--force"
+            )
+
+
+def _header_or_divider(head: list[str], size: int, flag: str) -> tuple[int, str] | None:
+    """The number of such a line among the file's first, and what is wrong with it."""
     sentences = sum(len(line) > 20 or " " in line for line in head[1:])
     if is_nearly_all(sentences, head[1:]) and _HEADER.fullmatch(head[0].strip()):
-        raise refusal(1, f"{head[0]!r} looks like a header, which would count as text; remove it")
+        return 1, f"{head[0]!r} looks like a header, which would count as text; remove it"
     for step in (size + 1, size) if size > 1 else ():
-        if _has_divider(head, step):
-            raise refusal(
-                step,
-                f"the line {head[step - 1][:20]!r} comes after every {step - 1} lines, and would "
-                f"count as a hypothesis; remove those lines, and give {flag} {step - 1}",
-            )
-    if size > 1 and not options.force and (length := list_length(head)) not in (None, size):
-        raise WumbrError(
-            f"{file} seems to have {length} lines for each source, and not {size}; give {flag} "
-            f"{length}, or --force"
-        )
-    for number, line in enumerate(chain(head, lines), 1):
-        # Nearly every line lacks these two, which is far quicker to see.
-        if (":" in line or "|" in line) and is_log_message(line):
-            raise refusal(
-                number, "this is a message of a log, which would count as text; remove it"
-            )
-        if line.startswith("<") and is_reasoning_tag(line):
-            raise refusal(
-                number,
-                "a model's reasoning is spread over lines here; write the outputs as JSON Lines",
-            )
-        yield line
+        for place in {step - 1, 0}:
+            if _has_divider(head, step, place):
+                return place + 1, (
+                    f"the line {head[place][:20]!r} stands between lists of {step - 1}, and would "
+                    f"count as a hypothesis; remove those lines, and give {flag} {step - 1}"
+                )
+    return None
 
 
-def _has_divider(head: list[str], step: int) -> bool:
-    """Whether each `step`th line is the same one, with no letters, and no other line is."""
-    marks = [line.strip() for line in head]
+def _stray_line(line: str) -> str | None:
+    if is_log_message(line):
+        return "this is a message of a log, which would count as text; remove it"
+    if is_reasoning_tag(line):
+        return "a model's reasoning is spread over lines here; write the outputs as JSON Lines"
+    return None
+
+
+def _has_divider(head: list[str], step: int, place: int) -> bool:
+    """Whether each `step`th line from `place` on is the same divider, and no other line is."""
+    marks = [re.sub(r"\d+", "0", line.strip()) for line in head]
     while marks[-2:] == ["", ""]:
         marks.pop()
-    between = marks[step - 1 :: step]
-    if len(set(between)) != 1 or any(map(str.isalnum, between[0])):
+    between = marks[place::step]
+    if len(set(between)) != 1 or not _DIVIDER.fullmatch(between[0]):
         return False
     # One such line shows it only if a whole list follows.
-    is_repeated = len(between) > 1 or len(marks) == 2 * step - 1 > 3
+    is_repeated = len(between) > 1 or (place > 0 and len(marks) == 2 * step - 1 > 3)
     return is_repeated and marks.count(between[0]) == len(between)

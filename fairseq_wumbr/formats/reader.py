@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.cleaning import PoolCleaner
@@ -21,8 +20,8 @@ from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.rows import gather_rows
 
-# So many hypotheses at the start of a file show which marks its text has.
-_HEAD = 400
+# So many hypotheses at a time show which marks a file's text has.
+_BLOCK = 400
 
 
 @dataclass(frozen=True)
@@ -62,15 +61,14 @@ class Input:
         if self.format == "text" and self.options.is_verbatim and scheme is None:
             yield from records
             return
-        head, count = [], 0
-        for record in records:
-            head.append(record)
-            count += 0 if record.skipped else min(len(record.pool.hypotheses), 4)
-            if count >= (1 if self.is_live else _HEAD):
-                break
-        cleaner = PoolCleaner.for_pools([record.pool for record in head], scheme)
-        for record in chain(head, records):
-            yield _cleaned(record, cleaner)
+        cleaner = PoolCleaner(scheme)
+        for number, block in enumerate(_blocks(records, 1 if self.is_live else _BLOCK)):
+            pools = [record.pool for record in block]
+            if number == 0 or cleaner.may_change(pools):
+                cleaner = cleaner.seeing(pools)
+                yield from (_cleaned(record, cleaner) for record in block)
+            else:
+                yield from block
 
     def _as_written(self, size: int, flag: str, named_scores: bool) -> Iterator[Record]:
         lines, name, options = self.lines, self.name, self.options
@@ -102,6 +100,18 @@ class Input:
 def is_live(path: StrPath, options: ReadOptions) -> bool:
     """Without a format, the first lines have been read already, to tell it."""
     return options.format is not None and (path == "-" or not os.path.isfile(path))
+
+
+def _blocks(records: Iterator[Record], hypotheses: int) -> Iterator[list[Record]]:
+    block, count = [], 0
+    for record in records:
+        block.append(record)
+        count += len(record.pool.hypotheses)
+        if count >= hypotheses:
+            yield block
+            block, count = [], 0
+    if block:
+        yield block
 
 
 def _cleaned(record: Record, cleaner: PoolCleaner) -> Record:

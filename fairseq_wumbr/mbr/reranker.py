@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fairseq_wumbr.core.cleaning import PoolCleaner, sample_of
+from fairseq_wumbr.core.cleaning import PoolCleaner
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Pool, is_blank, may_win
@@ -69,7 +69,7 @@ class Reranker:
         """
         pools = list(pools)
         if self._clean:
-            pools = list(map(PoolCleaner.for_pools(pools[:SAMPLE]).clean, pools))
+            pools = list(map(PoolCleaner().seeing(pools).clean, pools))
         if self.settings.follows_script:
             self._follow_script(pools)
         # What overflows is refused by `_check_finite`, in one line.
@@ -88,17 +88,16 @@ class Reranker:
 
     def _follow_script(self, pools: Sequence[Pool]) -> None:
         """No text may be compared under a tokenizer that cannot find its words."""
-        script = self.settings.script or Script.SPACED
         if not self._script_is_fixed:
-            found = script_of(
-                text for pool in pools[:SAMPLE] for text in sample_of(pool.hypotheses)
-            )
-            if not script.serves(found):
-                self._take_script(found)
+            for start in range(0, len(pools), SAMPLE):
+                lists = [pool.hypotheses for pool in pools[start : start + SAMPLE]]
+                found = script_of(h.text for own in lists for h in own[:: len(own) // 4 + 1])
+                if not (self.settings.script or Script.SPACED).serves(found):
+                    self._take_script(found)
             return
         self._recent_texts += [pool.hypotheses[0].text for pool in pools if pool.hypotheses]
         if len(self._recent_texts) >= SAMPLE:
-            check_script(self.settings, self._recent_texts, f"up to sentence {pools[-1].id}")
+            check_script(self.settings, self._recent_texts[::5], f"up to sentence {pools[-1].id}")
             self._recent_texts.clear()
 
     def _take_script(self, script: Script) -> None:
@@ -193,7 +192,7 @@ class Reranker:
 
 def check_script(settings: Settings, texts: Sequence[str], where: str) -> None:
     """Refuse `texts` that the tokenizer which was chosen for the job cannot split."""
-    found = script_of(texts)
+    found = script_of(texts, share=0.5)
     if settings.follows_script and not (settings.script or Script.SPACED).serves(found):
         raise WumbrError(
             f"{where}, much of the text is {found.value}, but the job began with the tokenizer "

@@ -73,8 +73,18 @@ def _import_named_copy(stock: Callable[[Any], None], given: str) -> None:
         stock(argparse.Namespace(user_dir=folder))
     loaded = importlib.import_module(PLUGIN).__path__[0]
     # The bare name stands for whichever copy is installed.
-    if is_package and given != PLUGIN and not os.path.samefile(loaded, folder):
+    if is_package and given != PLUGIN and not _is_same_code(loaded, folder):
         raise SystemExit(
             f"error: --user-dir is {given}, but the copy in {loaded} was imported first; drop the"
             " flag, or put the folder that holds your copy first in PYTHONPATH"
         )
+
+
+def _is_same_code(one: str, other: str) -> bool:
+    """A checkout and the copy that was installed from it serve equally well."""
+    from pathlib import Path  # not at the top, since every Python program imports this module
+
+    def code(folder: str) -> dict[Path, bytes]:
+        return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*.py")}
+
+    return os.path.samefile(one, other) or code(one) == code(other)

@@ -55,7 +55,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("cause", [*SPOILS, "has the sources of pool"])
+@pytest.mark.parametrize("cause", [*SPOILS, "is in another language than pool"])
 @pytest.mark.parametrize("command", ["evaluate", "tune --output rule", "abstain curve"])
 def test_references_that_belong_elsewhere(command, cause):
     write("ref", SPOILS[cause](REFERENCES) if cause in SPOILS else SOURCES)
@@ -145,6 +145,17 @@ def test_a_wrong_or_forgotten_count_of_lines(flags):
     )
     assert "seems to have 3 lines for each source" in wumbr("rerank", "lists", *flags).error
     assert wumbr("rerank", "lists", *flags, "--force").lines
+
+
+def test_a_line_lost_among_the_lists():
+    lists = [t for texts in zip(system(1), system(2), system(3), strict=True) for t in texts]
+    write("lists", [*lists[:150], *lists[151:], "Done."])
+    assert "out of step with -n 3" in wumbr("rerank", "lists", "-n", 3).error
+
+
+def test_a_copy_of_the_source_may_be_a_baseline():
+    files = write("out", system(1)), write("copy", SOURCES)
+    assert wumbr("evaluate", *files, "-r", write("ref", REFERENCES)).lines
 
 
 def test_a_threshold_holds_only_for_its_checkpoints():

@@ -157,6 +157,10 @@ def test_the_script_of_a_dictionary(symbols, script):
         lambda t: f"<|im_start|>assistant {t}<|im_end|>",
         lambda t: f"<think>Is it the boat? {t * 2}</think> {t}",
         lambda t: f"Is it the boat?</think><answer>{t}</answer>",
+        lambda t: f"[INST] Translate this. [/INST] {t}</s>",
+        lambda t: f"<|begin_of_thought|>Hm.<|end_of_thought|>{t}<|endoftext|>And more.",
+        lambda t: t.replace("er", "e￭ r").replace(".", " ￭."),
+        lambda t: t.replace(" ", "</w> ").replace("er", "e r") + "</w>",
         lambda t: f"\x1b[32m{t}\x1b[0m",
     ],
 )
@@ -182,6 +186,19 @@ def test_a_stored_decision_on_pieces_is_printed_in_words():
 
 def test_reasoning_that_was_cut_off_is_no_answer():
     assert rerank(["<think>Let me see", "<think>Hm.</think> Yes."]).pool.hypotheses[0].text == ""
+
+
+def test_marks_that_begin_late_in_a_file_are_taken_out_too():
+    pieces = [text.replace("er", "e@@ r") for text in WORDS]
+    lines = wumbr("rerank", write("text", WORDS * 200 + pieces * 100), "-n", 4).lines
+    assert set(lines) == {WORDS[1]}
+
+
+def test_segmented_references_beside_raw_outputs():
+    texts = LISTS["zh"]
+    expected = sacrebleu.BLEU(tokenize="zh").corpus_score(texts[1:3], [texts[2:]]).score
+    scores, _ = evaluated(write("out", texts[1:3]), "-r", write("ref", map(" ".join, texts[2:])))
+    assert scores["bleu"] == pytest.approx(expected)
 
 
 def test_a_log_whose_subwords_were_joined_twice_is_read_from_its_other_lines():

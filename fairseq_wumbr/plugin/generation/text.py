@@ -10,7 +10,13 @@ from torch import Tensor
 from fairseq_wumbr.core.cleaning import model_tokens
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.scripts import Script, script_of_dictionary, script_of_language
-from fairseq_wumbr.core.subwords import COMMON_SYMBOLS, SCHEMES, decode_byte_pieces, scheme_of
+from fairseq_wumbr.core.subwords import (
+    COMMON_SYMBOLS,
+    SCHEMES,
+    decode_byte_pieces,
+    is_gpt2_dictionary,
+    scheme_of,
+)
 
 
 class Detokenizer:
@@ -49,9 +55,7 @@ class Detokenizer:
         """What fairseq's own lines leave out. They stay as in stock, unless that would fail."""
         target = self._dictionaries["target"]
         unprinted = self._dropped["target"] - {target.pad()}
-        # The symbols of GPT-2's BPE are numbers, and its decoder takes nothing else.
-        common = target.symbols[:COMMON_SYMBOLS]
-        if 2 * sum(map(str.isdecimal, common)) > len(common):
+        if is_gpt2_dictionary(target.symbols):
             return unprinted | self._model_tokens["target"]
         return unprinted
 
