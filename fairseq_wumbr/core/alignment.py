@@ -31,7 +31,9 @@ PROBES = 40
 # Among fewer lists, the ends might fall at even steps by chance.
 FEWEST_LISTS = 8
 
-_ASCII_WORD = re.compile(r"\w{4,}|\d+")
+# Outside these scripts, Python's own and much quicker patterns find the words.
+_ASIAN_LETTER = re.compile("[\u0900-\u1cff\u2e80-\U0010ffff]")
+_PLAIN_WORD = re.compile(r"\w{4,}|\d+")
 _WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}|\p{{Hangul}}{{2,}}|\d+")
 _UNSPACED_PAIR = regex.compile(f"[{UNSPACED}]{{2}}")
 _ANY_WORD = regex.compile(rf"[^\W\d{UNSPACED}]+|[{UNSPACED}]")
@@ -66,10 +68,10 @@ def check_same_language(outputs: Lines, references: Lines) -> None:
         raise _other_language(outputs, references)
 
 
-def check_in_step(one: Lines, other: Lines, stride: int = 1) -> None:
-    """Of two translations of one text. Only each `stride`th block is read, and the last."""
+def check_in_step(one: Lines, other: Lines) -> None:
+    """Of two translations of one text."""
     count = len(one.texts)
-    starts = {*range(0, count - BLOCK, BLOCK * stride), max(0, count - BLOCK)}
+    starts = {*range(0, count - BLOCK, BLOCK), max(0, count - BLOCK)}
     misfits: list[int] = []
     for start in sorted(starts):
         block = range(start, min(start + BLOCK, count))
@@ -160,8 +162,8 @@ def length_correlation(first: ArrayLike, second: ArrayLike) -> float:
 def _words(text: str) -> set[str]:
     """Less the short ones, which all sentences share. Without spaces, pairs of characters."""
     text = text.lower()
-    if text.isascii():
-        return set(_ASCII_WORD.findall(text))
+    if not _ASIAN_LETTER.search(text):
+        return set(_PLAIN_WORD.findall(text))
     return {*_WORD.findall(text), *_UNSPACED_PAIR.findall(text, overlapped=True)}
 
 
