@@ -8,8 +8,6 @@ from pathlib import Path
 # As `wumbr` and the stages write one, and as fairseq's commands do.
 _WARNING = re.compile(r"(?:WARNING: |[-\d :]+ \| WARNING \| \S+ \| )(.+)")
 _OF_AN_EPOCH = re.compile(r".*?(checkpoint\d+\.pt): (.+)")
-# Of a pool with one hypothesis, which Figure 3 has on purpose.
-_EXPECTED = "or a search that returns several hypotheses"
 # Of each task's warnings, so many are passed on, each up to so many characters.
 MOST_WARNINGS, MOST_CHARACTERS = 5, 500
 
@@ -25,8 +23,6 @@ def read_warnings(log: Path) -> list[str]:
     if log.is_file():
         with log.open(encoding="utf-8", errors="replace") as lines:
             for warning in filter(None, map(_WARNING.match, lines)):
-                if warning[1].endswith(_EXPECTED):
-                    continue
                 epoch = _OF_AN_EPOCH.match(warning[1])
                 if epoch is None or epoch[1] == best:
                     found[(epoch[2] if epoch else warning[1])[:MOST_CHARACTERS]] = None

@@ -115,8 +115,10 @@ class Decider:
         self._refuse_unused_input(settings)
         if head and not self.options.layout.force and self._chooses:
             self._refuse_forgotten_count(head, settings)
-            advice = "--pseudo-references, --member-weights or --force"
-            check_choice(head[0].pool, settings, " and ".join(self.options.files), advice)
+            # Two members of one pool file are a small search, as in the paper's Figure 3.
+            if len(files := self.options.files) == 2:
+                advice = "--pseudo-references, --member-weights or --force"
+                check_choice(head[0].pool, settings, " and ".join(files), advice)
         return checked_sentences(sentences, settings)
 
     def decide(

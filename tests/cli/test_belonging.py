@@ -178,6 +178,8 @@ def test_two_systems_need_something_to_tell_them_apart():
         rerank(["A cat."], ["A dog."])
     assert wumbr("rerank", *files, "--member-weights", "1,9").lines == system(2)
     assert wumbr("rerank", *files, "--pseudo-references", "b").lines == system(2)
+    wumbr("rerank", *files, "--force", "--output", "draws")
+    assert wumbr("rerank", "draws", "--utility", "chrf").lines
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -263,7 +264,8 @@ def test_real_files(rerank, data_dir, name, size, step):
         if size:
             pools.setdefault(number // size, []).append(line)
         elif name.startswith("nbest"):
-            pools.setdefault(int(line.split("|||")[0]), []).append(line.split("|||")[1].strip())
+            words = re.sub("@@( |$)", "", line.split("|||")[1].strip())
+            pools.setdefault(int(line.split("|||")[0]), []).append(words)
         elif line.startswith("D-"):
             pools.setdefault(int(line[2:].split("\t")[0]), []).append(line.split("\t")[2])
     winners = rerank(data_dir / name, *(["-n", size] if size else []))
@@ -293,6 +295,6 @@ def test_combining_wmt22_systems_beats_the_best_one(rerank, data_dir):
 def test_combining_chinese_systems(rerank, data_dir):
     systems = [lines_of(path)[::100] for path in sorted(data_dir.glob("wmt22/en-zh/*.hyp.*"))]
     files = [write(f"system{number}", *lines) for number, lines in enumerate(systems)]
-    winners = rerank(*files, "--tokenize", "zh")
+    winners = rerank(*files)
     assert_winners(winners, list(zip(*systems, strict=True)), step=2, tokenize="zh")
-    assert winners != rerank(*files)
+    assert winners != rerank(*files, "--tokenize", "13a")

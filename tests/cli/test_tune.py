@@ -211,7 +211,7 @@ def test_a_mistake_gets_one_message_and_leaves_no_file(wumbr, command, message):
 
 def test_moses_scores_gain_on_a_real_list(wumbr, data_dir):
     dev = data_dir / "nbest/moses_scorer.nbest"
-    wumbr("tune --output rule", dev, "--reference", dev.with_suffix(".ref"))
+    wumbr("tune --output rule --lowercase", dev, "--reference", dev.with_suffix(".ref"))
     rule = read_json("rule")
     assert {"lm_0", "lm_1", "tm_4", "d_6"} < rule["weights"].keys()
     assert rule["fit"]["gains"]["the top of the list"]["chrf"]["low"] > 0

@@ -117,7 +117,7 @@ def test_stored_values_spare_tuning_and_reranking_the_model(stored, cosines):
     [
         ("similarity", "--embedding-model ./model", "embedding was model and is now ./model"),
         ("similarity", "--neural-precision bfloat16", "neural was not set and is now bfloat16"),
-        ("similarity", "--source other", "the source has changed"),
+        ("similarity", "--source other --force", "the source has changed"),
         ("embedding", "--samples 2", "the pool has changed"),
         ("embedding", "--estimator blocks", "estimator was pooled and is now blocks"),
     ],
