@@ -17,6 +17,7 @@ class Binarised:
 
     def __init__(self, folder: Path, languages: Sequence[str], detokenize: Sequence[str]) -> None:
         self._folder, self._pair = folder, "-".join(languages)
+        self.target = languages[1]
         words = [str(folder), "-s", languages[0], "-t", languages[1], *detokenize]
         args = options.parse_args_and_arch(options.get_generation_parser(), words)
         config = convert_namespace_to_omegaconf(args)

@@ -12,6 +12,7 @@ from binarised import Binarised
 from log_warnings import warn
 from references import check_test_size, write_lines
 
+from fairseq_wumbr.core.alignment import Lines, check_same_form
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 
@@ -40,6 +41,16 @@ def plain_text(data: Binarised, raw: Path, split: str, language: str, scored: bo
             f"{names[1]} is other text than {names[0]}, which begins {restored[0][:80]!r}; "
             "correct plain_text or detokenize_flags"
         )
+    try:
+        # Sources are not scored, so their form does not matter.
+        if language == data.target:
+            check_same_form(Lines(names[0], restored), Lines(names[1], lines), ignores_case=False)
+    except WumbrError:
+        raise WumbrError(
+            f"{names[0]} comes back from its tokens as {restored[0][:80]!r}, so outputs would not "
+            f"match {names[1]} in case or in tokenisation; correct detokenize_flags, or give "
+            "plain_text in that case"
+        ) from None
     differing = [(one, other) for one, other in pairs if one.split() != other.split()]
     if scored and 2 * len(differing) > len(pairs):
         warn(

@@ -180,6 +180,10 @@ def test_binarised_data_and_then_its_trained_runs(data, tmp_path):
     outputs = lines_of(work / "rerank/beam-tok-adams-M2-N2-top/stdout.txt")
     assert outputs == [found[str(index)] for index in range(len(references))]
 
+    in_pieces = {**settings, "plain_text": data, "detokenize_flags": "--remove-bpe=none"}
+    stopped = pipeline("custom", tmp_path / "pieces", binary, in_pieces, check=False)
+    assert "would not match test.en of plain_text in case or in tokenisation" in stopped.stderr
+
     # One Adam run, as a user of stock fairseq has it.
     given = {key: settings[key] for key in ("decode_flags", "report_flags", "figures", "seeds")}
     given |= {**beam, "runs": shlex.quote(str(work / "train/adam")), "plain_text": data}
