@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from log_warnings import warn
 
-from fairseq_wumbr.core.alignment import RUN, UNRELATED, length_correlation, shift_by_lengths
+from fairseq_wumbr.core.alignment import (
+    RUN,
+    UNRELATED,
+    covering_runs,
+    length_correlation,
+    shift_by_lengths,
+)
 from fairseq_wumbr.core.errors import WumbrError
 
 # Crawled training text has a few shifted documents, which do little harm. A line that
@@ -36,13 +42,13 @@ def check_alignment(
         return
 
     first, second = map(np.asarray, lengths)
-    starts = sorted({*range(0, counts[0] - RUN, RUN), max(0, counts[0] - RUN)})
+    runs = [slice(run.start, run.stop) for run in covering_runs(counts[0], RUN)]
     # How much the ratio of two lengths would vary if the lines had nothing to do with each other.
     by_chance = np.log1p(first).var() + np.log1p(second).var()
     faults = {}
-    for start in starts:
-        run = slice(start, min(start + RUN, counts[0]))
-        where = f"in lines {run.start + 1:,} to {run.stop:,}"
+    for run in runs:
+        start = run.start
+        where = f"in lines {start + 1:,} to {run.stop:,}"
         # In a corpus that is sorted by length, a run's lines are all about as long.
         varies = (np.log1p(first[run]) - np.log1p(second[run])).var() > by_chance / 2
         if shift := shift_by_lengths(first[run], second[run]):
@@ -56,7 +62,7 @@ def check_alignment(
         f"{names[0]} and {names[1]} are out of step: {faults[min(faults)]}; look there and just "
         "before for a line that was split, added or lost"
     )
-    is_minor = len(faults) <= TOLERATED_SHARE * len(starts) and starts[-1] not in faults
+    is_minor = len(faults) <= TOLERATED_SHARE * len(runs) and runs[-1].start not in faults
     if not (split.startswith("train") and is_minor):
         raise WumbrError(f"{message}. If they are right, --set check_alignment=0")
     warn(message)

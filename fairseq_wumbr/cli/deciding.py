@@ -77,9 +77,9 @@ class Decider:
         refuse_empty_values(args)
         self._args, self._only_outputs = args, only_outputs
         self._flags = {name: getattr(args, name) for name in OPTIONS if getattr(args, name)}
-        self._starts_afresh = "utility" in self._flags or "rule" in self._flags
+        starts_afresh = "utility" in self._flags or "rule" in self._flags
         # None while the input may still have a say, and for good if its decisions are kept.
-        self._settings = Settings.from_flags(self._flags, "--") if self._starts_afresh else None
+        self._settings = Settings.from_flags(self._flags, "--") if starts_afresh else None
         self.options = input_options(args, bool(args.rule or args.features), one_shard)
         self.threshold = None if args.abstain is None else load_threshold(args.abstain)
         self._signatures = _Signatures(self.threshold)

@@ -11,7 +11,7 @@ from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.matching import listed
 from fairseq_wumbr.core.pool import Pool
-from fairseq_wumbr.core.signature import parse_signature
+from fairseq_wumbr.core.signature import SIZES, parse_signature
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.order import with_extras_in_id_order
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, parse_pool_file, pool_writer
@@ -19,9 +19,6 @@ from fairseq_wumbr.formats.printing import print_lines
 from fairseq_wumbr.formats.record import Record, warn_of_skipped
 
 logger = logging.getLogger(__name__)
-
-# These follow each pool's size, so they vary within one run over ragged lists.
-_SIZES = ("M", "N", "refs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +80,7 @@ def _check_settings(record: Record, first: Record) -> None:
     ours, theirs = (parse_signature(each.signature or "") for each in (record, first))
     decoded_by_us = "input" not in theirs
     for key in ours | theirs:
-        if ours.get(key) != theirs.get(key) and (decoded_by_us or key not in _SIZES):
+        if ours.get(key) != theirs.get(key) and (decoded_by_us or key not in SIZES):
             raise WumbrError(
                 f"{record.where}: {key} is {ours.get(key, 'not set')}, but "
                 f"{theirs.get(key, 'not set')} in {first.where}; merge only the shards of one run"

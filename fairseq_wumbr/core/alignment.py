@@ -70,11 +70,8 @@ def check_same_language(outputs: Lines, references: Lines) -> None:
 
 def check_in_step(one: Lines, other: Lines) -> None:
     """Of two translations of one text."""
-    count = len(one.texts)
-    starts = {*range(0, count - BLOCK, BLOCK), max(0, count - BLOCK)}
     misfits: list[int] = []
-    for start in sorted(starts):
-        block = range(start, min(start + BLOCK, count))
+    for block in covering_runs(len(one.texts), BLOCK):
         if _fits(one, other, block):
             continue
         misfits += block
@@ -94,8 +91,7 @@ def check_lengths_in_step(sources: Lines, translations: Lines) -> None:
     count = len(lengths[0])
     if count < RUN // 2:
         return
-    for start in sorted({*range(0, count - RUN, RUN), max(0, count - RUN)}):
-        run = range(start, min(start + RUN, count))
+    for run in covering_runs(count, RUN):
         if shift := shift_by_lengths(*(side[run.start : run.stop] for side in lengths)):
             raise _out_of_step(sources, translations, run, shift)
 
@@ -136,6 +132,12 @@ def find_lists(texts: Sequence[str]) -> tuple[int, int] | None:
             if inner.mean() - means[last] > 5 * inner.std() / len(table) ** 0.5:
                 return size, (last + 1) % size
     return None
+
+
+def covering_runs(count: int, size: int) -> list[range]:
+    """Runs of `size` that cover `count` lines. The last one overlaps, so as not to be shorter."""
+    starts = [*range(0, count - size, size), max(0, count - size)]
+    return [range(start, min(start + size, count)) for start in starts]
 
 
 def shift_by_lengths(first: ArrayLike, second: ArrayLike) -> int:

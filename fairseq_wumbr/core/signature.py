@@ -6,10 +6,13 @@ from urllib.parse import unquote
 # Raised when the same fields come to mean different scores.
 VERSION = 1
 
+# These follow each pool's size, so they vary within one run over ragged lists.
+SIZES = ("M", "N", "refs")
+
 # The fields that reranking sets. Any other is provenance: how the hypotheses were made.
 _MODELS = ("tok", "asian", "comet", "embedding", "bertscore", "cometqe", "mbrs", "neural")
 _SETTINGS = ("utility", *_MODELS, "estimator", "weighting", "weights", "approximate", "rule")
-_RERANKING = (*_SETTINGS, "M", "N", "refs", "v")
+_RERANKING = (*_SETTINGS, *SIZES, "v")
 
 # Fields that do not change how confidence is distributed.
 _INCIDENTAL = ("seed", "input", "precision")

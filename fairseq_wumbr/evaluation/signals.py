@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.signature import differences
+from fairseq_wumbr.core.signature import SIZES, differences
 from fairseq_wumbr.core.threshold import SIGNS
 from fairseq_wumbr.evaluation.metrics import Floats
 from fairseq_wumbr.evaluation.systems import RecordSummary, SystemOutput
@@ -29,7 +29,7 @@ def mixed_settings(records: Sequence[RecordSummary], ragged: bool = False) -> st
     for each in records:
         changed = list(differences(first.signature or "", each.signature or ""))
         if ragged:
-            changed = [key for key in changed if key not in ("M", "N", "refs")]
+            changed = [key for key in changed if key not in SIZES]
         if each.checkpoints != first.checkpoints:
             changed.append("checkpoints")
         if changed:

@@ -9,7 +9,7 @@ import sacrebleu
 from sacrebleu.significance import estimate_ci
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.evaluation.metrics import Scores
+from fairseq_wumbr.evaluation.metrics import Floats, Scores
 
 # Beyond these, a test would take more than a few minutes.
 MAX_RESAMPLES = 1_000_000
@@ -21,20 +21,26 @@ class Outcome(NamedTuple):
     p_value: float | None  # None for the baseline
 
 
-def paired_bootstrap(systems: Sequence[Scores], resamples: int) -> tuple[list[Outcome], str]:
-    """Compare each system with the first. Also returns the test's signature.
+def resampled_scores(systems: Sequence[Scores], resamples: int, seed: int | None) -> Floats:
+    """Each system's score on the same resamples of the sentences: [systems, resamples].
 
     sacreBLEU holds the statistics of all resamples at once, so we draw them one by one.
     """
+    random = np.random.default_rng(seed)
+    size = len(systems[0].statistics)
+    scores = np.empty((len(systems), resamples))
+    for resample in range(resamples):
+        counts = np.bincount(random.choice(size, size), minlength=size).astype(float)
+        scores[:, resample] = [each.from_sum(counts @ each.statistics) for each in systems]
+    return scores
+
+
+def paired_bootstrap(systems: Sequence[Scores], resamples: int) -> tuple[list[Outcome], str]:
+    """Compare each system with the first. Also returns the test's signature."""
     seed = os.environ.get("SACREBLEU_SEED", "12345").lower()
     if not (seed == "none" or seed.isdecimal()):
         raise WumbrError(f"SACREBLEU_SEED must be a whole number or none, not {seed!r}")
-    random = np.random.default_rng(None if seed == "none" else int(seed))
-    size = len(systems[0].statistics)
-    resampled = np.empty((len(systems), resamples))
-    for resample in range(resamples):
-        counts = np.bincount(random.choice(size, size), minlength=size).astype(float)
-        resampled[:, resample] = [each.from_sum(counts @ each.statistics) for each in systems]
+    resampled = resampled_scores(systems, resamples, None if seed == "none" else int(seed))
 
     outcomes = [Outcome(float(estimate_ci(resampled[0])[1]), None)]
     for system, scores in zip(systems[1:], resampled[1:], strict=True):

@@ -73,8 +73,9 @@ def _check_texts(
     first, *others = ending(BLOCK)[:count]
     for other in others:
         check_in_step(first, other)
-    for other in others[len(options.files) - 1 :] if is_start else ():
-        check_same_language(first, other)
+    if is_start:
+        for other in others[len(options.files) - 1 :]:
+            check_same_language(first, other)
     if options.source:
         first, *_, source = ending(RUN)
         check_lengths_in_step(source, first)

@@ -12,7 +12,7 @@ from fairseq_wumbr.formats.feature_file import parse_feature_files, with_feature
 from fairseq_wumbr.formats.names import matched_by_name
 from fairseq_wumbr.formats.open_files import allow_open, check_spare
 from fairseq_wumbr.formats.read_options import ReadOptions
-from fairseq_wumbr.formats.reader import Input, is_live
+from fairseq_wumbr.formats.reader import Input, is_live, is_pipe
 from fairseq_wumbr.formats.record import Record
 
 logger = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ def _check_use(options: InputOptions, files: Sequence[Input], pseudo: Sequence[I
 def _references_per_source(path: str, options: InputOptions) -> int:
     """Lines divided by sentences. Counting reads both files twice, which a pipe does not allow."""
     first = options.files[0]
-    if any(name == "-" or not os.path.isfile(name) for name in (first, path)):
+    if is_pipe(first) or is_pipe(path):
         raise WumbrError("with a pipe, give --pseudo-n, the pseudo-references for each source")
     sentences = sum(1 for _ in Input.open(first, options.layout).records(options.n or 1))
     lines = last_with_text = 0

@@ -106,7 +106,8 @@ def find_layout(lines: Sequence[str]) -> tuple[str, str] | None:
         if header and is_nearly_all(sum(header[1] in row for row in rows), rows):
             return "columns under a header", f"{_SEPARATED} '{header[1]}'"
     # A model's own tokens are no tags.
-    ends = [Cleaner(tokens=True, reasoning=True).without_tokens(_ends(line)) for line in lines]
+    cleaner = Cleaner(tokens=True, reasoning=True)
+    ends = [cleaner.without_tokens(_ends(line)) for line in lines]
     for name, (pattern, share, kinds, advice) in _LAYOUTS.items():
         found = [match for match in map(re.compile(pattern).search, ends) if match]
         # The hypotheses of one source may share a number, whereas ids and scores differ.

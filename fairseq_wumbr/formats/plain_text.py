@@ -78,7 +78,10 @@ def _checked_blocks(
 def _check_lists(block: list[str], first: int, file: str, size: int, flag: str) -> None:
     """Refuse lines, from number `first` on, that are alike in other runs than `size` makes."""
     for skipped in dict.fromkeys((0, len(block) // 2)):
-        length, start = find_lists(block[skipped:]) or (size, 1 - first - skipped)
+        found = find_lists(block[skipped:])
+        if found is None:
+            continue
+        length, start = found
         start += first + skipped
         # A longer run may be of several sources that are nearly the same.
         if length % size:

@@ -99,7 +99,11 @@ class Input:
 
 def is_live(path: StrPath, options: ReadOptions) -> bool:
     """Without a format, the first lines have been read already, to tell it."""
-    return options.format is not None and (path == "-" or not os.path.isfile(path))
+    return options.format is not None and is_pipe(path)
+
+
+def is_pipe(path: StrPath) -> bool:
+    return path == "-" or not os.path.isfile(path)
 
 
 def _blocks(records: Iterator[Record], hypotheses: int) -> Iterator[list[Record]]:

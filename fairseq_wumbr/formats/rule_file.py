@@ -7,7 +7,7 @@ from typing import Any
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import VARYING, Predictor, Rule
-from fairseq_wumbr.core.signature import parse_signature
+from fairseq_wumbr.core.signature import SIZES, parse_signature
 from fairseq_wumbr.formats.fitted_file import (
     checkpoints_json,
     is_number,
@@ -116,7 +116,7 @@ def _signature(signature: object) -> str:
     if not isinstance(signature, str):
         raise TypeError('"signature" must be a string')
     fields = parse_signature(signature)
-    for key in ("M", "N", "refs"):
+    for key in SIZES:
         size = fields.get(key, VARYING)
         if size != VARYING and not (size.isascii() and size.isdigit() and len(size) < 10):
             raise TypeError(f'{key} in "signature" must be a number')

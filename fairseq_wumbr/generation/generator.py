@@ -15,7 +15,7 @@ from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search_result import SearchResult
-from fairseq_wumbr.generation.length_limit import search_to_the_end
+from fairseq_wumbr.generation.length_limit import cut_off, search_to_the_end
 from fairseq_wumbr.generation.model_features import ModelFeatures
 from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.generation.translation import Translation
@@ -134,6 +134,10 @@ class PosteriorSequenceGenerator:
             self._script_is_guessed = False
         decisions = self._reranker.decide(pools)
         return list(map(self._outcome, decisions, results.candidates))
+
+    def cut_off(self, batch: Batch, outcomes: Sequence[Outcome]) -> dict[int, str]:
+        """The places in `batch` whose outputs were cut off, each with the end of a message."""
+        return cut_off(self.plan, batch, [each.tokens for each in outcomes])
 
     def nothing(self) -> Printed:
         """An empty line, for a source that is not translated."""

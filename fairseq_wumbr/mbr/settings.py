@@ -35,7 +35,7 @@ from fairseq_wumbr.utilities.catalogue import (
     Entry,
     entry_of,
 )
-from fairseq_wumbr.utilities.names import Term, is_function_name, parse_utility
+from fairseq_wumbr.utilities.names import Term, is_function_name, is_users_function, parse_utility
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def rule_functions(rule: Rule) -> list[str]:
     """The `module:callable` names among a rule's features, and in its utility."""
     terms = parse_utility(rule.settings.get("utility", "none"), f"{rule.origin}: the utility")
     names = [*rule.weights, *rule.predictor.weights, *(term.name for term in terms)]
-    return [name for name in names if entry_of(name) is None and is_function_name(name)]
+    return [name for name in names if is_users_function(name)]
 
 
 def _set_by(rule: Rule) -> Sequence[str]:

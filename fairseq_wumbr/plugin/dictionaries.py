@@ -40,11 +40,11 @@ def dictionary_mismatch(
     """
     with blaming(path):
         record = read_record(state)
-        for side, dictionary in dictionaries.items():
-            symbols = dictionary.symbols
-            if record.get(side) == checksum(symbols):
-                continue
-            files = dict(_dictionary_files(path, state))
+        ours = checksums(dictionaries)
+        unproven = [side for side in ours if record.get(side) != ours[side]]
+        files = dict(_dictionary_files(path, state)) if unproven else {}
+        for side in unproven:
+            symbols = dictionaries[side].symbols
             trained_size = record.get(f"{side}_size")
             if side in record and trained_size is None:  # an export of an earlier release
                 sizes = (len(each) for each in files.values() if checksum(each) == record[side])

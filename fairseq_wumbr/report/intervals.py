@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
+from fairseq_wumbr.evaluation.significance import resampled_scores
 
 RESAMPLES = 1000
 SEED = 12345  # sacreBLEU's, so that the resamples are those of its own test
@@ -12,14 +13,8 @@ SEED = 12345  # sacreBLEU's, so that the resamples are those of its own test
 
 def resampled(systems: Mapping[str, Scores]) -> dict[str, Floats]:
     """Each system's score on the same resamples of the sentences: [RESAMPLES]."""
-    size = len(next(iter(systems.values())).statistics)
-    generator = np.random.default_rng(SEED)
-    found = {name: np.empty(RESAMPLES) for name in systems}
-    for resample in range(RESAMPLES):
-        counts = np.bincount(generator.choice(size, size), minlength=size).astype(float)
-        for name, scores in systems.items():
-            found[name][resample] = scores.from_sum(counts @ scores.statistics)
-    return found
+    scores = resampled_scores(list(systems.values()), RESAMPLES, SEED)
+    return dict(zip(systems, scores, strict=True))
 
 
 def interval(values: Floats) -> tuple[float, float]:

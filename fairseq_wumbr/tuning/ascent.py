@@ -40,7 +40,7 @@ class Goal:
 def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
     """Weights for `names`, which must vary, on the features' own scales."""
     columns = np.stack([dev.tamed(dev.features[name]) for name in names], axis=1)
-    scales = spreads(dev, names)
+    scales = np.array([_root_mean_square(column) for column in columns.T])
     scales[scales == 0] = 1  # in a fold that lacks the few sentences where a feature varies
     columns /= scales
     held = names.index("length") if goal.length_of is not None and "length" in names else None
@@ -72,12 +72,7 @@ def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
 
 def spreads(dev: Candidates, names: Sequence[str]) -> Matrix:
     """Each feature's standard deviation among the candidates of a sentence."""
-    result = np.zeros(len(names))
-    for place, name in enumerate(names):
-        values = dev.tamed(dev.features[name])
-        if largest := np.abs(values).max():  # divided first, since the squares might overflow
-            result[place] = largest * np.sqrt(np.mean((values / largest) ** 2))
-    return result
+    return np.array([_root_mean_square(dev.tamed(dev.features[name])) for name in names])
 
 
 def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weights:
@@ -99,6 +94,11 @@ def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weight
         low, high = (middle, high) if excess(middle) < 0 else (low, middle)
     change = min((0.0, low, high), key=lambda each: abs(excess(each)))
     return {**weights, "length": weights.get("length", 0.0) + change}
+
+
+def _root_mean_square(values: Matrix) -> float:
+    largest = np.abs(values).max()  # divided by this first, since the squares might overflow
+    return float(largest * np.sqrt(np.mean((values / largest) ** 2))) if largest else 0.0
 
 
 def _gains(dev: Candidates, shares: Matrix, goal: Goal) -> Matrix:

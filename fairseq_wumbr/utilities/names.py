@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.catalogue import UTILITIES
+from fairseq_wumbr.utilities.catalogue import UTILITIES, entry_of
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _FUNCTION = re.compile(f"{_DOTTED}:{_DOTTED}")
@@ -25,6 +25,11 @@ class Term:
 def is_function_name(name: str) -> bool:
     """Whether `name` has the form `module:callable`."""
     return _FUNCTION.fullmatch(name) is not None
+
+
+def is_users_function(name: str) -> bool:
+    """Whether using `name` imports the user's code. `mbrs:NAME` only has the same form."""
+    return is_function_name(name) and entry_of(name) is None
 
 
 def parse_utility(utility: str | Callable[..., Any], flag: str) -> tuple[Term, ...]:

@@ -39,6 +39,10 @@ def system(seed, errors=0.3):
     return outputs
 
 
+def lists_of_three():
+    return [text for texts in zip(system(1), system(2), system(3), strict=True) for text in texts]
+
+
 def write_pool(name, sources=SOURCES, checkpoint="aaaa"):
     named = {"checkpoints": [{"name": "model.pt", "fingerprint": checkpoint}]}
     rows = enumerate(zip(sources, system(1), system(2), system(3), strict=True))
@@ -119,18 +123,14 @@ def test_a_models_copy_of_a_source_is_that_source(copy):
     [(lambda text: text.replace(".", " ."), "--tokenizer moses"), (str.lower, "--lowercase")],
 )
 def test_outputs_in_another_form_than_the_references(spoil, cure):
-    lists = [
-        spoil(text) for texts in zip(system(1), system(2), system(3), strict=True) for text in texts
-    ]
+    lists = list(map(spoil, lists_of_three()))
     write("ref", REFERENCES), write("lists", lists), write("out", lists[::3])
     assert cure in wumbr("tune", "lists", "-n", 3, "-r", "ref", "--output", "rule").error
     assert cure in wumbr("evaluate", "out", "-r", "ref").error
 
 
 def test_tune_can_ignore_case():
-    lists = [
-        t.lower() for texts in zip(system(1), system(2), system(3), strict=True) for t in texts
-    ]
+    lists = [text.lower() for text in lists_of_three()]
     write("ref", REFERENCES), write("lists", lists)
     assert wumbr("tune", "lists", "-n", 3, "-r", "ref", "--output", "rule", "--lowercase").lines
     expected = sacrebleu.corpus_bleu(lists[::3], [REFERENCES], lowercase=True).score
@@ -140,15 +140,13 @@ def test_tune_can_ignore_case():
 
 @pytest.mark.parametrize("flags", [["--output", "pool"], ["-n", 2], ["-n", 6]])
 def test_a_wrong_or_forgotten_count_of_lines(flags):
-    write(
-        "lists", [t for texts in zip(system(1), system(2), system(3), strict=True) for t in texts]
-    )
+    write("lists", lists_of_three())
     assert "seems to have 3 lines for each source" in wumbr("rerank", "lists", *flags).error
     assert wumbr("rerank", "lists", *flags, "--force").lines
 
 
 def test_a_line_lost_among_the_lists():
-    lists = [t for texts in zip(system(1), system(2), system(3), strict=True) for t in texts]
+    lists = lists_of_three()
     write("lists", [*lists[:150], *lists[151:], "Done."])
     assert "out of step with -n 3" in wumbr("rerank", "lists", "-n", 3).error
 

@@ -38,8 +38,8 @@ from fairseq_wumbr.plugin.generation.task_generator import own_generator, peculi
 from fairseq_wumbr.plugin.generation.text import Detokenizer, target_script
 from fairseq_wumbr.plugin.read_once import read_once
 from fairseq_wumbr.plugin.unused_gpu import warn_of_unused_gpu
-from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS, entry_of
-from fairseq_wumbr.utilities.names import is_function_name
+from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS
+from fairseq_wumbr.utilities.names import is_users_function
 
 logger = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ class Setup:
                 model = getattr(settings, option)
                 named += [model, model.rpartition(":")[0]]  # BERTScore's may end in :LAYER
         for name in (*(term.name for term in settings.terms), *settings.feature_names):
-            if is_function_name(name) and entry_of(name) is None:
+            if is_users_function(name):
                 named.append(getattr(sys.modules.get(name.partition(":")[0]), "__file__", None))
         return [path for path in dict.fromkeys(named) if path and os.path.exists(path)]
 

@@ -16,7 +16,6 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import Outcome, Printed
-from fairseq_wumbr.generation.length_limit import cut_off
 from fairseq_wumbr.plugin.dictionaries import task_dictionaries
 from fairseq_wumbr.plugin.generation import datasets, raw_text
 from fairseq_wumbr.plugin.generation.build import Setup
@@ -167,8 +166,7 @@ class HubTask:
     ) -> Any:
         def answer(batch: Batch) -> list[Printed]:
             outcomes = decoder.generator.translate(batch)
-            lengths = [each.tokens for each in outcomes]
-            for place, why in cut_off(decoder.generator.plan, batch, lengths).items():
+            for place, why in decoder.generator.cut_off(batch, outcomes).items():
                 raise WumbrError(f"sentences[{int(batch.ids[place])}] {why}")
             return [_hypotheses(each, decoder) for each in outcomes]
 

@@ -13,7 +13,6 @@ from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import Outcome, PosteriorSequenceGenerator, Printed
-from fairseq_wumbr.generation.length_limit import cut_off
 from fairseq_wumbr.plugin.generation import datasets, raw_text
 from fairseq_wumbr.plugin.generation.batches import Batches, check_shard, skip_or_stop
 from fairseq_wumbr.plugin.generation.build import Setup
@@ -181,7 +180,7 @@ class TaskWrapper:
         generator, ids = self.decoder.generator, batch.ids.tolist()
         found = generator.translate(batch, self._upcoming(batch))
         outcomes: dict[int, Outcome | None] = dict(zip(ids, found, strict=True))
-        for place, why in cut_off(generator.plan, batch, [each.tokens for each in found]).items():
+        for place, why in generator.cut_off(batch, found).items():
             skip_or_stop(ids[place], why, self._args.skip_invalid_size_inputs_valid_test)
             outcomes[ids[place]] = None
         return outcomes

@@ -13,7 +13,6 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import Outcome
-from fairseq_wumbr.generation.length_limit import cut_off
 from fairseq_wumbr.generation.translation import Translation
 from fairseq_wumbr.plugin.generation import datasets
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
@@ -96,9 +95,7 @@ class Call:
                 if not return_errors:
                     raise failure from error
                 continue
-            faults = cut_off(
-                self._decoder.generator.plan, batch, [each.tokens for each in outcomes]
-            )
+            faults = self._decoder.generator.cut_off(batch, outcomes)
             for row, each in enumerate(outcomes):
                 place = each.decision.pool.id - first_id
                 results[place] = each.translation()
