@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fairseq_wumbr.core.errors import exit_on_error
-from fairseq_wumbr.evaluation.calibration import cut_for_coverage, cut_for_quality
-from fairseq_wumbr.evaluation.coverage import auroc, curves
+from fairseq_wumbr.evaluation.coverage import auroc, curves, scored_records, signals
 from fairseq_wumbr.evaluation.metrics import Floats, Scores, make_scorer
 from fairseq_wumbr.evaluation.options import MetricOptions
-from fairseq_wumbr.evaluation.signals import scored_records, signals
 from fairseq_wumbr.evaluation.systems import read_aligned, read_system
+from fairseq_wumbr.evaluation.thresholds import cut_for_coverage, cut_for_quality
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from mbrs.metrics import Metric, MetricBERTScore
 
 from fairseq_wumbr import Hypothesis, Pool, Settings, rerank
 from fairseq_wumbr.formats.pool_file import read_pool_file
-from fairseq_wumbr.mbr.estimate import Estimate
+from fairseq_wumbr.mbr.expected_utility import Estimate
 from fairseq_wumbr.mbr.objective import Objective
-from fairseq_wumbr.utilities import encoding
+from fairseq_wumbr.utilities import pretrained as encoding
 from fairseq_wumbr.utilities.protocol import Comparison
 
 MODEL, LAYER = "sentence-transformers/all-MiniLM-L6-v2", 6

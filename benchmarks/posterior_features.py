@@ -31,7 +31,7 @@ from sklearn.preprocessing import StandardScaler
 
 from fairseq_wumbr import load_posterior
 from fairseq_wumbr.core.atomic import atomic_path
-from fairseq_wumbr.core.words import split_words
+from fairseq_wumbr.core.scripts import split_words
 from fairseq_wumbr.plugin.validation import check_draws
 
 RULE = ("chrf", "logprob", "length", "repeats", "forced")

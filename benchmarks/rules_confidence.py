@@ -11,7 +11,7 @@ from sacrebleu import CHRF
 from scipy.stats import spearmanr
 from sklearn.metrics import roc_auc_score
 
-from fairseq_wumbr.core.words import split_words, word_spans
+from fairseq_wumbr.core.scripts import split_words, word_spans
 from fairseq_wumbr.formats.lines import read_lines
 
 

@@ -9,12 +9,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fairseq_wumbr.core.decision import Confidence, Decision, Word
+    from fairseq_wumbr.core.decision import Confidence, Decision, Translation, Word
     from fairseq_wumbr.core.errors import WumbrError
     from fairseq_wumbr.core.pool import Hypothesis, Pool
-    from fairseq_wumbr.generation.translation import Translation
-    from fairseq_wumbr.mbr.api import rerank
-    from fairseq_wumbr.mbr.reranker import Reranker
+    from fairseq_wumbr.mbr.reranker import Reranker, rerank
     from fairseq_wumbr.mbr.settings import Settings
     from fairseq_wumbr.plugin.generation.translator import Translator
     from fairseq_wumbr.posterior.checkpoint import load_posterior
@@ -46,13 +44,13 @@ _MODULES = {
     "Posterior": "posterior.gaussian",
     "Reranker": "mbr.reranker",
     "Settings": "mbr.settings",
-    "Translation": "generation.translation",
+    "Translation": "core.decision",
     "Translator": "plugin.generation.translator",
     "Word": "core.decision",
     "WumbrError": "core.errors",
     "load_posterior": "posterior.checkpoint",
     "posterior_from_ivon": "posterior.foreign",
-    "rerank": "mbr.api",
+    "rerank": "mbr.reranker",
 }
 
 

@@ -24,10 +24,10 @@ from fairseq_cli import generate as generate_command
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.rules import Search, Vocabulary
+from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine
 from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr.decoding.search import Search, Vocabulary
 from fairseq_wumbr.decoding.torch_ops import MASKED_ROWS, TorchOps
-from fairseq_wumbr.decoding.tuned import Group, TunedEngine
 from fairseq_wumbr.decoding.workspace import Workspace
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
 

@@ -15,8 +15,8 @@ from plan_training import LONG_RUN
 from tasks import DONE, LOG, STDOUT
 
 from fairseq_wumbr.core.errors import exit_on_error
+from fairseq_wumbr.formats.fitted_files import load_rule
 from fairseq_wumbr.formats.lines import read_lines
-from fairseq_wumbr.formats.rule_file import load_rule
 from fairseq_wumbr.report.experiment import MANIFEST, VERSION
 
 INPUTS, FILES = Path("in"), Path("files")

@@ -14,9 +14,9 @@ from alignment import check_alignment
 from log_warnings import warn
 from own_data import MAX_LINE_CHARACTERS
 
+from fairseq_wumbr.core.cleaning import scheme_of_lines
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
-from fairseq_wumbr.core.subwords import scheme_of_lines
 from fairseq_wumbr.formats.lines import read_lines
 
 RAW = Path("raw")

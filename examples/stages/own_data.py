@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
+from fairseq_wumbr.core.cleaning import COMMON_SYMBOLS, has_moses_escapes, scheme_of
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.subwords import COMMON_SYMBOLS, has_moses_escapes, scheme_of
 from fairseq_wumbr.formats.lines import read_lines
 
 SPLITS = ("train", "valid", "test")

@@ -8,7 +8,7 @@ from typing import NoReturn
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.mbr.feature_names import parse_features
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.tuning.aim import parse_aim
+from fairseq_wumbr.tuning.metric_names import parse_aim
 
 # What each command needs beside the user's flags.
 REQUIRED = {

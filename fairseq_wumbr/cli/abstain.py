@@ -18,7 +18,7 @@ from fairseq_wumbr.core.pool import is_blank
 from fairseq_wumbr.core.threshold import NEEDS, SIGNS
 from fairseq_wumbr.evaluation.options import METRICS, QUALITIES, MetricOptions
 from fairseq_wumbr.evaluation.table import format_table
-from fairseq_wumbr.formats.threshold_file import threshold_json
+from fairseq_wumbr.formats.fitted_files import threshold_json
 
 if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.metrics import Scores
@@ -85,9 +85,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _curve(args: argparse.Namespace) -> None:
-    from fairseq_wumbr.evaluation.coverage import PERCENTS, curves
+    from fairseq_wumbr.evaluation.coverage import (
+        PERCENTS,
+        curves,
+        mixed_settings,
+        scored_records,
+        signals,
+    )
     from fairseq_wumbr.evaluation.plot import draw_curves, saved_axes
-    from fairseq_wumbr.evaluation.signals import mixed_settings, scored_records, signals
 
     options = metric_options(args, [args.metric or "bleu"])
     with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:
@@ -129,8 +134,8 @@ def _curve(args: argparse.Namespace) -> None:
 
 
 def _fit(args: argparse.Namespace) -> None:
-    from fairseq_wumbr.evaluation.fitting import DevSet
-    from fairseq_wumbr.evaluation.signals import scored_records
+    from fairseq_wumbr.evaluation.coverage import scored_records
+    from fairseq_wumbr.evaluation.thresholds import DevSet
 
     _check_fit_flags(args)
     options = metric_options(args, [args.metric or "bleu"] if args.coverage is None else [])

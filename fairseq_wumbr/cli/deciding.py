@@ -20,16 +20,16 @@ from fairseq_wumbr.cli.reading import (
     with_skips_counted,
 )
 from fairseq_wumbr.core.alignment import find_lists
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.matching import check_checkpoints
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.core.rule import VARYING
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.formats.combine import Sentence, read_sentences
+from fairseq_wumbr.formats.fitted_files import load_threshold
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.formats.threshold_file import load_threshold
 from fairseq_wumbr.mbr.builtin_rule import PLAIN_MBR_OPTIONS
 from fairseq_wumbr.mbr.reranker import Reranker, check_choice
 from fairseq_wumbr.mbr.settings import OPTIONS, Settings

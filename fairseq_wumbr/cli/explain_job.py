@@ -19,7 +19,7 @@ from fairseq_wumbr.explanation.members import member_names
 from fairseq_wumbr.explanation.page import Page
 from fairseq_wumbr.explanation.terminal import Terminal
 from fairseq_wumbr.formats.combine import Sentence
-from fairseq_wumbr.formats.printing import print_lines
+from fairseq_wumbr.formats.outputs import print_lines
 
 # How many sentences the terminal shows of a whole file.
 LEAST_CONFIDENT = 5

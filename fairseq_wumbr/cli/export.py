@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fairseq_wumbr.core.atomic import atomic_path, check_output_name
-from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory, spelled
 
 DEFAULT_SEED = 1  # fairseq's
 

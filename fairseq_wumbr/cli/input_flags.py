@@ -3,7 +3,7 @@
 import argparse
 
 from fairseq_wumbr.cli.layout_flags import add_force_argument, add_layout_arguments
-from fairseq_wumbr.core.subwords import SCHEMES
+from fairseq_wumbr.core.cleaning import SCHEMES
 
 
 def count(text: str) -> int:

@@ -9,8 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fairseq_wumbr.core.errors import exit_on_error, printable
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import exit_on_error, is_out_of_memory, printable
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {

@@ -12,10 +12,10 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.matching import listed
 from fairseq_wumbr.core.pool import Pool
 from fairseq_wumbr.core.signature import SIZES, parse_signature
+from fairseq_wumbr.formats.ids import with_extras_in_id_order
 from fairseq_wumbr.formats.lines import display_name, read_lines
-from fairseq_wumbr.formats.order import with_extras_in_id_order
+from fairseq_wumbr.formats.outputs import print_lines
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, parse_pool_file, pool_writer
-from fairseq_wumbr.formats.printing import print_lines
 from fairseq_wumbr.formats.record import Record, warn_of_skipped
 
 logger = logging.getLogger(__name__)

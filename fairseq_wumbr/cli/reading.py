@@ -18,8 +18,7 @@ from fairseq_wumbr.formats.inputs import InputOptions
 from fairseq_wumbr.formats.record import warn_of_skipped
 from fairseq_wumbr.mbr.feature_names import is_computed
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.mbr.stored_decision import stored_member_weights
-from fairseq_wumbr.mbr.stored_values import without_stale_values
+from fairseq_wumbr.mbr.stored_decision import stored_member_weights, without_stale_values
 
 # The start of a job shows what its text is like: so many sentences, or so many characters.
 HEAD_SENTENCES, HEAD_CHARACTERS = 1000, 2_000_000

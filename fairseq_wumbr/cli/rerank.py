@@ -4,7 +4,7 @@ import argparse
 
 from fairseq_wumbr.cli.input_flags import add_hardware_arguments, add_input_arguments, count
 from fairseq_wumbr.cli.settings_flags import add_settings_arguments
-from fairseq_wumbr.formats.printing import STYLES
+from fairseq_wumbr.formats.outputs import STYLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,12 +12,17 @@ from fairseq_wumbr.cli.progress import Progress
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import check_count
-from fairseq_wumbr.formats.matrix_file import matrix_writer
-from fairseq_wumbr.formats.parallel_corpus import corpus_writer
+from fairseq_wumbr.formats.outputs import (
+    SELF_CONTAINED,
+    Layout,
+    corpus_writer,
+    matrix_writer,
+    print_lines,
+    required_source,
+)
 from fairseq_wumbr.formats.pool_file import PoolWriter, pool_writer
-from fairseq_wumbr.formats.printing import SELF_CONTAINED, Layout, print_lines, required_source
 from fairseq_wumbr.mbr.stored_decision import ANOTHER_DECISION
-from fairseq_wumbr.utilities.names import is_function_name
+from fairseq_wumbr.utilities.catalogue import is_function_name
 
 JSON_VERSION = 1
 

@@ -20,8 +20,8 @@ from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import check_count
 from fairseq_wumbr.formats.lines import display_name, json_line, read_lines
+from fairseq_wumbr.formats.outputs import Layout, print_lines
 from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, PoolWriter, pool_writer
-from fairseq_wumbr.formats.printing import Layout, print_lines
 from fairseq_wumbr.formats.resume_file import ResumeFile, describe_files
 from fairseq_wumbr.plugin.generation.translator import Translator
 from fairseq_wumbr.plugin.generation.translator_call import SourceError

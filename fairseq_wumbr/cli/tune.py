@@ -7,7 +7,7 @@ from fairseq_wumbr.cli.layout_flags import add_reference_layout_arguments
 from fairseq_wumbr.cli.settings_flags import add_settings_arguments
 from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES
 from fairseq_wumbr.mbr.settings import RULE_OPTIONS
-from fairseq_wumbr.tuning.aim import DEFAULT_AIM, METRICS
+from fairseq_wumbr.tuning.metric_names import DEFAULT_AIM, METRICS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,13 +13,13 @@ from fairseq_wumbr.core.matching import system_names
 from fairseq_wumbr.evaluation.metrics import script_of_files
 from fairseq_wumbr.evaluation.systems import SystemOutput
 from fairseq_wumbr.formats.combine import Sentence, read_sentences
+from fairseq_wumbr.formats.fitted_files import rule_json
 from fairseq_wumbr.formats.lines import display_name
-from fairseq_wumbr.formats.printing import print_lines
-from fairseq_wumbr.formats.rule_file import rule_json
+from fairseq_wumbr.formats.outputs import print_lines
 from fairseq_wumbr.mbr.feature_names import parse_features
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.tuning.aim import Aim, parse_aim
 from fairseq_wumbr.tuning.fitting import Request, fit_rule
+from fairseq_wumbr.tuning.metric_names import Aim, parse_aim
 from fairseq_wumbr.tuning.summary import describe_fit
 
 # The dev set is held in memory. This is 2,000 sentences with lists of 1,000.

@@ -79,3 +79,13 @@ class Decision:
             return mean_logprob(self.pool, self.output)
         value: float | None = getattr(self.confidence, name)
         return value
+
+
+# What `Translator` and the hub interface say about one source.
+
+
+@dataclass(frozen=True, slots=True)
+class Translation(Decision):
+    """`abstained` tells whether the threshold rejects it. As in a pool file, `output` stays."""
+
+    abstained: bool = False

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from rapidfuzz.distance import LCSseq
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.core.threshold import Threshold
 

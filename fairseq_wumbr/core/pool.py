@@ -6,6 +6,17 @@ from statistics import fmean, mean
 
 from fairseq_wumbr.core.errors import WumbrError
 
+# Which checkpoints made a pool, so that what was fitted on it can notice others.
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointId:
+    """`fingerprint` comes from the weights, so a copy under another `name` is the same."""
+
+    name: str = field(compare=False)
+    fingerprint: str
+
+
 # Together these keep a lexical utility within 2 GB.
 MAX_HYPOTHESES = 10_000
 MAX_MEMBERS = 1_024

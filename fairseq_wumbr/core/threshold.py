@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.core.signature import describe, differences, parse_signature
 
 # Each score of `Decision.confidence_score`, and the sign that makes a higher value the safer one.

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairseq_wumbr.decoding.rules import Search
-from fairseq_wumbr.decoding.search_result import SearchResult, collect
+from fairseq_wumbr.decoding.search import Search, SearchResult, collect
 from fairseq_wumbr.decoding.transformer import Transformer
 
 

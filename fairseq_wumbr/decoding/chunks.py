@@ -5,7 +5,7 @@ import math
 import torch
 
 from fairseq_wumbr.decoding.engine import Engine
-from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search import Search
 
 # Of a GPU's free memory. The rest is for the allocator's gaps, and for a neural utility.
 FREE_SHARE = 0.8

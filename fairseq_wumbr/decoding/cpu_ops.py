@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fairseq_wumbr.decoding.cpu_products import PRODUCTS
 from fairseq_wumbr.decoding.ops import Affine, Attention
-from fairseq_wumbr.decoding.rules import StepRules
+from fairseq_wumbr.decoding.search import StepRules
 from fairseq_wumbr.decoding.workspace import Workspace
 from fairseq_wumbr_native import decoder as native
 

@@ -6,8 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from fairseq_wumbr.decoding.rules import Search
-from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.decoding.search import Search, SearchResult
 
 
 @dataclass(frozen=True)

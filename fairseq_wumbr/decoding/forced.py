@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search import Search
 from fairseq_wumbr.decoding.transformer import Transformer
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search import Search
 from fairseq_wumbr.decoding.stack import Architecture
 from fairseq_wumbr.decoding.torch_ops import TorchOps, attend
 from fairseq_wumbr.decoding.transformer import Transformer

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_wumbr.decoding.rules import Search, StepRules
+from fairseq_wumbr.decoding.search import Search, StepRules
 
 
 class Limits:

@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from fairseq_wumbr.decoding.rules import StepRules
+from fairseq_wumbr.decoding.search import StepRules
 from fairseq_wumbr.decoding.workspace import Workspace
 
 # (query [M, R, D], keys and values [M, slots, 2 D], heads) -> context [M, R, D]

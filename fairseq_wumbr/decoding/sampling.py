@@ -4,8 +4,7 @@ import numpy as np
 import torch
 
 from fairseq_wumbr.decoding import streams
-from fairseq_wumbr.decoding.rules import Search
-from fairseq_wumbr.decoding.search_result import SearchResult, collect
+from fairseq_wumbr.decoding.search import Search, SearchResult, collect
 from fairseq_wumbr.decoding.transformer import Transformer
 
 # Sorts after every live prefix.

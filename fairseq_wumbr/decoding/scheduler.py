@@ -10,12 +10,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.decoding.chunks import ChunkSizes, free_bytes
 from fairseq_wumbr.decoding.engine import Batch, Engine, LoadedGroups
-from fairseq_wumbr.decoding.rules import Search
-from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.decoding.search import Search, SearchResult
 
 logger = logging.getLogger(__name__)
 

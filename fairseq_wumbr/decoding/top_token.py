@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fairseq_wumbr.decoding.ops import Affine, Ops
-from fairseq_wumbr.decoding.rules import StepRules, Truncation
+from fairseq_wumbr.decoding.search import StepRules, Truncation
 
 
 class TopTokenOps:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fairseq_wumbr.decoding.ops import Affine
-from fairseq_wumbr.decoding.rules import StepRules, Truncation
+from fairseq_wumbr.decoding.search import StepRules, Truncation
 from fairseq_wumbr.decoding.workspace import Workspace
 
 # The CDF is inverted over spans of the vocabulary and then within one, because a single running

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fairseq_wumbr.decoding.limits import Limits
 from fairseq_wumbr.decoding.ops import Ops
-from fairseq_wumbr.decoding.rules import Search, StepRules
+from fairseq_wumbr.decoding.search import Search, StepRules
 from fairseq_wumbr.decoding.stack import BlockShape, Stack
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from fairseq_wumbr.core.decision import Decision, Word
+from fairseq_wumbr.core.scripts import word_spans
 from fairseq_wumbr.core.threshold import required_score
-from fairseq_wumbr.core.words import word_spans
 
 # A word is doubtful, or unsure, if less than this share of the references supports it.
 DOUBTFUL = 0.5

@@ -1,20 +1,83 @@
 """Several files side by side, as one pool for each sentence."""
 
 import logging
+import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.pool import Hypothesis, Pool, check_size
+from fairseq_wumbr.core.pool import CheckpointId, Hypothesis, Pool, by_member, check_size
 from fairseq_wumbr.core.signature import provenance_of
 from fairseq_wumbr.formats.in_step import checked_rows
 from fairseq_wumbr.formats.inputs import InputOptions, side_by_side, source_text
-from fairseq_wumbr.formats.members import MemberNumbers
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.formats.subset import first_samples
+
+# Gives the members of several files one numbering.
+
+
+class MemberNumbers:
+    """Numbers members across files. A file has as many as its first record shows."""
+
+    def __init__(self) -> None:
+        self._widths: list[int] = []
+
+    def renumber(self, records: Sequence[Record]) -> list[Pool]:
+        if len(records) == 1:
+            return [records[0].pool]
+        widths = [max(each.member for each in record.pool.hypotheses) + 1 for record in records]
+        self._widths = self._widths or widths
+        pools, offset = [], 0
+        for record, width, allowed in zip(records, widths, self._widths, strict=True):
+            if width > allowed:
+                raise WumbrError(
+                    f"{record.where}: member {width - 1} is not in the file's first record; to "
+                    "combine files, give each the same members throughout"
+                )
+            pool = record.pool
+            references = pool.references and _shifted(pool.references, offset)
+            pools.append(Pool(pool.id, _shifted(pool.hypotheses, offset), None, references))
+            offset += allowed
+        return pools
+
+
+def _shifted(hypotheses: Sequence[Hypothesis], offset: int) -> list[Hypothesis]:
+    # `dataclasses.replace` is several times slower, and this runs for every hypothesis.
+    return [
+        Hypothesis(each.text, each.member + offset, each.logprob, each.score, each.features)
+        for each in hypotheses
+    ]
+
+
+# The first N hypotheses of each member, without favouring the likely ones.
+
+
+def first_samples(
+    hypotheses: Sequence[Hypothesis],
+    count: int,
+    provenance: Mapping[str, str],
+    seed: int,
+    where: str,
+) -> list[Hypothesis]:
+    """At most `count` for each member. A smaller count gives a subset of a larger one.
+
+    Only a pool that we decoded keeps the order of drawing. Imported samples, whose provenance has
+    an `input`, usually come sorted by score, so they are shuffled. Beam lists keep their rank.
+    """
+    imported = "input" in provenance
+    if imported and provenance.get("search") not in ("beam", "sampling"):
+        raise WumbrError(
+            f"{where}: the file does not say how it was decoded, which --samples must know; add "
+            "--search beam to keep the order, or --search sampling to shuffle first"
+        )
+    kept = []
+    for member, group in by_member(hypotheses).items():
+        if imported and provenance["search"] == "sampling":
+            random.Random(f"{seed}:{member}").shuffle(group)
+        kept += group[:count]
+    return kept
+
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.formats.fitted_file import is_number
+from fairseq_wumbr.formats.fitted_files import is_number
 from fairseq_wumbr.formats.layout import is_log_message
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.rows import Row, oriented

@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import Any, BinaryIO, cast
 
 from fairseq_wumbr.core.atomic import StrPath, atomic_path
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence, Decision, Word
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import (
     MAX_MEMBERS,
+    CheckpointId,
     Hypothesis,
     Pool,
     check_count,
@@ -22,12 +22,17 @@ from fairseq_wumbr.core.pool import (
     check_size,
 )
 from fairseq_wumbr.core.rule import Rule
-from fairseq_wumbr.formats.fitted_file import checkpoints_json, is_number, parse_checkpoints
+from fairseq_wumbr.formats.fitted_files import (
+    checkpoints_json,
+    is_number,
+    parse_checkpoints,
+    parse_rule,
+    rule_fields,
+)
+from fairseq_wumbr.formats.ids import in_id_order
 from fairseq_wumbr.formats.json_records import list_keys
 from fairseq_wumbr.formats.lines import display_name, json_line, open_for_writing, read_lines
-from fairseq_wumbr.formats.order import in_id_order
 from fairseq_wumbr.formats.record import Record
-from fairseq_wumbr.formats.rule_file import parse_rule, rule_fields
 
 VERSION = 1
 MAX_RECORD_CHARACTERS = 32_000_000

@@ -4,9 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.decision import Confidence, Word
-from fairseq_wumbr.core.pool import Hypothesis, Pool
+from fairseq_wumbr.core.pool import CheckpointId, Hypothesis, Pool
 from fairseq_wumbr.core.rule import Rule
 
 logger = logging.getLogger(__name__)

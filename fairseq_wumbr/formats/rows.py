@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length, check_size
-from fairseq_wumbr.formats.names import RANKED_ID, source_order
+from fairseq_wumbr.formats.ids import RANKED_ID, source_order
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record, skipped_record
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.posterior.checkpoint import Reader, read_checkpoint
-from fairseq_wumbr.posterior.fingerprint import fingerprint
+from fairseq_wumbr.posterior.learned import fingerprint
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 
 

@@ -8,17 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from fairseq_wumbr.core.decision import Decision
+from fairseq_wumbr.core.decision import Decision, Translation
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.decoding.search import SearchResult
 from fairseq_wumbr.generation.length_limit import cut_off, search_to_the_end
 from fairseq_wumbr.generation.model_features import ModelFeatures
 from fairseq_wumbr.generation.search_plan import SearchPlan
-from fairseq_wumbr.generation.translation import Translation
 from fairseq_wumbr.mbr.reranker import Reranker, check_script
 
 # One sentence's best candidates, in the form that fairseq's commands print.

@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.decoding.search import Search, SearchResult
 from fairseq_wumbr.generation.search_plan import DEFAULT_MAX_LENGTH, SearchPlan
 
 # An output of more tokens than this for each of the source's is a loop, and no translation.

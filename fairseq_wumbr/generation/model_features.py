@@ -8,9 +8,8 @@ import torch
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.decoding.search import Search, SearchResult
 from fairseq_wumbr.mbr.feature_names import (
     JOINT_FEATURES,
     MODEL_FEATURES,

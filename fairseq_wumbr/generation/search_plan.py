@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.decoding.rules import Search
+from fairseq_wumbr.decoding.search import Search
 
 # The flags of fairseq's own generator that leave no true log-probability.
 RESCORING = ("lm_path", "diverse_beam_groups", "diversity_rate", "match_source_len")

@@ -10,9 +10,8 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fairseq_wumbr.mbr.approximation_names import Approximation
-from fairseq_wumbr.mbr.estimate import Estimate
-from fairseq_wumbr.mbr.expectation import expectations
+from fairseq_wumbr.mbr.expected_utility import Estimate, expectations
+from fairseq_wumbr.mbr.settings import Approximation
 from fairseq_wumbr.utilities.protocol import Aggregating, Matrix, Utility
 
 Indices = NDArray[np.intp]

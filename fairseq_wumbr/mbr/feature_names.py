@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.catalogue import UTILITIES
-from fairseq_wumbr.utilities.names import is_function_name
+from fairseq_wumbr.utilities.catalogue import UTILITIES, is_function_name
 
 # Computed from the pool alone. So is each scorer, and each utility as its expected value.
 POOL_FEATURES = (

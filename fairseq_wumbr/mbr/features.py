@@ -7,18 +7,17 @@ import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.core.words import count_repeats, count_word_repeats, count_words
-from fairseq_wumbr.mbr.estimate import Estimate
+from fairseq_wumbr.core.scripts import count_repeats, count_word_repeats, count_words
+from fairseq_wumbr.mbr.expected_utility import Estimate
 from fairseq_wumbr.mbr.feature_names import (
     MODEL_FEATURES,
     POOL_FEATURES,
     SOURCE_FEATURES,
     member_of,
 )
-from fairseq_wumbr.mbr.measures import Measure
+from fairseq_wumbr.mbr.objective import Measure
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.utilities.catalogue import BuildOptions, entry_of
-from fairseq_wumbr.utilities.names import Term, is_function_name
+from fairseq_wumbr.utilities.catalogue import BuildOptions, Term, entry_of, is_function_name
 from fairseq_wumbr.utilities.protocol import Matrix
 
 # One pool's features: by name, a value for each distinct candidate.

@@ -4,8 +4,6 @@ Each is declared once, as a field of `Settings`. The flags of `wumbr` and of fai
 and the signature, are derived from those declarations.
 """
 
-# ruff: noqa: RUF009
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -15,9 +13,8 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.core.scripts import Script, splits_unspaced_words
-from fairseq_wumbr.formats.rule_file import load_rule
+from fairseq_wumbr.formats.fitted_files import load_rule
 from fairseq_wumbr.mbr import builtin_rule
-from fairseq_wumbr.mbr.approximation_names import EXACT, Approximation, parse_approximation
 from fairseq_wumbr.mbr.feature_names import (
     MODEL_FEATURES,
     SOURCE_FEATURES,
@@ -33,9 +30,47 @@ from fairseq_wumbr.utilities.catalogue import (
     UTILITY_OPTIONS,
     BuildOptions,
     Entry,
+    Term,
     entry_of,
+    is_function_name,
+    is_users_function,
+    parse_utility,
 )
-from fairseq_wumbr.utilities.names import Term, is_function_name, is_users_function, parse_utility
+
+# The approximations, each declared once. Imports nothing heavy, so that `--help` is quick.
+
+
+EXACT = "exact"
+# Each with its default size, which `approximation.py` explains.
+SIZES = {"prune": 8, "shortlist": 128, "aggregate": 64}
+MAX_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Approximation:
+    name: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.size}"
+
+
+def parse_approximation(text: str, flag: str) -> Approximation | None:
+    """Read `prune` or `shortlist:64`; None for `exact`."""
+    if text == EXACT:
+        return None
+    name, colon, size = str(text).partition(":")
+    if name in SIZES and not colon:
+        return Approximation(name, SIZES[name])
+    if name in SIZES and size.isdecimal() and len(size) < 10 and 2 <= int(size) <= MAX_SIZE:
+        return Approximation(name, int(size))
+    raise WumbrError(
+        f"{flag} takes {EXACT}, {', '.join(SIZES)}, and a size from 2 to {MAX_SIZE} as in "
+        f"shortlist:64, not {text!r}"
+    )
+
+
+# ruff: noqa: RUF009
 
 
 @dataclass(frozen=True)

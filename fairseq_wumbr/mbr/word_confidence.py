@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from rapidfuzz.distance import Levenshtein
 
 from fairseq_wumbr.core.decision import Word
-from fairseq_wumbr.core.words import is_long_word, split_words
-from fairseq_wumbr.mbr.estimate import Estimate
+from fairseq_wumbr.core.scripts import is_long_word, split_words
+from fairseq_wumbr.mbr.expected_utility import Estimate
 
 
 def word_confidence(output: str, estimate: Estimate) -> tuple[Word, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.plugin.loading import stored_task
 from fairseq_wumbr.posterior.checkpoint import blaming
-from fairseq_wumbr.posterior.dictionary_record import checksum, read_record
+from fairseq_wumbr.posterior.learned import checksum, read_record
 
 # fairseq puts these before the symbols of a dictionary file.
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.posterior.literals import is_literal
+from fairseq_wumbr.posterior.stored_settings import is_literal
 
 _one_thread = threading.RLock()
 

@@ -12,8 +12,7 @@ from fairseq import checkpoint_utils, models
 from fairseq.file_io import PathManager
 
 from fairseq_wumbr.core.atomic import StrPath
-from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.plugin.guarded_eval import literals_only
 from fairseq_wumbr.posterior.checkpoint import blaming, read_checkpoint, require_fairseq
 from fairseq_wumbr.posterior.stored_settings import check_settings

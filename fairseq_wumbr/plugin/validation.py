@@ -14,11 +14,11 @@ from torch import Tensor
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
+from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine, best_ops
 from fairseq_wumbr.decoding.ops import Ops
-from fairseq_wumbr.decoding.rules import Search, Vocabulary
 from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr.decoding.search import Search, Vocabulary
 from fairseq_wumbr.decoding.top_token import TopTokenOps
-from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights
 from fairseq_wumbr.plugin.validation_data import MAX_TOKENS, load_batches, load_model_and_task
 from fairseq_wumbr.posterior.checkpoint import load_posterior

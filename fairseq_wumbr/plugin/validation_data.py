@@ -10,8 +10,7 @@ from fairseq import checkpoint_utils, tasks
 from fairseq.tasks.translation import TranslationConfig
 from omegaconf import OmegaConf
 
-from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
 from fairseq_wumbr.plugin.loading import admit_checkpoint
 from fairseq_wumbr.posterior.checkpoint import blaming

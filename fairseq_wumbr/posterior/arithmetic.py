@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fairseq_wumbr.posterior.noise import fill_normal, noise_key
+from fairseq_wumbr.posterior.gaussian import fill_normal, noise_key
 from fairseq_wumbr_native import ivon as kernel
 
 

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 
 from fairseq_wumbr.core.atomic import StrPath
-from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.posterior.foreign import is_ivon_opt_state, state_from_flat_layout
 from fairseq_wumbr.posterior.gaussian import MEAN_ONLY, Posterior, VarianceMisfitError
 from fairseq_wumbr.posterior.learned import SLIM_KEY, LearnedState, is_own_state, state_by_name

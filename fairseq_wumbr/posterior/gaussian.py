@@ -1,5 +1,6 @@
 """The posterior as a value that can be sampled."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,9 +9,28 @@ import torch
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.posterior.noise import noise_key
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 from fairseq_wumbr_native import ivon as kernel
+
+# Named streams of standard normal numbers.
+
+
+def noise_key(*parts: int | str) -> int:
+    """The 64-bit key of the stream that `parts` name.
+
+    A hash, not a sum: with `seed + update`, runs with neighbouring seeds would share their noise.
+    """
+    text = "\0".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def fill_normal(out: torch.Tensor, key: int) -> None:
+    """Fill a contiguous fp32 tensor. A GPU has its own generator, and so other numbers."""
+    if out.is_cpu:
+        kernel.normal(out.numpy(), key, torch.get_num_threads())
+    else:
+        out.normal_(generator=torch.Generator(out.device).manual_seed(key))
+
 
 MEAN_ONLY = "it can serve only as a mean (--posterior-samples 0)"
 

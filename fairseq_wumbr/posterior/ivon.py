@@ -12,9 +12,9 @@ from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.arithmetic import Slot, UpdateTerms, choose_arithmetic
+from fairseq_wumbr.posterior.gaussian import noise_key
 from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.learned import STATE_VERSION
-from fairseq_wumbr.posterior.noise import noise_key
 
 
 class IVON(torch.optim.Optimizer):

@@ -1,13 +1,14 @@
 """What a saved IVON optimizer knows about a model's parameters."""
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import (
     MEAN_ONLY,
     Posterior,
@@ -15,6 +16,15 @@ from fairseq_wumbr.posterior.gaussian import (
     fp32_weights,
     log_sigma_from_hessian,
 )
+
+# Tells whether a checkpoint's weights are still the ones that its Hessian was learned at.
+
+
+def fingerprint(tensors: Iterable[torch.Tensor]) -> int:
+    """A checksum of each tensor's first values: enough to notice averaging, and free to compute."""
+    heads = torch.cat([tensor.reshape(-1)[:256].float() for tensor in tensors])
+    return zlib.crc32(heads.cpu().numpy().astype("<f4").tobytes())
+
 
 STATE_VERSION = 1
 SLIM_KEY = "wumbr_posterior"  # where a slim posterior has its variances, for lack of that state
@@ -75,3 +85,43 @@ def state_by_name(optimizer: Mapping[str, Any], model: Mapping[str, Tensor]) -> 
         initial_share=float(optimizer["initial_share"]),
         edited=optimizer["fingerprint"] != fingerprint(model[name] for name in names),
     )
+
+
+# What a checkpoint records of the dictionaries that it was trained with.
+
+
+DICTIONARIES_KEY = "wumbr_dictionaries"
+# The embeddings of each side's symbols, which are all that a model knows of a dictionary.
+TABLES = {"source": "encoder.embed_tokens.weight", "target": "decoder.embed_tokens.weight"}
+
+
+def checksum(symbols: Sequence[str]) -> int:
+    """Of the symbols in their order. The counts in a dictionary file do not matter to a model."""
+    return zlib.crc32("\n".join(symbols).encode())
+
+
+def make_record(symbols_by_side: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    record = {}
+    for side, symbols in symbols_by_side.items():
+        record[side], record[f"{side}_size"] = checksum(symbols), len(symbols)
+    return record
+
+
+def read_record(state: Mapping[str, Any]) -> dict[str, int]:
+    """Empty for a checkpoint that IVON did not train.
+
+    Earlier releases stored no sizes. The variances still have them, even if the weights were cut.
+    """
+    record = dict(state.get(DICTIONARIES_KEY, {}))
+    if is_own_state(state.get("last_optimizer_state")):
+        optimizer = state["last_optimizer_state"]
+        variances, tied = optimizer["hess"], optimizer["tied"]
+    elif slim := state.get(SLIM_KEY):
+        variances, tied = slim["log_sigma"], slim["tied"]
+    else:
+        return record
+    for side, table in TABLES.items():
+        name = tied.get(table, table)
+        if side in record and name in variances:
+            record.setdefault(f"{side}_size", len(variances[name]))
+    return record

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.evaluation.coverage import curves
-from fairseq_wumbr.evaluation.diversity import diversity
+from fairseq_wumbr.evaluation.bootstrap import RESAMPLES, interval, paired_bootstrap, resampled
+from fairseq_wumbr.evaluation.comparison import diversity
+from fairseq_wumbr.evaluation.coverage import curves, scored_records, signals
 from fairseq_wumbr.evaluation.metrics import Floats, Scores, make_scorer, script_of_files
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
-from fairseq_wumbr.evaluation.signals import scored_records, signals
-from fairseq_wumbr.evaluation.significance import paired_bootstrap
 from fairseq_wumbr.evaluation.systems import (
     SystemOutput,
     check_aligned,
@@ -21,7 +20,6 @@ from fairseq_wumbr.evaluation.systems import (
 )
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.report.experiment import MAX_SENTENCES, Experiment
-from fairseq_wumbr.report.intervals import RESAMPLES, interval, resampled
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.candidates import Candidates
+from fairseq_wumbr.tuning.metric_names import Aim
 from fairseq_wumbr.utilities.protocol import Matrix
 
 Weights = dict[str, float]

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fairseq_wumbr.mbr.multiset import ROUNDING
+from fairseq_wumbr.mbr.expected_utility import ROUNDING
 from fairseq_wumbr.utilities.protocol import Matrix
 
 Indices = NDArray[np.intp]

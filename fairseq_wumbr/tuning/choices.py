@@ -11,8 +11,8 @@ from fairseq_wumbr.mbr.feature_names import is_computed
 from fairseq_wumbr.mbr.features import stored_names
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.mbr.stored_decision import suits_built_in_rule
-from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.ascent import Weights
+from fairseq_wumbr.tuning.metric_names import Aim
 
 logger = logging.getLogger(__name__)
 

@@ -7,19 +7,19 @@ from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Predictor, Rule
-from fairseq_wumbr.core.words import count_words
+from fairseq_wumbr.core.scripts import count_words
 from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
 from fairseq_wumbr.mbr.feature_names import SOURCE_FEATURES
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import RULE_OPTIONS, Settings
 from fairseq_wumbr.mbr.signature import build_signature
-from fairseq_wumbr.tuning.aim import Aim
 from fairseq_wumbr.tuning.ascent import Goal
 from fairseq_wumbr.tuning.candidates import Candidates
 from fairseq_wumbr.tuning.choices import BUILT_IN, TOP, Baselines, default_features
 from fairseq_wumbr.tuning.corpus_metrics import corpus_metric
 from fairseq_wumbr.tuning.dev_set import gather_candidates, usual_sizes
+from fairseq_wumbr.tuning.metric_names import Aim
 from fairseq_wumbr.tuning.predictor import fit_predictor, held_out_correlation
 from fairseq_wumbr.tuning.summary import fit_facts
 from fairseq_wumbr.tuning.tuner import MIN_SENTENCES, rounded, tune

@@ -1,17 +1,183 @@
 """BERTScore's F1 (Zhang et al. 2020), scaled to 100, without idf weights or a baseline."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.encoding import EmbeddingCache, batches_by_length, in_groups
-from fairseq_wumbr.utilities.pretrained import as_scores, choose_device, finite, loading, prepare
+from fairseq_wumbr.utilities.pretrained import (
+    EmbeddingCache,
+    as_scores,
+    batches_by_length,
+    choose_device,
+    finite,
+    in_groups,
+    linear,
+    loading,
+    prepare,
+)
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix
-from fairseq_wumbr.utilities.token_aggregation import aggregated_f1
-from fairseq_wumbr.utilities.token_matching import Tokens, f1_matrix
+
+# BERTScore's F1 for every pair of two lists of encoded texts.
+#
+# Each token is matched with the token of the other text that has the highest cosine. Precision is
+# the mean of those cosines over the candidate's tokens, and recall over the reference's.
+#
+# The matrix is filled in tiles, of texts of like length that are padded with zeros. An
+# approximation compares many texts with few, so that laying out the many takes as long as the
+# products.
+
+
+# oneDNN compiles a kernel for each new shape, which takes as long as a product. Spare rows make
+# their number a multiple of this, so that few shapes occur.
+ROW_STEP = 32
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One text, or several of them and some spare rows."""
+
+    vectors: Tensor  # [rows, D], of unit length
+    weights: Tensor  # [tokens], or a grid of tokens and texts; the marks of start and end have none
+    ids: Sequence[int] = ()  # of one text's tokens, in the vocabulary
+
+    @property
+    def nbytes(self) -> int:
+        return self.vectors.nbytes
+
+    @property
+    def length(self) -> int:
+        return self.weights.shape[0]
+
+
+def f1_matrix(candidates: Sequence[Tokens], references: Sequence[Tokens]) -> Tensor:
+    """[candidates, references]"""
+    if len(candidates) < len(references):
+        return f1_matrix(references, candidates).T.contiguous()  # F1 is symmetric
+    device = candidates[0].vectors.device
+    batches = list(batches_by_length([each.length for each in references], device))
+    tiles = [_side_by_side([references[index] for index in batch]) for batch in batches]
+    columns = torch.tensor([index for batch in batches for index in batch], device=device)
+    matrix = torch.empty(len(candidates), len(references), device=device)
+    # Beside one narrow tile there is room for more rows.
+    times = 2 if len(tiles) == 1 else 1
+    for batch in batches_by_length([each.length for each in candidates], device, times):
+        left = _end_to_end([candidates[index] for index in batch])
+        rows = torch.tensor(batch, device=device)
+        matrix[rows[:, None], columns] = torch.cat([_f1(left, right) for right in tiles], dim=1)
+    return matrix
+
+
+def _side_by_side(texts: Sequence[Tokens]) -> Tokens:
+    """With weights [tokens, texts]. A maximum over the tokens is then quick."""
+    vectors = pad_sequence([each.vectors for each in texts]).flatten(0, 1)
+    vectors = torch.nn.functional.pad(vectors, (0, 0, 0, -len(vectors) % ROW_STEP))
+    return Tokens(vectors, pad_sequence([each.weights for each in texts]))
+
+
+def _end_to_end(texts: Sequence[Tokens]) -> Tokens:
+    """With weights [texts, tokens]. This takes one copy, and `pad_sequence` one for each text."""
+    longest = max(each.length for each in texts)
+    zeros = texts[0].vectors.new_zeros(max(longest, ROW_STEP), texts[0].vectors.shape[1])
+    vectors, weights = [], []
+    for each in texts:
+        vectors.append(each.vectors)
+        weights.append(each.weights)
+        if missing := longest - each.length:
+            vectors.append(zeros[:missing])
+            weights.append(zeros[:missing, 0])
+    vectors.append(zeros[: -len(texts) * longest % ROW_STEP])
+    return Tokens(torch.cat(vectors), torch.cat(weights).view(len(texts), longest))
+
+
+def _f1(candidates: Tokens, references: Tokens) -> Tensor:
+    """[C, R], from weights [C, S] and [T, R]."""
+    cosines = linear(candidates.vectors, references.vectors)
+    cosines = cosines[: candidates.weights.numel(), : references.weights.numel()]
+    cosines = cosines.view(*candidates.weights.shape, *references.weights.shape)  # [C, S, T, R]
+    # Padding has a cosine of 0. With that floor everywhere, no score depends on its tile.
+    precision = (cosines.amax(2).clamp_(min=0) * candidates.weights[..., None]).sum(1)
+    recall = (cosines.amax(1).clamp_(min=0) * references.weights).sum(1)
+    return (2 * precision * recall / (precision + recall)).nan_to_num_(0)
+
+
+# BERTScore against all references at once, which are merged into one.
+#
+# The merged reference has the commonest tokens of the vocabulary, each with its mean vector. Recall
+# is a sum over the references' tokens, so it becomes a weighted sum over those. Precision needs
+# each reference's best match. It takes the best that a reference is expected to have, as if the
+# reference held each token independently of the others.
+
+
+# Of a token's matches. A reference that lacks all the others is taken to have the last.
+BEST_MATCHES = 4
+
+
+@dataclass(frozen=True)
+class _Line:
+    """The tokens of several texts, one after another."""
+
+    vectors: Tensor  # [tokens, D]
+    weights: Tensor  # [tokens]
+    owners: Tensor  # [tokens], the number of each one's text
+    lengths: Tensor  # [texts]
+
+    @classmethod
+    def of(cls, texts: Sequence[Tokens]) -> "_Line":
+        vectors = torch.cat([each.vectors for each in texts])
+        lengths = torch.tensor([each.length for each in texts], device=vectors.device)
+        weights = torch.cat([each.weights for each in texts])
+        return cls(vectors, weights, torch.repeat_interleave(lengths), lengths)
+
+
+@dataclass(frozen=True)
+class _Merged:
+    vectors: Tensor  # [size, D]
+    weights: Tensor  # [size], each token's part in recall
+    presence: Tensor  # [size], the share of the references that have it
+
+
+def aggregated_f1(
+    candidates: Sequence[Tokens], references: Sequence[Tokens], shares: Tensor, size: int
+) -> Tensor:
+    """[candidates]. `shares` [references] are positive and add up to 1. `size` tokens are kept."""
+    line = _Line.of(references)
+    merged = _merge(line, [id for each in references for id in each.ids], shares, size)
+    if candidates is not references:
+        line = _Line.of(candidates)
+
+    cosines = linear(line.vectors, merged.vectors).clamp_(min=0)  # [tokens, size]
+    recall = torch.segment_reduce(cosines, "max", lengths=line.lengths) @ merged.weights
+    top, places = cosines.topk(min(BEST_MATCHES, len(merged.weights)))
+    lacks = (1 - merged.presence[places[:, :-1]]).cumprod(dim=1)  # this match, and all better ones
+    expected = top[:, 0] + (lacks * top.diff(dim=1)).sum(dim=1)
+    precision = _sums(expected * line.weights, line.owners, len(candidates))
+    return (2 * precision * recall / (precision + recall)).nan_to_num_(0)
+
+
+def _merge(line: _Line, ids: list[int], shares: Tensor, size: int) -> _Merged:
+    distinct, kinds = torch.tensor(ids, device=shares.device).unique(return_inverse=True)
+    own = shares[line.owners]  # [tokens]
+    counts = _sums(own, kinds, len(distinct))
+    kept = counts.argsort(descending=True, stable=True)[:size]
+    # A sparse product, since weighing each vector first would copy them all.
+    cells = torch.stack([kinds, torch.arange(len(ids), device=shares.device)])
+    parts = torch.sparse_coo_tensor(
+        cells, own / counts[kinds], (len(distinct), len(ids)), check_invariants=False
+    )
+    weights = _sums(own * line.weights, kinds, len(distinct))[kept]
+    held = (kinds * len(shares) + line.owners).unique()  # each kind once for each text
+    presence = _sums(shares[held % len(shares)], held // len(shares), len(distinct))
+    return _Merged((parts @ line.vectors)[kept], weights / weights.sum(), presence[kept])
+
+
+def _sums(values: Tensor, index: Tensor, length: int) -> Tensor:
+    return values.new_zeros(length).index_add_(0, index, values)
+
 
 # The layer that agreed best with people, as BERTScore's authors report it.
 LAYERS = {

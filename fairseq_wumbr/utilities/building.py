@@ -3,11 +3,28 @@
 from collections.abc import Sequence
 from typing import cast
 
-from fairseq_wumbr.utilities.catalogue import BuildOptions, entry_of
+import numpy as np
+
+from fairseq_wumbr.utilities.catalogue import BuildOptions, Term, entry_of
 from fairseq_wumbr.utilities.custom import Custom, CustomScorer, import_function
-from fairseq_wumbr.utilities.mix import Mix
-from fairseq_wumbr.utilities.names import Term
-from fairseq_wumbr.utilities.protocol import Scorer, Utility
+from fairseq_wumbr.utilities.protocol import Comparison, Matrix, Scorer, Utility
+
+# A weighted sum of utilities.
+
+
+class Mix:
+    """Σ weight × utility, with the weights as given: they need not add up to 1."""
+
+    def __init__(self, parts: Sequence[tuple[float, Utility]]):
+        self._parts = parts
+
+    def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
+        sums = [np.zeros((len(each.candidates), len(each.references))) for each in batch]
+        for weight, utility in self._parts:
+            for total, matrix in zip(sums, utility.matrices(batch), strict=True):
+                matrix *= weight
+                total += matrix
+        return sums
 
 
 def build_term(term: Term, options: BuildOptions, label: str) -> Utility | Scorer:

@@ -11,8 +11,17 @@ import torch
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.encoding import EmbeddingCache, batches_by_length, in_groups, stacked
-from fairseq_wumbr.utilities.pretrained import as_scores, choose_device, finite, loading, prepare
+from fairseq_wumbr.utilities.pretrained import (
+    EmbeddingCache,
+    as_scores,
+    batches_by_length,
+    choose_device,
+    finite,
+    in_groups,
+    loading,
+    prepare,
+    stacked,
+)
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix, Query
 
 

@@ -1,15 +1,19 @@
 """What loading the neural models has in common: the device, and one message for any failure."""
 
 import logging
+import platform
 import warnings
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from threading import Lock
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.onednn import use_onednn
 from fairseq_wumbr.utilities.protocol import Matrix
 
 
@@ -77,3 +81,112 @@ def keeping_root_logger() -> Iterator[None]:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+# How the neural utilities feed their encoders: each string once, in batches of like length.
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Sized)
+
+# These bound memory. A CPU gains nothing from more, and loses time to padding.
+BATCH_TOKENS = {"cpu": 512, "accelerator": 8192}
+# The pools that are encoded together have about so many strings.
+GROUP_TEXTS = 1024
+CACHE_BYTES = 256 * 2**20
+
+
+class EmbeddingCache(Generic[E]):
+    """Remembers what `encode` gave for the latest strings, whichever pool they came from."""
+
+    def __init__(self, encode: Callable[[list[str]], Iterable[tuple[str, E]]]):
+        self._encode = encode
+        self._held: OrderedDict[str, E] = OrderedDict()
+        self._bytes = 0
+        self._lock = Lock()  # threads may share a `Reranker`
+
+    def get(self, texts: Iterable[str]) -> dict[str, E]:
+        with self._lock:
+            return self._get(texts)
+
+    def _get(self, texts: Iterable[str]) -> dict[str, E]:
+        wanted = dict.fromkeys(texts)
+        if missing := [text for text in wanted if text not in self._held]:
+            for text, embedding in self._encode(missing):
+                self._held[text] = embedding
+                self._bytes += embedding.nbytes
+        for text in wanted:
+            self._held.move_to_end(text)
+        while self._bytes > CACHE_BYTES and len(self._held) > len(wanted):
+            self._bytes -= self._held.popitem(last=False)[1].nbytes
+        return {text: self._held[text] for text in wanted}
+
+
+def stacked(embeddings: dict[str, Tensor], texts: Sequence[str]) -> Tensor:
+    """[texts, D]"""
+    return torch.stack([embeddings[text] for text in texts])
+
+
+def in_groups(
+    batch: Sequence[T], texts_of: Callable[[T], Iterable[str]]
+) -> Iterator[tuple[list[T], list[str]]]:
+    """Runs of `batch` with their distinct strings. Small pools thus fill batches together."""
+    group: list[T] = []
+    texts: dict[str, None] = {}
+    for each in batch:
+        group.append(each)
+        texts.update(dict.fromkeys(texts_of(each)))
+        if len(texts) >= GROUP_TEXTS:
+            yield group, list(texts)
+            group, texts = [], {}
+    if group:
+        yield group, list(texts)
+
+
+def batches_by_length(
+    lengths: Sequence[int], device: torch.device, times: int = 1
+) -> Iterator[list[int]]:
+    """Indices in batches of like length: of one, or within `times` × `BATCH_TOKENS` when padded."""
+    budget = times * BATCH_TOKENS["cpu" if device.type == "cpu" else "accelerator"]
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) + 1) * lengths[index] > budget:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
+# Linear layers through oneDNN, which torch ships but does not use for them on x86 CPUs.
+#
+# On AMD processors it is much faster than MKL, the usual library. Both compute in float32.
+
+
+# The operator that torch.compile emits for this job. It has no public name.
+_AVAILABLE = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, for inference on any device."""
+    if _AVAILABLE and x.is_cpu and x.dtype == torch.float32:
+        # A sliced weight would send it down a path that is hundreds of times slower.
+        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
+
+
+class _Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def use_onednn(model: nn.Module) -> None:
+    """Make every linear layer of `model` call `linear`."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _Linear

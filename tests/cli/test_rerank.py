@@ -13,7 +13,7 @@ from rule_rig import wumbr as wumbr
 from sacrebleu.metrics import BLEU
 
 from fairseq_wumbr.core.threshold import Threshold
-from fairseq_wumbr.formats.threshold_file import threshold_json
+from fairseq_wumbr.formats.fitted_files import threshold_json
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rule_rig import noisy_lists, write_rule
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.formats.order import in_id_order
+from fairseq_wumbr.formats.ids import in_id_order
 from fairseq_wumbr.formats.record import skipped_record
 from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
 

@@ -9,8 +9,8 @@ from decoding_rig import copier, decode, engine_of, make_ops, search_of, sentenc
 from simulated_gpu import SimulatedGpu
 
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.rules import Truncation
 from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr.decoding.search import Truncation
 
 CPU = torch.device("cpu")
 

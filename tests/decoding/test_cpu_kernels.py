@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.ops import Affine
-from fairseq_wumbr.decoding.rules import StepRules, Truncation, Vocabulary
+from fairseq_wumbr.decoding.search import StepRules, Truncation, Vocabulary
 from fairseq_wumbr.decoding.workspace import Workspace
 from fairseq_wumbr_native import decoder as native
 

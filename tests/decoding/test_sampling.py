@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fairseq_wumbr.decoding import streams, torch_ops
-from fairseq_wumbr.decoding.rules import Truncation
+from fairseq_wumbr.decoding.search import Truncation
 from fairseq_wumbr_native import decoder as native
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_wumbr.evaluation.calibration import (
+from fairseq_wumbr.evaluation.thresholds import (
     cut_for_coverage,
     cut_for_quality,
     log_evidence,

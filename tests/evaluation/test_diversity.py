@@ -1,6 +1,6 @@
 import pytest
 
-from fairseq_wumbr.evaluation.diversity import diversity
+from fairseq_wumbr.evaluation.comparison import diversity
 from fairseq_wumbr.evaluation.options import MetricOptions
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.mbr.api import rerank
+from fairseq_wumbr.mbr.reranker import rerank
 
 
 def test_each_list_is_a_member():

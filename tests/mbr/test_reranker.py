@@ -152,7 +152,7 @@ def test_blocks_only_scores_pairs_within_members():
 def test_bands_of_rows_give_the_same_decision(monkeypatch):
     members = [list(LOGPROBS), ["a b", "b c d e"]]
     whole = decide(members)
-    monkeypatch.setattr("fairseq_wumbr.mbr.expectation.MAX_PAIRS", 11)
+    monkeypatch.setattr("fairseq_wumbr.mbr.expected_utility.MAX_PAIRS", 11)
     banded = decide(members)
     assert banded.ranking == whole.ranking
     assert banded.utilities == pytest.approx(whole.utilities)

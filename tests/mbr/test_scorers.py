@@ -87,7 +87,7 @@ def test_the_matrix_has_a_row_for_each_hypothesis_and_a_column_for_each_referenc
     blocks = rerank(FIRST, SECOND, utility="chrf", estimator="blocks", matrix=True)
     np.testing.assert_allclose(blocks.matrix, expected)
 
-    monkeypatch.setattr("fairseq_wumbr.mbr.expectation.MAX_PAIRS", 24)
+    monkeypatch.setattr("fairseq_wumbr.mbr.expected_utility.MAX_PAIRS", 24)
     with pytest.raises(WumbrError, match="matrix has more than the limit of 24 pairs"):
         rerank(BOTH, matrix=True)
 

@@ -8,7 +8,7 @@ from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.core.threshold import Threshold
-from fairseq_wumbr.formats.threshold_file import load_threshold, threshold_json
+from fairseq_wumbr.formats.fitted_files import load_threshold, threshold_json
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.mbr.signature import build_signature
 
@@ -104,7 +104,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 
 def test_it_imports_neither_torch_nor_fairseq():
     code = (
-        "import sys, fairseq_wumbr.formats.threshold_file\n"
+        "import sys, fairseq_wumbr.formats.fitted_files\n"
         "print({'torch', 'fairseq'} & set(sys.modules))"
     )
     assert run(sys.executable, "-c", code).stdout == "set()\n"

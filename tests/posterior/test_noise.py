@@ -8,8 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_wumbr.posterior.gaussian import Posterior, log_sigma_from_hessian
-from fairseq_wumbr.posterior.noise import noise_key
+from fairseq_wumbr.posterior.gaussian import Posterior, log_sigma_from_hessian, noise_key
 from fairseq_wumbr_native import ivon as kernel
 
 

@@ -14,8 +14,12 @@ from training_rig import code_that_makes, edited
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import load_posterior
-from fairseq_wumbr.posterior.literals import is_literal
-from fairseq_wumbr.posterior.stored_settings import EVALUATED, EVALUATED_ENDING, check_settings
+from fairseq_wumbr.posterior.stored_settings import (
+    EVALUATED,
+    EVALUATED_ENDING,
+    check_settings,
+    is_literal,
+)
 
 CODE = "print('ran') or [8]"
 

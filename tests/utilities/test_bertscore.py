@@ -9,7 +9,7 @@ import pytest
 from encoder_rig import batch_sizes, save_bert
 
 from fairseq_wumbr import WumbrError, rerank
-from fairseq_wumbr.utilities import encoding
+from fairseq_wumbr.utilities import pretrained as encoding
 from fairseq_wumbr.utilities.bertscore import LAYERS
 from fairseq_wumbr.utilities.catalogue import DEFAULT_BERTSCORE_MODEL
 

@@ -20,7 +20,7 @@ from fairseq_wumbr.formats.pool_file import read_pool_file
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities import comet as comet_module
-from fairseq_wumbr.utilities import encoding
+from fairseq_wumbr.utilities import pretrained as encoding
 from fairseq_wumbr.utilities.comet import Comet, CometQe
 from fairseq_wumbr.utilities.protocol import Comparison
 

@@ -13,7 +13,7 @@ from rule_rig import noisy_lists
 from fairseq_wumbr import Hypothesis, Pool, Reranker, Settings, WumbrError, rerank
 from fairseq_wumbr.evaluation.metrics import make_scorer
 from fairseq_wumbr.evaluation.options import MetricOptions
-from fairseq_wumbr.utilities import encoding
+from fairseq_wumbr.utilities import pretrained as encoding
 
 SOURCES = ["Ein Hund rennt über die Wiese.", "Zwei Kinder spielen Fußball.", "Es regnet."]
 FAITHFUL = ["A dog runs across the meadow.", "Two children are playing football.", "It rains."]

@@ -16,9 +16,9 @@ from fairseq_wumbr.core.matching import check_checkpoints
 from fairseq_wumbr.core.pool import check_count
 from fairseq_wumbr.core.scripts import Script
 from fairseq_wumbr.decoding.engine import Engine
-from fairseq_wumbr.decoding.rules import Vocabulary
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.formats.threshold_file import load_threshold
+from fairseq_wumbr.decoding.search import Vocabulary
+from fairseq_wumbr.formats.fitted_files import load_threshold
 from fairseq_wumbr.generation.checkpoint_ids import identify
 from fairseq_wumbr.generation.ensemble import plan_ensemble
 from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator
@@ -38,8 +38,7 @@ from fairseq_wumbr.plugin.generation.task_generator import own_generator, peculi
 from fairseq_wumbr.plugin.generation.text import Detokenizer, target_script
 from fairseq_wumbr.plugin.read_once import read_once
 from fairseq_wumbr.plugin.unused_gpu import warn_of_unused_gpu
-from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS
-from fairseq_wumbr.utilities.names import is_users_function
+from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS, is_users_function
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from fairseq import checkpoint_utils, utils
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch
 from fairseq_wumbr.plugin.read_once import read_once
-from fairseq_wumbr.posterior.dictionary_record import TABLES
+from fairseq_wumbr.posterior.learned import TABLES
 
 
 def checkpoint_paths(path: str, suffix: str) -> list[str]:

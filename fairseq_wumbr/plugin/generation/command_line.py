@@ -19,8 +19,7 @@ from fairseq import options, tasks
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
-from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory, spelled
 from fairseq_wumbr.plugin.generation.default_search import (
     changed_flags,
     choose_rule,

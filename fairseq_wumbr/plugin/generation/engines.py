@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine, best_ops
 from fairseq_wumbr.decoding.precision import check_precision
 from fairseq_wumbr.decoding.stack import Weights
-from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
 from fairseq_wumbr.generation.ensemble import Ensemble
 from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights

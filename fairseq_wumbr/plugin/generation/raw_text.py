@@ -17,8 +17,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fairseq_wumbr.core.cleaning import COMMON_SYMBOLS, has_moses_escapes, scheme_of
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.subwords import COMMON_SYMBOLS, has_moses_escapes, scheme_of
 from fairseq_wumbr.formats.lines import read_lines
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.formats.pool_file import PoolWriter, pool_writer
 from fairseq_wumbr.generation.generator import Outcome, Printed

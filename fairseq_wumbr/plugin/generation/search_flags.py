@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.decoding.rules import Search, Truncation, Vocabulary
+from fairseq_wumbr.decoding.search import Search, Truncation, Vocabulary
 from fairseq_wumbr.generation.search_plan import RESCORING, SearchPlan
 from fairseq_wumbr.plugin.generation.task_generator import NO_STRATEGY
 

@@ -19,8 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fairseq_wumbr.decoding import streams, torch_ops
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
 from fairseq_wumbr.decoding.limits import repeating_tokens
-from fairseq_wumbr.decoding.rules import Search
-from fairseq_wumbr.decoding.search_result import SearchResult, without_unk_penalty
+from fairseq_wumbr.decoding.search import Search, SearchResult, without_unk_penalty
 from fairseq_wumbr.plugin.generation.task_generator import NO_SAMPLING, NO_STRATEGY, Build
 
 # One sentence's, as fairseq's generator returns them.

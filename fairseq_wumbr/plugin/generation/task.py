@@ -7,8 +7,7 @@ from fairseq import tasks, utils
 from fairseq.data.data_utils import infer_language_pair
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
-from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.plugin.generation.checkpoints import checkpoint_paths
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, TASK
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper

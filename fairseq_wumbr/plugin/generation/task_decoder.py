@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator, Printed, batch_of
 

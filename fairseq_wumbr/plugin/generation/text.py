@@ -7,16 +7,16 @@ from typing import Any
 from fairseq.data.data_utils import post_process
 from torch import Tensor
 
-from fairseq_wumbr.core.cleaning import model_tokens
-from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.scripts import Script, script_of_dictionary, script_of_language
-from fairseq_wumbr.core.subwords import (
+from fairseq_wumbr.core.cleaning import (
     COMMON_SYMBOLS,
     SCHEMES,
     decode_byte_pieces,
     is_gpt2_dictionary,
+    model_tokens,
     scheme_of,
 )
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.scripts import Script, script_of_dictionary, script_of_language
 
 
 class Detokenizer:

@@ -15,10 +15,10 @@ from fairseq import checkpoint_utils, options, tasks, utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 
 from fairseq_wumbr.core.atomic import StrPath
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
+from fairseq_wumbr.core.decision import Translation
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.host_logging import leaving_logging_alone
-from fairseq_wumbr.generation.translation import Translation
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.plugin.dictionaries import task_dictionaries
 from fairseq_wumbr.plugin.generation import model_folder, raw_text
 from fairseq_wumbr.plugin.generation.build import DEFAULT_MAX_TOKENS

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from fairseq import utils
 
+from fairseq_wumbr.core.decision import Translation
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.generation.generator import Outcome
-from fairseq_wumbr.generation.translation import Translation
 from fairseq_wumbr.plugin.generation import datasets
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fairseq_wumbr.core.errors import WumbrError, exit_on_error
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error, is_out_of_memory
 
 
 @contextmanager

@@ -7,8 +7,7 @@ from typing import Any
 
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory, spelled
 from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch, task_dictionaries
 from fairseq_wumbr.plugin.loading import admit_checkpoint, misfit
 from fairseq_wumbr.plugin.training import auto_ess, progress

@@ -6,9 +6,8 @@ from typing import Any
 from fairseq_wumbr.plugin.dictionaries import task_dictionaries
 from fairseq_wumbr.plugin.training import progress, relaunch
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
-from fairseq_wumbr.posterior.dictionary_record import DICTIONARIES_KEY, make_record
-from fairseq_wumbr.posterior.fingerprint import fingerprint
 from fairseq_wumbr.posterior.gaussian import tied_names
+from fairseq_wumbr.posterior.learned import DICTIONARIES_KEY, fingerprint, make_record
 from fairseq_wumbr.posterior.shadow_weights import shadow_names
 
 

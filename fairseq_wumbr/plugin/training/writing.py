@@ -12,8 +12,7 @@ import torch
 from fairseq.checkpoint_utils import torch_persistent_save
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.core.errors import WumbrError, exit_on_error
-from fairseq_wumbr.core.memory import is_out_of_memory
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error, is_out_of_memory
 
 
 def save_whole(state: Any, filename: str, async_write: bool = False) -> None:

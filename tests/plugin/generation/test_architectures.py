@@ -18,8 +18,8 @@ from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from omegaconf import OmegaConf
 from training_rig import edited
 
+from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine, best_ops
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.decoding.tuned import Group, TunedEngine, best_ops
 from fairseq_wumbr.generation.generator import batch_of
 from fairseq_wumbr.generation.model_features import ModelFeatures
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights

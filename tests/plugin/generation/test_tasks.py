@@ -15,7 +15,7 @@ from task_rig import RECIPES, decoding_flags
 
 from fairseq_wumbr import Translator, WumbrError, load_posterior
 from fairseq_wumbr.core.rule import Predictor, Rule
-from fairseq_wumbr.formats.rule_file import rule_json
+from fairseq_wumbr.formats.fitted_files import rule_json
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 SEQ = "--mbr-aggregation seq"

@@ -11,8 +11,7 @@ from harness import run
 from fairseq_wumbr import Translator, WumbrError
 from fairseq_wumbr.core.rule import Predictor, Rule
 from fairseq_wumbr.core.threshold import Threshold
-from fairseq_wumbr.formats.rule_file import rule_json
-from fairseq_wumbr.formats.threshold_file import threshold_json
+from fairseq_wumbr.formats.fitted_files import rule_json, threshold_json
 
 FLAGS = "-s src -t tgt --cpu --max-len-a 1 --max-len-b 1 --max-source-positions 20"
 

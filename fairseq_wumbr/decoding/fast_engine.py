@@ -14,9 +14,8 @@ from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
 from fairseq_wumbr.decoding.forced import score_targets
 from fairseq_wumbr.decoding.grid import GridTransformer, line_bytes
 from fairseq_wumbr.decoding.ops import Ops
-from fairseq_wumbr.decoding.rules import Search
 from fairseq_wumbr.decoding.sampling import sample
-from fairseq_wumbr.decoding.search_result import SearchResult
+from fairseq_wumbr.decoding.search import Search, SearchResult
 from fairseq_wumbr.decoding.slots import SlotTransformer
 from fairseq_wumbr.decoding.stack import Architecture, Stack, Weights
 from fairseq_wumbr.decoding.streams import sample_keys

@@ -1,7 +1,7 @@
 """What `wumbr tune --metric` may name. Imports nothing heavy, so that `--help` is quick."""
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.utilities.names import parse_utility
+from fairseq_wumbr.utilities.catalogue import parse_utility
 
 METRICS = ("bleu", "chrf", "chrf++", "comet", "ter", "wer", "cer")
 DEFAULT_AIM = "bleu,chrf"

@@ -1,7 +1,7 @@
 """The paired bootstrap test (Koehn 2004), with the resamples and results of sacreBLEU's."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,3 +50,22 @@ def paired_bootstrap(systems: Sequence[Scores], resamples: int) -> tuple[list[Ou
         p_value = (wider + 1) / (resamples + 1) if gap else 1.0
         outcomes.append(Outcome(float(estimate_ci(scores)[1]), p_value))
     return outcomes, f"bs:{resamples}|seed:{seed}|version:{sacrebleu.__version__}"
+
+
+# 95% bootstrap intervals of scores, and of the difference between two systems' scores.
+
+
+RESAMPLES = 1000
+SEED = 12345  # sacreBLEU's, so that the resamples are those of its own test
+
+
+def resampled(systems: Mapping[str, Scores]) -> dict[str, Floats]:
+    """Each system's score on the same resamples of the sentences: [RESAMPLES]."""
+    scores = resampled_scores(list(systems.values()), RESAMPLES, SEED)
+    return dict(zip(systems, scores, strict=True))
+
+
+def interval(values: Floats) -> tuple[float, float]:
+    """The least and the greatest, once 2.5% are dropped at each end."""
+    ordered, dropped = np.sort(values), len(values) // 40
+    return float(ordered[dropped]), float(ordered[-1 - dropped])

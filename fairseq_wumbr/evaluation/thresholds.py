@@ -1,18 +1,90 @@
-"""Fits a threshold on a dev pool, and says what it does there."""
+"""Where to cut a confidence score, from a dev set. Inputs at or above the cut are answered."""
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
-from fairseq_wumbr.core.checkpoint_id import CheckpointId
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.core.threshold import NEEDS, SIGNS, Threshold, best_signal
-from fairseq_wumbr.evaluation.calibration import CUTS, cut_for_coverage, cut_for_quality
+from fairseq_wumbr.evaluation.coverage import mixed_settings, signals
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
-from fairseq_wumbr.evaluation.signals import mixed_settings, signals
 from fairseq_wumbr.evaluation.systems import RecordSummary
+
+# A cut stays this far from a dev sentence's confidence, so that rounding cannot move it across.
+SLACK = 1e-4
+# Values that differ by this share of their size, as float32 sums may, are one value.
+ROUNDING = 1e-6
+# The cuts tried for a minimum quality keep 1/20, 2/20, ... of the dev set.
+CUTS = 20
+# Standard deviations of sentence scores that the test's stakes suit. They affect only its power.
+SPREADS = np.array([5.0, 10.0, 20.0, 40.0])
+
+
+def cut_for_coverage(confidence: Floats, coverage: float) -> float:
+    """Keep the top ⌈coverage · n⌉, and whatever ties with the last of them."""
+    # In floating point 0.07 * 100 is above 7.
+    kept = math.ceil(Fraction(str(coverage)) * len(confidence))
+    last = float(np.sort(confidence)[-kept])
+    return last - _slack(confidence, last)
+
+
+def cut_for_quality(
+    confidence: Floats, quality: Floats, minimum: float, level: float
+) -> float | None:
+    """The lowest cut at which the expected quality of an answer is shown to exceed `minimum`.
+
+    Over dev sets drawn like the future inputs, the chance of returning a cut that falls short is at
+    most 1 − `level`, for any distribution of `quality` ≥ 0. None means that no cut could be shown.
+
+    Picking among cuts is a multiple test, so each has 1/CUTS of the risk (Bonferroni), which needs
+    no assumption that quality rises with confidence. A cut lies just above one dev sentence, and
+    that sentence is left out: given it, those above are a fair sample of what the cut lets through.
+    Where ties would make the first cut repeat the second, it lies just below them all instead.
+    """
+    ordered = np.sort(confidence)
+    values = [float(ordered[step * len(ordered) // CUTS]) for step in range(CUTS)]
+    cuts = [value + _slack(ordered, value) for value in values]
+    if len(ordered) > 1 and max(values[1], ordered[1]) <= cuts[0]:
+        cuts[0] = values[0] - _slack(ordered, values[0])
+    needed = math.log(CUTS / (1 - level))
+    for cut in cuts:
+        if log_evidence(quality[confidence >= cut], minimum, needed) >= needed:
+            return cut
+    return None
+
+
+def _slack(confidence: Floats, value: float) -> float:
+    """SLACK, or less where the scores are so small or so dense that it would span distinct ones."""
+    largest = float(np.abs(confidence).max())
+    # A difference near 0 has the rounding errors of its larger terms.
+    rounding = min(SLACK, ROUNDING * max(abs(value), ROUNDING * min(largest, 100)))
+    within_slack = (value - SLACK <= confidence) & (confidence <= value + SLACK)
+    spans_others = (np.abs(confidence[within_slack] - value) > rounding).any()
+    return rounding if spans_others or 0 < largest < 100 * SLACK else SLACK
+
+
+def log_evidence(quality: Floats, minimum: float, needed: float) -> float:
+    """The log of an e-value against "the expected quality is `minimum` or less".
+
+    It is the wealth W = ∏ (1 + λ (qᵢ − minimum)) of a bettor, averaged over a few stakes λ. With
+    q ≥ 0 and λ < 1 / minimum, W is positive; under the hypothesis E[W] ≤ 1; so by Markov's
+    inequality W reaches 1/δ with a chance of at most δ. The stakes must not look at `quality`:
+    each is the one that reaches exp(`needed`) soonest for one of the SPREADS.
+    """
+    if len(quality) == 0:
+        return 0.0
+    stakes = np.minimum(math.sqrt(2 * needed / len(quality)) / SPREADS, 0.9 / minimum)
+    log_wealth = np.log1p(stakes[:, None] * (quality - minimum)).sum(axis=1)
+    return float(np.logaddexp.reduce(log_wealth) - math.log(len(stakes)))
+
+
+# Fits a threshold on a dev pool, and says what it does there.
+
 
 logger = logging.getLogger(__name__)
 

@@ -2,13 +2,18 @@
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
+from zipfile import ZipFile, ZipInfo
 
+import numpy as np
+
+from fairseq_wumbr.core.atomic import StrPath, atomic_path
 from fairseq_wumbr.core.decision import Decision
 from fairseq_wumbr.core.errors import WumbrError, printable
 from fairseq_wumbr.core.threshold import required_score, shown_score
-from fairseq_wumbr.formats.lines import json_line
+from fairseq_wumbr.formats.lines import json_line, open_for_writing
 from fairseq_wumbr.formats.nbest import format_entry, needs_escape
 
 logger = logging.getLogger(__name__)
@@ -126,3 +131,50 @@ def required_source(decision: Decision, flag: str, where: str) -> str:
     if decision.pool.source is None:
         raise WumbrError(f"{where}: {flag} needs the source text; give it with --source")
     return decision.pool.source
+
+
+# The file of `--matrices`: NumPy's .npz, with one array for each sentence, named by its id.
+
+
+class MatrixWriter:
+    """Appends arrays one at a time, where `numpy.savez` would need them all in memory."""
+
+    def __init__(self, archive: ZipFile):
+        self._archive = archive
+
+    def write(self, id: int, matrix: np.ndarray) -> None:
+        # A bare ZipInfo has no time in it, so the same run gives the same bytes.
+        with self._archive.open(ZipInfo(f"{id}.npy"), "w") as stream:
+            np.save(stream, matrix, allow_pickle=False)
+
+
+@contextmanager
+def matrix_writer(path: StrPath) -> Iterator[MatrixWriter]:
+    """The file gets its name only if the block ends without an error."""
+    with atomic_path(path) as temporary, ZipFile(temporary, "w") as archive:
+        yield MatrixWriter(archive)
+
+
+# Sources and their outputs as two aligned files, as `fairseq-preprocess` reads them.
+
+
+@contextmanager
+def corpus_writer(sources: StrPath, outputs: StrPath) -> Iterator[Callable[[str, str], None]]:
+    """Yields a function that adds a pair. The files get their names if the block ends well.
+
+    A pair with an empty side teaches a model nothing, and is left out.
+    """
+    with ExitStack() as stack:
+        paths = [stack.enter_context(atomic_path(path)) for path in (sources, outputs)]
+        files = [
+            stack.enter_context(open_for_writing(temporary, name))
+            for temporary, name in zip(paths, (sources, outputs), strict=True)
+        ]
+
+        def add(source: str, output: str) -> None:
+            if source.strip() and output.strip():
+                for file, text in zip(files, (source, output), strict=True):
+                    # Any kind of line break would shift one side for some reader.
+                    file.write(f"{' '.join(text.splitlines())}\n".encode())
+
+        yield add
