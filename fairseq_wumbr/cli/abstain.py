@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fairseq_wumbr.cli.command_line import refuse_empty_values
+from fairseq_wumbr.cli.flags import refuse_empty_values
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled

@@ -8,8 +8,7 @@ import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from fairseq_wumbr.cli.command_line import refuse_empty_values
-from fairseq_wumbr.cli.layout_flags import add_layout_arguments
+from fairseq_wumbr.cli.flags import add_layout_arguments, refuse_empty_values
 from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 
-from fairseq_wumbr.cli.deciding import Decider, Outcome
+from fairseq_wumbr.cli.read_and_decide import Decider, Outcome
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import is_blank

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from fairseq_wumbr.cli.command_line import refuse_empty_values
+from fairseq_wumbr.cli.flags import refuse_empty_values
 from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.matching import listed

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Collection
 
-from fairseq_wumbr.cli.layout_flags import (
+from fairseq_wumbr.cli.flags import (
     add_force_argument,
     add_reference_layout_arguments,
     check_reference_layout,

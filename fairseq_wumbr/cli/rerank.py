@@ -2,8 +2,12 @@
 
 import argparse
 
-from fairseq_wumbr.cli.input_flags import add_hardware_arguments, add_input_arguments, count
-from fairseq_wumbr.cli.settings_flags import add_settings_arguments
+from fairseq_wumbr.cli.flags import (
+    add_hardware_arguments,
+    add_input_arguments,
+    add_settings_arguments,
+    count,
+)
 from fairseq_wumbr.formats.outputs import STYLES
 
 

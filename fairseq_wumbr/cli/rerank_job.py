@@ -7,8 +7,8 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from fairseq_wumbr.cli.deciding import Decider, Outcome
 from fairseq_wumbr.cli.progress import Progress
+from fairseq_wumbr.cli.read_and_decide import Decider, Outcome
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import check_count

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fairseq_wumbr.cli.layout_flags import read_options
+from fairseq_wumbr.cli.flags import read_options
 from fairseq_wumbr.core.alignment import Lines, check_lengths_in_step, check_references
 from fairseq_wumbr.evaluation.systems import (
     SystemOutput,

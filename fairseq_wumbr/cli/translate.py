@@ -7,7 +7,7 @@ import shlex
 from enum import EnumMeta
 from typing import Any, get_args
 
-from fairseq_wumbr.cli.input_flags import count
+from fairseq_wumbr.cli.flags import count
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.host_logging import leaving_logging_alone
 from fairseq_wumbr.mbr.settings import OPTIONS

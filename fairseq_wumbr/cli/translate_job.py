@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
 
-from fairseq_wumbr.cli.command_line import refuse_empty_values
+from fairseq_wumbr.cli.flags import refuse_empty_values
 from fairseq_wumbr.cli.progress import Progress
 from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled

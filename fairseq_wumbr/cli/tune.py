@@ -2,9 +2,12 @@
 
 import argparse
 
-from fairseq_wumbr.cli.input_flags import add_hardware_arguments, add_input_arguments
-from fairseq_wumbr.cli.layout_flags import add_reference_layout_arguments
-from fairseq_wumbr.cli.settings_flags import add_settings_arguments
+from fairseq_wumbr.cli.flags import (
+    add_hardware_arguments,
+    add_input_arguments,
+    add_reference_layout_arguments,
+    add_settings_arguments,
+)
 from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES
 from fairseq_wumbr.mbr.settings import RULE_OPTIONS
 from fairseq_wumbr.tuning.metric_names import DEFAULT_AIM, METRICS

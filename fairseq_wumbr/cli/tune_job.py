@@ -4,8 +4,13 @@ import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fairseq_wumbr.cli.layout_flags import check_reference_layout
-from fairseq_wumbr.cli.reading import checked_sentences, input_options, read_head, settings_for
+from fairseq_wumbr.cli.flags import check_reference_layout
+from fairseq_wumbr.cli.read_and_decide import (
+    checked_sentences,
+    input_options,
+    read_head,
+    settings_for,
+)
 from fairseq_wumbr.cli.scoring_inputs import check_scored, read_references
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError

@@ -1,0 +1,209 @@
+"""The flags that `wumbr rerank`, `tune` and `explain` share: what to read, and on what hardware."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+
+from fairseq_wumbr.core.cleaning import SCHEMES
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.formats.read_options import ReadOptions
+
+
+def count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and 0 < int(text) <= 1_000_000):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1000000, not {text!r}")
+    return int(text)
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("input").add_argument
+    add(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a pool file, fairseq log, n-best list, plain text, columns or JSON, gzipped or "
+        "not; - is standard input. Each file is one member, but a pool file names its own",
+    )
+    add("-n", type=count, help="lines for each source in plain text (default: 1)")
+    add(
+        "--source", metavar="FILE", help="the source text, one line each; scorers and COMET need it"
+    )
+    add(
+        "--pseudo-references",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="compare the candidates with these, not with each other; repeat for several members",
+    )
+    add(
+        "--pseudo-n",
+        type=count,
+        metavar="N",
+        help="the same as -n for the pseudo-references (default: counted)",
+    )
+    add(
+        "--remove-bpe",
+        nargs="?",
+        const="subword_nmt",
+        choices=(*SCHEMES, "none"),
+        metavar="SCHEME",
+        help="subwords are joined wherever their marks show; none keeps them, and subword_nmt or "
+        "sentencepiece joins a text that has too few marks to tell",
+    )
+    add("--members", type=count, metavar="M", help="use only the first M members")
+    add("--samples", type=count, metavar="N", help="use only N hypotheses of each member")
+    add(
+        "--search",
+        choices=("beam", "sampling"),
+        help="how the input was decoded, where it does not say; --samples needs to know",
+    )
+    add(
+        "--feature-file",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="a feature of your own, with one number on each line for each hypothesis; repeat it "
+        "for each FILE of hypotheses",
+    )
+    add_force_argument(add)
+    add_layout_arguments(parser)
+
+
+def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add(
+        "--threads",
+        type=count,
+        help="for lexical utilities (default: OMP_NUM_THREADS, or all cores)",
+    )
+    add(
+        "--device", help="for neural models, such as cpu or cuda:1 (default: a GPU if there is one)"
+    )
+
+
+# The flags that say how another tool laid out its output. See docs/other-tools.md.
+
+
+FORMATS = ("pool", "fairseq", "nbest", "text", "columns", "json")
+_REFERENCE_FLAG_NEEDS = {
+    "reference_format": "reference",
+    "reference_field": "reference",
+    "reference_id_field": "reference_field",
+    "reference_separator": "reference_field",
+}
+
+
+def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -> None:
+    """Without `scores`, for a command that reads only one text for each source."""
+    add = parser.add_argument_group(
+        "other tools' output",
+        "A FIELD is a column's number or name, or a JSON path such as choices[].message.content.",
+    ).add_argument
+    add(
+        "--format",
+        choices=FORMATS,
+        help="the format of each FILE (default: told from its content); text takes every line as "
+        "it stands",
+    )
+    add("--text-field", metavar="FIELD", help="the text; 2: is column 2 and all after it")
+    add("--id-field", metavar="FIELD", help="the source's id, by which files are matched")
+    add("--source-field", metavar="FIELD", help="the source text")
+    add(
+        "--records-field",
+        metavar="PATH",
+        help="the JSON list of records, or the object that holds them by id; . is the top",
+    )
+    add(
+        "--separator",
+        metavar="TEXT",
+        help="between columns: tab, space, or the text itself, such as , (default: tab or |||)",
+    )
+    add(
+        "--keep-skipped",
+        action="store_true",
+        help="take an input that fairseq skipped, or a request that failed, as an empty line",
+    )
+    if not scores:
+        return
+    add("--score-field", metavar="FIELD", help="the model score")
+    add("--logprob-field", metavar="FIELD", help="the natural log of the sequence's probability")
+    add(
+        "--better-scores",
+        choices=("higher", "lower"),
+        help="lower if the scores are costs, as Sockeye's and Nematus's are",
+    )
+    add("--ranked-ids", action="store_true", help="ids end in a rank, as Kaldi's utt7-2 does")
+    add(
+        "--log-base",
+        choices=("2", "e"),
+        help="of a fairseq log's scores (default: told from its messages; e up to fairseq 0.9)",
+    )
+
+
+def add_reference_layout_arguments(add: Callable[..., object]) -> None:
+    """`add` is `add_argument` of the group that has `--reference`."""
+    add(
+        "--reference-format",
+        choices=FORMATS,
+        help="their format (default: told from the content); text takes every line as it stands",
+    )
+    add(
+        "--reference-field",
+        metavar="FIELD",
+        help="the column or JSON path that holds the references; A,B names several",
+    )
+    add("--reference-id-field", metavar="FIELD", help="their id, by which files are matched")
+    add("--reference-separator", metavar="TEXT", help="between their columns (default: tab or |||)")
+
+
+def add_force_argument(add: Callable[..., object]) -> None:
+    add(
+        "--force",
+        action="store_true",
+        help="go on with files that seem not to belong together, or to be out of step",
+    )
+
+
+def check_reference_layout(args: argparse.Namespace) -> None:
+    for name, needed in _REFERENCE_FLAG_NEEDS.items():
+        if getattr(args, name) and not getattr(args, needed):
+            raise WumbrError(f"{spelled(name)} needs {spelled(needed)}; add it, or drop the flag")
+
+
+def read_options(args: argparse.Namespace) -> ReadOptions:
+    names = [field.name for field in fields(ReadOptions)]
+    return ReadOptions(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+
+
+# The flags that `Settings` declares, for the commands that choose among hypotheses.
+
+
+def add_settings_arguments(
+    group: argparse._ArgumentGroup, names: Iterable[str] | None = None
+) -> None:
+    """A flag that is not given stays None, since a rule may then set it."""
+    from fairseq_wumbr.mbr.settings import OPTIONS
+
+    for name in OPTIONS if names is None else names:
+        option = OPTIONS[name]
+        if option.switch:
+            group.add_argument(spelled(name), action="store_true", help=option.help)
+        else:
+            group.add_argument(
+                spelled(name), choices=option.choices, metavar=option.metavar, help=option.help
+            )
+
+
+# The check that every command makes of its parsed flags.
+
+
+def refuse_empty_values(args: argparse.Namespace) -> None:
+    """An unset shell variable must not pass for a flag that was not given."""
+    for name, value in vars(args).items():
+        if value == "" or (isinstance(value, list) and "" in value):
+            what = (
+                "a file's name"
+                if name in ("files", "file", "model", "shards", "pool")
+                else spelled(name)
+            )
+            raise WumbrError(f"{what} is empty; give it a value, or check the variable that has it")
