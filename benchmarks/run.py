@@ -1,4 +1,4 @@
-"""Every speed benchmark, one after another. `make benchmark` runs this.
+"""Runs the benchmarks in speed/, one after another. `make benchmark` calls this.
 
     python benchmarks/run.py DATA [--only decoding training] [--sentences 250]
 
@@ -12,9 +12,11 @@ import sys
 from pathlib import Path
 
 import torch
-from tuning import MODELS, SHARED
+from quality.small_model import IVON, SMALL_MODEL
 
-HERE = Path(__file__).parent
+ROOT = Path(__file__).resolve().parents[1]
+SPEED = ROOT / "benchmarks" / "speed"
+# The file of DATA that each benchmark needs.
 NEEDS = {
     "utilities": "samples1024.txt",
     "comet": "samples1024.txt",
@@ -28,10 +30,11 @@ NEEDS = {
     "start-up": "multi30k/train.de",
 }
 RECIPES = {
-    "small": f"{SHARED} {MODELS['pre-norm']} --lr 0.15 --max-epoch 6",
+    "small": f"{SMALL_MODEL} {IVON}",
     # One epoch or so gives outputs of realistic lengths. Pre-norm decodes at the same cost as
     # post-norm, which learns too slowly for that: its beams repeat a word up to the length limit.
-    "paper-size": """
+    "paper-size": f"""
+        {IVON}
         --arch transformer_iwslt_de_en --encoder-normalize-before --decoder-normalize-before
         --dropout 0 --lr 0.015 --ess 1e8 --beta1 0.8 --clip-radius 0.04 --max-tokens 1024
         --lr-scheduler inverse_sqrt --warmup-updates 100 --max-update 700 --num-workers 0
@@ -49,9 +52,8 @@ def python(*words: object, quiet: bool = False) -> None:
 def trained(data: Path, out: Path) -> tuple[Path, Path, Path]:
     """The binarised data and the two checkpoints. A finished run resumes and ends at once."""
     if not (out / "bin").exists():
-        python(HERE.parent / "examples/stages/binarize.py", data / "multi30k", out)
-    common = "--optimizer ivon --no-epoch-checkpoints"
-    common += " --disable-validation --distributed-world-size 1"
+        python(ROOT / "examples/stages/binarize.py", data / "multi30k", out)
+    common = "--no-epoch-checkpoints --disable-validation --distributed-world-size 1"
     for name, recipe in RECIPES.items():
         flags = f"{common} {recipe}".split()
         python("-m", "fairseq_cli.train", out / "bin", *flags, "--save-dir", out / name, quiet=True)
@@ -60,7 +62,7 @@ def trained(data: Path, out: Path) -> tuple[Path, Path, Path]:
 
 
 def decode_on_cpu(data: Path, small: Path, large: Path, sentences: int) -> None:
-    """The slower the peer, the smaller the share of `sentences` that a row takes."""
+    """Rows with a slow peer take only a part of the sentences: one in `share`."""
     for checkpoint, share, flags in (
         (small, 1, "--work rule --repeats 3"),
         (small, 1, "--work default draws --max-tokens 12000 --repeats 3"),
@@ -71,7 +73,7 @@ def decode_on_cpu(data: Path, small: Path, large: Path, sentences: int) -> None:
         (large, 25, "--work tok --search beam --int8 --repeats 3"),
     ):
         count = max(1, sentences // share)
-        python(HERE / "decoding.py", data, checkpoint, "--sentences", count, *flags.split())
+        python(SPEED / "decoding.py", data, checkpoint, "--sentences", count, *flags.split())
 
 
 def main() -> None:
@@ -92,30 +94,30 @@ def main() -> None:
     if {"decoding", "precision", "scale", "start-up"} & set(args.only):
         data, small, large = trained(args.data, args.out)
     scripts = {
-        "utilities": "utilities",
+        "utilities": "bleu_and_chrf",
         "comet": "comet_utility",
-        "peers": "utility_peers",
+        "peers": "other_utilities",
         "rerank": "rerank_scaling",
     }
     for name, script_name in scripts.items():
         if name in args.only:
-            python(HERE / f"{script_name}.py", args.data)
+            python(SPEED / f"{script_name}.py", args.data)
     if "training" in args.only:
-        python(HERE / "training.py", "--device", "cuda" if gpu else "cpu")
+        python(SPEED / "training.py", "--device", "cuda" if gpu else "cpu")
     if "launches" in args.only:
-        python(HERE / "simulated_gpu_counts.py")
+        python(SPEED / "simulated_gpu_counts.py")
     if "scale" in args.only:
-        python(HERE / "decoding_scale.py", data, small, large)
+        python(SPEED / "decoding_scale.py", data, small, large)
     if "precision" in args.only:
         for checkpoint in (small, large):
-            python(HERE / "decoding_precision.py", data, checkpoint, "--sentences", args.sentences)
+            python(SPEED / "decoding_precision.py", data, checkpoint, "--sentences", args.sentences)
     if "decoding" in args.only and gpu:
         flags = "--fp16", "--max-tokens", 8000, "--work", "seq", "tok"
-        python(HERE / "decoding.py", data, large, "--sentences", args.sentences, *flags)
+        python(SPEED / "decoding.py", data, large, "--sentences", args.sentences, *flags)
     elif "decoding" in args.only:
         decode_on_cpu(data, small, large, args.sentences)
     if "start-up" in args.only:
-        python(HERE / "start_up.py", data, large)
+        python(SPEED / "start_up.py", data, large)
 
 
 if __name__ == "__main__":

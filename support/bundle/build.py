@@ -1,4 +1,4 @@
-"""Packs what a machine without a network needs, but for torch. `make bundle` runs this.
+"""Packs all that a machine without a network needs, except torch. `make bundle` runs this.
 
 python support/bundle/build.py [--data WUMBR_DATA] [--out dist/bundle]
 """
@@ -22,7 +22,15 @@ PIP = "pip==24.0"
 WHEELS = [
     *("cython", "pybind11", "setuptools"),  # to compile
     *("bitarray", "hydra-core", "numpy", "omegaconf", "pyyaml", "regex", "tqdm"),  # fairseq
-    *("colorama", "lxml", "portalocker", "rapidfuzz", "sacrebleu", "tabulate"),  # the utilities
+    *(
+        "colorama",
+        "lxml",
+        "msgspec",
+        "portalocker",
+        "rapidfuzz",
+        "sacrebleu",
+        "tabulate",
+    ),  # the utilities
     *("iniconfig", "packaging", "pluggy", "pygments", "pytest", "pytest-timeout"),
     *("hypothesis", "ivon-opt", "sentencepiece", "sortedcontainers"),  # tests and benchmarks
 ]
@@ -42,7 +50,7 @@ def download(folder: Path) -> None:
 
 
 def shrink(wheel: Path) -> None:
-    """The same files under LZMA, which pip reads too. As published, NumPy would break the limit."""
+    """Compress a wheel again with LZMA, which pip reads too. NumPy would exceed the size limit."""
     with zipfile.ZipFile(wheel) as archive:
         files = [(entry, archive.read(entry)) for entry in archive.infolist()]
     with zipfile.ZipFile(wheel, "w") as archive:

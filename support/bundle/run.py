@@ -26,7 +26,7 @@ HERE = Path(__file__).resolve().parent
 STEPS = ("tests", "decoding", "training")
 # The CUDA tests of tests/utilities need COMET and sentence-transformers, which are too large.
 TESTS = ("tests/decoding", "tests/plugin", "tests/posterior")
-TRAIN = "--user-dir fairseq_wumbr --optimizer ivon --no-epoch-checkpoints --disable-validation"
+TRAIN = "--no-epoch-checkpoints --disable-validation"
 
 
 class Node:
@@ -81,7 +81,7 @@ class Node:
             train = "-m", "fairseq_cli.train", data, "--save-dir", checkpoint.parent
             self.python(*train, *flags, quiet=True)
         size = ["--sentences", "2"] if self.rehearse else ["--fp16", "--max-tokens", "8000"]
-        self.python("benchmarks/decoding.py", data, checkpoint, *size, "--work", "seq", "tok")
+        self.python("benchmarks/speed/decoding.py", data, checkpoint, *size, "--work", "seq", "tok")
 
     def recipe(self, name: str) -> str:
         """The flags with which `make benchmark` trains that model."""
@@ -91,7 +91,7 @@ class Node:
 
     def training(self) -> None:
         flags = "--only small --rounds 2" if self.rehearse else "--device cuda"
-        self.python("benchmarks/training.py", *flags.split())
+        self.python("benchmarks/speed/training.py", *flags.split())
 
 
 def lend(name: str, site_packages: Path, present: set[str]) -> None:

@@ -1,6 +1,6 @@
 """What the import hook costs other Python programs, and how soon the commands answer.
 
-    python benchmarks/start_up.py [BIN CHECKPOINT...]
+    python benchmarks/speed/start_up.py [BIN CHECKPOINT...]
 
 Each IVON checkpoint of the data in BIN adds rows for a whole run of fairseq-generate on one test
 sentence, with a search of two steps. The file is in the system's cache after the first round.

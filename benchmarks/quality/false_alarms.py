@@ -1,6 +1,6 @@
-"""Counts the false alarms of the checks that files belong together, and the faults that they find.
+"""Counts how often the checks of input files refuse good files, and how often they find faults.
 
-    python benchmarks/false_alarms.py DATA [POOL REFERENCE]...
+    python benchmarks/quality/false_alarms.py DATA [POOL REFERENCE]...
 
 DATA has multi30k/, iwslt14/, wmt14/, wmt22/, tatoeba/, nbest/ and human/. Each further pair is a
 pool file of your own, such as a weak model's, with its references. Every pair of files is checked
@@ -33,8 +33,8 @@ from fairseq_wumbr.formats.plain_text import parse_plain_text
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.reader import Input
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "stages"))
-from alignment import check_alignment  # the pipelines' own
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples" / "stages"))
+from alignment import check_alignment  # the pipelines' check of a corpus
 
 # A data set's name, its sources, its references, and its systems' outputs.
 DataSet = tuple[str, list[str] | None, list[list[str]], list[list[str]]]
@@ -81,7 +81,7 @@ def data_sets(data: Path, own: list[Path]) -> Iterator[DataSet]:
 
 
 def rated_set(path: Path) -> DataSet:
-    """The segments that all of its usual systems translated."""
+    """A rated WMT set, cut down to the segments that all of its main systems translated."""
     with gzip.open(path, "rt", encoding="utf-8") as file:
         rows = list(map(json.loads, file))
     outputs = [{each["system"]: each["text"] for each in row["outputs"]} for row in rows]

@@ -1,6 +1,6 @@
-"""What each --mbr-precision does to the time and the BLEU of a beam of 5 on the mean.
+"""What each --mbr-precision does to the time and the BLEU of a beam search of 5.
 
-    python benchmarks/decoding_precision.py BIN CHECKPOINT [--sentences 1000]
+    python benchmarks/speed/decoding_precision.py BIN CHECKPOINT [--sentences 1000]
 
 The references are those that fairseq-generate prints, and the interval is a paired one, at 95%.
 """
@@ -11,8 +11,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from decoding_data import excerpt, printed_lines
-from decoding_side import Job, measure
-from rules_scoring import paired_gain
+from decoding_job import Job, measure
+
+from fairseq_wumbr.evaluation.bootstrap import interval, resampled
+from fairseq_wumbr.evaluation.metrics import make_scorer
+from fairseq_wumbr.evaluation.options import MetricOptions
+
+
+def bleu_change(ours: list[str], exact: list[str], references: list[str]) -> str:
+    scores = make_scorer("bleu", [references], None, MetricOptions())([ours, exact])
+    resamples = resampled({"ours": scores[0], "exact": scores[1]})
+    low, high = interval(resamples["ours"] - resamples["exact"])
+    change = scores[0].corpus - scores[1].corpus
+    return f"{scores[0].corpus:.2f} | {change:+.2f} [{low:+.2f}, {high:+.2f}]"
 
 
 def main() -> None:
@@ -22,7 +33,7 @@ def main() -> None:
     parser.add_argument("--sentences", type=int, default=1000)
     args = parser.parse_args()
 
-    print("| Precision | Seconds | Same output | BLEU against float32 |\n|---|--:|--:|--:|")
+    print("| Precision | Seconds | Same output | BLEU | Change |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         data = excerpt(args.data, Path(folder, "test"), args.sentences)
         printed = data / "printed.txt"
@@ -34,8 +45,7 @@ def main() -> None:
             ours = outputs[precision] = printed_lines(printed, "D")
             exact = outputs["float32"]
             same = sum(one == other for one, other in zip(ours, exact, strict=True)) / len(exact)
-            bleu, gain = paired_gain("bleu", [ours], [exact], printed_lines(printed, "T"))
-            cell = f"{bleu:.2f}" if precision == "float32" else gain
+            cell = bleu_change(ours, exact, printed_lines(printed, "T"))
             print(f"| {precision} | {seconds:.1f} | {same:.0%} | {cell} |", flush=True)
 
 

@@ -1,10 +1,10 @@
 """Times the approximations on one pool with a model of COMET-22's shape, beside those of mbrs.
 
-    python benchmarks/approximation_comet.py POOL
+    python benchmarks/speed/approximation_comet.py POOL
 
 POOL is a pool file, whose first record is used. The weights are random, so nothing is said of
-quality. The head is whole. The encoder has 2 of the 24 layers, and its time is multiplied by 12.
-Exact MBR is scaled up from 32 candidates. Times are CPU seconds with one thread.
+quality. The regression head has its real size. The encoder has 2 of the 24 layers, and its time is
+multiplied by 12. Exact MBR is scaled up from 32 candidates. Times are CPU seconds with one thread.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def save_encoder(folder):
 
 
 def ours(checkpoint, name, pool):
-    """The times of the pairs and of the encoder. A second run remembers the embeddings."""
+    """The times of the pairs and of the encoder. The second run finds all embeddings cached."""
     reranker = Reranker(Settings("comet", comet_model=checkpoint, approximate=name), device="cpu")
     first, second = (seconds(lambda: reranker.decide([pool])) for _ in range(2))
     return second, first - second

@@ -1,9 +1,9 @@
 """Tunes a rule on one half of WMT22's systems' outputs, and tests it on the other half.
 
-    python benchmarks/combination.py WMT22
+    python benchmarks/quality/combination.py WMT22
 
 WMT22 is a folder such as `de-en`, with the `*.hyp.*` and `*.ref.*` files. Each reference is used
-in turn. The baseline is plain MBR with uniform weights. docs/tune.md has the results.
+in turn. The baseline is plain MBR with uniform weights.
 """
 
 import argparse
@@ -11,18 +11,15 @@ import json
 import tempfile
 from pathlib import Path
 
-from rules_scoring import METRICS, paired_gain
-from rules_system import WUMBR, rerank, run
+from commands import WUMBR, rerank, run, write_lines
+from scoring import METRICS, paired_gain
 
 from fairseq_wumbr.formats.lines import read_lines
 
 
 def write_part(paths: list[Path], lines: slice, folder: Path) -> list[Path]:
     folder.mkdir()
-    for path in paths:
-        text = "".join(f"{line}\n" for line in list(read_lines(path))[lines])
-        (folder / path.name).write_text(text, encoding="utf-8")
-    return [folder / path.name for path in paths]
+    return [write_lines(folder / path.name, list(read_lines(path))[lines]) for path in paths]
 
 
 def compare(dev: list[Path], test: list[Path], tokenize: str) -> str:

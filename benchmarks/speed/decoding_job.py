@@ -1,7 +1,8 @@
-"""One side of a decoding benchmark, in a process of its own so that its memory can be told apart.
+"""Times one decoder on one test set, in a process of its own so that its memory can be measured.
 
-Loading is not timed on any side. The side `command` is the real fairseq-generate, timed from its
-first batch to its last printed line. The sides `stock` and `ctranslate2` only search.
+A job's `side` names the decoder. `command` is the real fairseq-generate, timed from its first
+batch to its last printed line. `stock` (fairseq's generator) and `ctranslate2` only search. Loading
+is never timed.
 """
 
 import contextlib
@@ -16,13 +17,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-# glibc would hand large tensors back to the kernel at each step, which slows the peers most.
+# By default glibc returns large tensors to the kernel at each step. That slows the peers more than
+# us, so it is turned off for all.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
 
 
 @dataclass(frozen=True)
 class Job:
-    """Decodes the test set of `data`. `members` 0 is the mean alone.
+    """Decodes the test set of `data`. `members` counts draws, and 0 means the trained weights.
 
     Without an `aggregation`, the command is stock fairseq's. Without a `size`, it has its default
     beam. It prints to the file `printed`.
@@ -86,7 +88,7 @@ def time_command(job: Job) -> float:
     starts = []
 
     class Meter(generate.TimeMeter):
-        """fairseq-generate makes one between loading and its first batch."""
+        """Notes when timing starts: fairseq-generate builds its meter just after loading."""
 
         def __init__(self) -> None:
             super().__init__()

@@ -1,6 +1,6 @@
 """IVON's cost in training, beside fairseq's Adam and the ivon-opt package.
 
-    python benchmarks/training.py [--threads 2] [--device cuda]
+    python benchmarks/speed/training.py [--threads 2] [--device cuda]
 
 It needs no data: the time of an update does not depend on which tokens a batch holds. A whole
 update is one call of fairseq's `Trainer.train_step`, logging included. An optimizer step is a draw,
@@ -50,7 +50,7 @@ MODELS = {
         ),
         vocabularies=(4000, 4000),
         tokens=2048,
-        rounds=50,  # takes in one measurement of the log's diagnostics
+        rounds=50,  # enough to include one computation of the log's diagnostics
     ),
     "transformer_iwslt_de_en": Model(
         "--arch transformer_iwslt_de_en --share-decoder-input-output-embed --dropout 0.3",
@@ -99,7 +99,7 @@ def whole_updates(model, device, tokens):
 
 
 def optimizer_steps(device):
-    """Likewise ours and ivon-opt's, on the larger model's parameters, and how many there are."""
+    """Our optimizer step and ivon-opt's on the larger model, and its number of parameters."""
     model = build_trainer(MODELS["transformer_iwslt_de_en"], "--optimizer ivon", device).model
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     parameters = list(weights.values())

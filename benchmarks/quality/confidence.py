@@ -1,15 +1,24 @@
-"""How well a rule's confidence finds bad sentences and bad words, for benchmarks/rules.py."""
+"""Measures how well a tuned rule's confidence finds bad sentences and wrong words on Multi30k.
 
+    python benchmarks/quality/confidence.py DATA OUT
+
+DATA has multi30k/. Four small models are trained first. They and their pools stay in OUT, which
+builtin_rule.py and neural_feature.py can share. The baseline is the model's own log-probability.
+"""
+
+import argparse
 import json
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from rules_scoring import RESAMPLES, TESTS, Scoring
-from rules_system import System
 from sacrebleu import CHRF
 from scipy.stats import spearmanr
+from scoring import RESAMPLES
 from sklearn.metrics import roc_auc_score
+from systems import IVON_RUNS, Captions, train_all
+from tuned_system import TunedSystem
 
 from fairseq_wumbr.core.scripts import split_words, word_spans
 from fairseq_wumbr.formats.lines import read_lines
@@ -35,20 +44,20 @@ def word_logprobs(pieces: Sequence[str], logprobs: Sequence[float]) -> Iterator[
         yield float(np.array(logprobs[:-1])[(starts < end) & (ends > start)].sum())
 
 
-def signals(system: System, scoring: Scoring) -> tuple[np.ndarray, np.ndarray]:
-    """[sentences, 3]: chrF, its prediction and the mean log-probability.
+def signals(system: TunedSystem) -> tuple[np.ndarray, np.ndarray]:
+    """A table with a row for each test sentence, and one with a row for each output word.
 
-    Then [words, 4]: whether the reference has it, its confidence, its log-probability, and the
-    number of its sentence.
+    A sentence has its chrF, its predicted chrF and its mean log-probability. A word has whether
+    the reference contains it, its confidence, its log-probability and the row of its sentence.
     """
     sentences, words, chrf = [], [], CHRF()
-    for subset in TESTS:
-        pool = system.pool(subset)
+    references = system.model.references("test")
+    for pool in system.test_pools():
         scored = read_pieces(pool.with_suffix(".log"))
         records = map(json.loads, pool.read_text(encoding="utf-8").splitlines())
         for record in sorted(records, key=lambda record: record["id"]):
             pieces, logprobs = scored[record["id"]]
-            reference = scoring.references[subset][record["id"]]
+            reference = references[len(sentences)]
             known = set(split_words(reference))
             for word, logprob in zip(record["words"], word_logprobs(pieces, logprobs), strict=True):
                 words.append([word["text"] in known, word["confidence"], logprob, len(sentences)])
@@ -58,7 +67,10 @@ def signals(system: System, scoring: Scoring) -> tuple[np.ndarray, np.ndarray]:
 
 
 def measures(sentences: np.ndarray, words: np.ndarray, counts: np.ndarray) -> list[float]:
-    """With each sentence taken `counts` times: two correlations, then two areas."""
+    """Our correlation and the model's, then our AUROC and the model's, on one resample.
+
+    `counts` says how often the resample has each sentence.
+    """
     rows = np.repeat(sentences, counts, axis=0)
     weights = counts[words[:, 3].astype(int)]
     return [
@@ -67,9 +79,8 @@ def measures(sentences: np.ndarray, words: np.ndarray, counts: np.ndarray) -> li
     ]
 
 
-def print_confidence(runs: Sequence[System], scoring: Scoring) -> None:
-    """On both test sets together, as the mean of the runs."""
-    found = [signals(run, scoring) for run in runs]
+def print_table(found: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+    """`found` has the `signals` of each run, whose measures are averaged."""
     size = len(found[0][0])
     draws = np.random.RandomState(1).multinomial(size, np.full(size, 1 / size), RESAMPLES // 4)
     table = np.array(
@@ -78,9 +89,25 @@ def print_confidence(runs: Sequence[System], scoring: Scoring) -> None:
             for counts in [np.ones(size, dtype=int), *draws]
         ]
     )
-    print("\n| Measure | Ours | The model's probability | Difference |\n|---|--:|--:|--:|")
+    print("| Measure | Ours | The model's probability | Difference |\n|---|--:|--:|--:|")
     for label, column in (("sentences, Spearman with chrF", 0), ("words, AUROC", 2)):
         ours, theirs = table[:, column], table[:, column + 1]
         low, high = np.percentile((ours - theirs)[1:], [2.5, 97.5])
         difference = f"{ours[0] - theirs[0]:+.3f} [{low:+.3f}, {high:+.3f}]"
         print(f"| {label} | {ours[0]:.3f} | {theirs[0]:.3f} | {difference} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--jobs", type=int, default=2, help="commands at once")
+    args = parser.parse_args()
+    systems = [TunedSystem(Captions(args.data, args.out, [name])) for name in IVON_RUNS]
+    with ThreadPoolExecutor(args.jobs) as jobs:
+        train_all(args.data, args.out, IVON_RUNS, jobs)
+        print_table(list(jobs.map(signals, systems)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,6 @@
 """Times the COMET matrix of one pool, beside mbrs, on the same model, threads and device.
 
-    python benchmarks/comet_utility.py DATA [--model Unbabel/wmt22-comet-da]
+    python benchmarks/speed/comet_utility.py DATA [--model Unbabel/wmt22-comet-da]
 
 Without --model it builds a model of COMET-22's shape with random weights, which takes as long
 to run as the real one and needs no download beyond XLM-R's tokenizer.

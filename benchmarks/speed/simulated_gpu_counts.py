@@ -1,6 +1,6 @@
 """Counts what stock fairseq and we would ask of a GPU, on a simulated one. No GPU is needed.
 
-    python benchmarks/simulated_gpu_counts.py [--only "seq beam"] [--operations]
+    python benchmarks/speed/simulated_gpu_counts.py [--only "seq beam"] [--operations]
 
 Each row is a run of `fairseq-generate --fp16` on one batch. The model has six layers a side and a
 few updates of IVON on random sentences. It is narrow, which changes the bytes but not the counts.
@@ -15,7 +15,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 
 from gpu_rig import LENGTHS, generate_on, launches, train_six_layers, waits
 from simulated_gpu import SimulatedGpu
@@ -56,7 +56,9 @@ def report(name: str, gpu: SimulatedGpu, operations: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--operations", action="store_true", help="list the dearest step's")
+    parser.add_argument(
+        "--operations", action="store_true", help="list the operations of the costliest step"
+    )
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")  # fairseq uses much that torch has deprecated

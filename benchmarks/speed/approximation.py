@@ -1,6 +1,6 @@
 """What each approximation of MBR with BERTScore costs and keeps, beside those of mbrs.
 
-    python benchmarks/approximation.py POOL [--plot FIGURE] [--peer-pools 2] [--no-peers]
+    python benchmarks/speed/approximation.py POOL [--peer-pools 2] [--no-peers]
 
 POOL is a pool file with 1,024 samples for each source. Its first 256 make the smaller pools. The
 gain is the winner's exact expected utility less that of a random hypothesis, summed over the pools
@@ -33,7 +33,7 @@ from fairseq_wumbr.utilities.protocol import Comparison
 MODEL, LAYER = "sentence-transformers/all-MiniLM-L6-v2", 6
 SIZES, ORDERS = (256, 1024), 4
 OURS = ["prune:4", "prune:8", "prune:16", "shortlist:32", "shortlist:64", "shortlist:128"]
-# These read the tokens, so the exact matrix cannot stand in for the model.
+# Aggregation needs the tokens' vectors, so its choices cannot be looked up in the exact matrix.
 AGGREGATIONS = ["aggregate:16", "aggregate:64", "aggregate:256"]
 PEERS = {
     "mbrs pruning, alpha 0.99": (DecoderPruningMBR, {"alpha": 0.99}),
@@ -113,7 +113,7 @@ class Benchmark:
         times = {name: (self._timed(name, texts)[0], encoder) for name in OURS}
         gains = table(distinct, texts, None).mean(axis=1)
         gains -= table(texts, texts, None).mean()
-        for name in AGGREGATIONS:  # which draw nothing, so one order will do
+        for name in AGGREGATIONS:  # these are not random, so one order of the pool is enough
             seconds, (valuation,) = self._timed(name, texts)
             times[name] = seconds, encoder
             gain = gains[valuation.utilities.argmax()]
@@ -158,7 +158,7 @@ class Benchmark:
         return self._timed(name, texts)[0]
 
     def _forget(self):
-        """With no room, the next string pushes all other embeddings out."""
+        """Empty the cache of embeddings, by encoding one string while the cache's size is 0."""
         room, encoding.CACHE_BYTES = encoding.CACHE_BYTES, 0
         self._bertscore.matrices([Comparison([""], [""])])
         encoding.CACHE_BYTES = room
@@ -170,33 +170,10 @@ def results(sums):
     return 100 * sums["gain"] / sums["exact_gain"], *ratios
 
 
-def plot(measured, path):
-    """`measured[size, method]` has the `results`."""
-    import matplotlib.pyplot as plt
-
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, grid = plt.subplots(
-        2, 2, figsize=(8, 6), sharex=True, sharey=True, layout="constrained"
-    )
-    for size, row in zip(SIZES, grid, strict=True):
-        for family in ("prune", "shortlist", "aggregate", "mbrs pruning", "mbrs low rank"):
-            names = [name for own, name in measured if own == size and name.startswith(family)]
-            if not names:
-                continue
-            kept, *ratios = np.array([measured[size, name] for name in names]).T
-            for axes, ratio, part in zip(row, ratios, ("pairs alone", "whole"), strict=True):
-                axes.semilogx(1 / ratio, kept, "o-", label=family)
-                axes.set_xlabel(f"time over exact MBR's, {part}")
-        row[0].set_ylabel(f"gain kept on pools of {size:,}, %")
-    grid[0, 0].legend()
-    figure.savefig(path, metadata={"Date": None})
-
-
 @torch.inference_mode()
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pool")
-    parser.add_argument("--plot", help="a figure to write")
     parser.add_argument("--peer-pools", type=int, default=2)
     parser.add_argument("--no-peers", action="store_true", help="leave mbrs's decoders out")
     args = parser.parse_args()
@@ -209,16 +186,12 @@ def main():
 
     print("| Pool | Method | Gain kept | Pairs alone | Whole | Error of `best`, `mean` |")
     print("|--:|---|--:|--:|--:|--:|")
-    measured = {}
     for size in SIZES:
         for name in [*OURS, *AGGREGATIONS, *peers]:
-            measured[size, name] = results(benchmark.sums[size, name])
-            cells = "{:.1f}% | {:.2f}× | {:.2f}×".format(*measured[size, name])
+            cells = "{:.1f}% | {:.2f}× | {:.2f}×".format(*results(benchmark.sums[size, name]))
             errors = benchmark.confidence[size, name]
             error = "{:.1f}, {:.1f}".format(*np.abs(errors).mean(axis=0)) if errors else ""
             print(f"| {size:,} | {name} | {cells} | {error} |")
-    if args.plot:
-        plot(measured, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,24 +1,35 @@
-"""fairseq-generate with our decoder, beside stock fairseq and CTranslate2 on the same weights.
+"""Times fairseq-generate with our decoder against stock fairseq and CTranslate2.
 
-    python benchmarks/decoding.py BIN CHECKPOINT [--sentences 1000] [--int8] [--fp16]
+    python benchmarks/speed/decoding.py BIN CHECKPOINT [--sentences 1000] [--int8] [--fp16]
 
 CHECKPOINT is an IVON checkpoint on SentencePiece data. A GPU is used if there is one.
-With --repeats the sides take turns, and each is given its median run.
+With --repeats, we and the peer take turns, and the table has the median run of each.
+
+--work chooses the rows:
+
+    default  the built-in rule on one model, against a stock beam of 5
+    draws    the same on four draws
+    rule     a tuned rule, against a stock beam of 5
+    wide     the same with a vocabulary of 32,000
+    seq      four members that search separately, against four stock searches
+    tok      four members as an ensemble, against stock fairseq's ensemble
+    one      one member, against CTranslate2
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from decoding_data import excerpt, printed_lines, widen
-from decoding_side import Job, Timing, measure
-from rules_system import WUMBR, run
+from decoding_job import Job, Timing, measure
 
 WORK = ("default", "draws", "seq", "tok", "one", "rule", "wide")
 SEARCHES = ("sampling", "beam")
-# The beam and the sampled references of each recipe for a rule.
+# The searches under a tuned rule: the beam size, and the number of sampled pseudo-references.
 RECIPES = ((20, 40), (10, 8))
 WIDE_VOCABULARY = 32000
 DEV_SENTENCES = 50
@@ -36,7 +47,7 @@ class Row:
 
 
 def with_rule(job: Job, beam: int, references: int, dev: Path) -> Job:
-    """The recipe with a rule that is fitted on the test set of `dev`. Only its cost matters."""
+    """The job under a rule that is tuned on `dev`. Only its time is measured, not its quality."""
     search = "--mbr-reference-samples", str(references), "--sampling-epsilon", "0.02"
     job = replace(job, size=beam, flags=search)
     pool, printed, text = (dev / name for name in ("pool.jsonl", "printed.txt", "reference.txt"))
@@ -44,7 +55,8 @@ def with_rule(job: Job, beam: int, references: int, dev: Path) -> Job:
     measure(replace(job, data=str(dev), flags=flags, printed=str(printed)))
     text.write_text("".join(f"{line}\n" for line in printed_lines(printed, "T")), encoding="utf-8")
     rule = Path(job.data, f"rule{beam}.json")
-    run(WUMBR, "tune", pool, "--reference", text, "--output", rule)
+    tune = [Path(sys.executable).with_name("wumbr"), "tune", pool, "--reference", text]
+    subprocess.run([*tune, "--output", rule], check=True, stdout=subprocess.DEVNULL)
     return replace(job, flags=(*search, "--mbr-rule", str(rule)))
 
 
@@ -79,7 +91,7 @@ def default_row(base: Job, members: int) -> Row:
 
 
 def rule_rows(args: argparse.Namespace, base: Job, folder: Path, wide: bool) -> Iterator[Row]:
-    """The mean alone under a rule, against the stock command with a beam of 5."""
+    """One model under a tuned rule, against the stock command with a beam of 5."""
     base = replace(base, aggregation="tok", members=0, sampling=False)
     dev = excerpt(args.data, folder / "dev", DEV_SENTENCES, "valid")
     recipes, note = RECIPES, ""
@@ -96,7 +108,7 @@ def rule_rows(args: argparse.Namespace, base: Job, folder: Path, wide: bool) -> 
 
 
 def in_int8(row: Row) -> Row:
-    """Stock fairseq has no int8, and stays as it is."""
+    """The same row in int8. Stock fairseq has no int8, so as a peer it stays in float32."""
     peer = replace(row.peer, precision="int8") if row.peer.side == "ctranslate2" else row.peer
     return Row(f"{row.work}, int8", row.peer_name, replace(row.ours, precision="int8"), peer)
 

@@ -1,4 +1,4 @@
-"""The data of the decoding benchmarks: part of a binarised set, a wider vocabulary, outputs."""
+"""Prepares the data of the decoding benchmarks, and reads what fairseq-generate printed."""
 
 import shutil
 from pathlib import Path

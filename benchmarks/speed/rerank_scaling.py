@@ -1,6 +1,6 @@
 """Time and peak memory of `wumbr rerank` as the input grows, up to the largest pool allowed.
 
-    python benchmarks/rerank_scaling.py DATA
+    python benchmarks/speed/rerank_scaling.py DATA
 
 DATA holds tatoeba/beam10.fr, ten hypotheses for each of 2,500 sources, which is repeated as needed.
 Its lines also make the large pool, where a number after each keeps them distinct.

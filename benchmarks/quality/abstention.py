@@ -1,6 +1,6 @@
 """Measures selective prediction on a dev set, a test set and a set from another domain.
 
-    python benchmarks/abstention.py --dev POOL REF --test POOL REF --foreign POOL REF
+    python benchmarks/quality/abstention.py --dev POOL REF --test POOL REF --foreign POOL REF
 
 The three pool files come from one model and one set of decoding flags.
 """

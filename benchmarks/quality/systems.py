@@ -1,45 +1,47 @@
-"""The models of benchmarks/builtin_rule.py, trained and decoded by the real commands."""
+"""The models that the benchmarks of rules use, trained and decoded by the real commands."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 
-from decoding_data import printed_lines
-from rules_scoring import TESTS
-from rules_system import WUMBR, rerank, run
-from tuning import SHARED
+from commands import WUMBR, rerank, run, write_lines
+from small_model import IVON, SMALL_MODEL
 
 from fairseq_wumbr.formats.lines import read_lines
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-SMALL = f"{SHARED} --encoder-normalize-before --decoder-normalize-before --max-epoch 6"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PLAIN_TEXT = "--remove-bpe", "sentencepiece"
 ADAM = "--optimizer adam --adam-betas (0.9,0.98)"
 IVON_RUNS = [f"ivon{seed}" for seed in (1, 2, 3, 4)]
 ADAM_RUNS = [f"adam{seed}" for seed in (1, 2, 3, 4)]
 RECIPES = {
-    **{name: f"--optimizer ivon --lr 0.15 --dropout 0 --seed {name[-1]}" for name in IVON_RUNS},
-    **{name: f"{ADAM} --lr 0.006 --dropout 0 --seed {name[-1]}" for name in ADAM_RUNS},
+    **{name: f"{IVON} --seed {name[-1]}" for name in IVON_RUNS},
+    **{name: f"{ADAM} --lr 0.006 --seed {name[-1]}" for name in ADAM_RUNS},
     "smooth": f"{ADAM} --lr 0.005 --weight-decay 0.1 --clip-norm 1 --dropout 0.1"
     " --criterion label_smoothed_cross_entropy --label-smoothing 0.1",
 }
-# For each split: fairseq's subsets with their files of Multi30k.
+# The name of each subset in the binarised data, and of its file in Multi30k.
+TESTS = {"test": "test_2016_flickr", "test1": "test_2017_mscoco"}
 CAPTIONS = {"dev": {"valid": "val"}, "test": TESTS}
 # For each split: the year of news, and the step between the lines that are taken.
 NEWS = {"dev": ("newstest2013", 6), "test": ("newstest2014", 3)}
 
 
-def prepare(data: Path, out: Path) -> None:
-    if not (out / "data" / "bin").exists():
+def train_all(data: Path, out: Path, names: Iterable[str], jobs: Executor) -> None:
+    """Binarise Multi30k and train these runs. A run that has finished earlier ends at once."""
+    binarised = out / "data" / "bin"
+    if not binarised.exists():
         script = EXAMPLES / "stages" / "binarize.py"
         run(sys.executable, script, data / "multi30k", out / "data", "--test", *TESTS.values())
 
+    def train(name: str) -> None:
+        flags = f"{SMALL_MODEL} {RECIPES[name]} --no-epoch-checkpoints".split()
+        run(WUMBR.with_name("fairseq-train"), binarised, *flags, "--save-dir", out / name)
 
-def train(out: Path, name: str) -> None:
-    """A finished run resumes and ends at once."""
-    flags = f"{SMALL} {RECIPES[name]} --no-epoch-checkpoints --save-dir".split()
-    run(WUMBR.with_name("fairseq-train"), out / "data" / "bin", *flags, out / name)
+    list(jobs.map(train, names))
 
 
 @dataclass(frozen=True)
@@ -59,31 +61,30 @@ class Captions:
         """What stock fairseq prints with its default beam of 5."""
         lines = []
         for subset in CAPTIONS[split]:
-            log = self._file(subset, "stock.log")
+            log = self.file(subset, "stock.log")
             if not log.exists():
-                log.write_text(self._generate(subset), encoding="utf-8")
-            lines += printed_lines(log, "D")
+                log.write_text(self.generate(subset, *PLAIN_TEXT), encoding="utf-8")
+            lines += rerank(log, "--utility", "none")
         return lines
 
     def pools(self, split: str) -> list[Path]:
         pools = []
         for subset in CAPTIONS[split]:
-            pool = self._file(subset, f"{self.flags.replace(' ', '')}.jsonl")
+            pool = self.file(subset, f"{self.flags.replace(' ', '')}.jsonl")
             if not pool.exists():
                 flags = "--mbr-aggregation", *self.flags.split(), "--mbr-output", pool
-                self._generate(subset, *flags)
+                self.generate(subset, *PLAIN_TEXT, *flags)
             pools.append(pool)
         return pools
 
-    def _file(self, subset: str, ending: str) -> Path:
+    def file(self, subset: str, ending: str) -> Path:
         (self.out / "pools").mkdir(exist_ok=True)
         return self.out / "pools" / f"{'+'.join(self.runs)}.{subset}.{ending}"
 
-    def _generate(self, subset: str, *flags: object) -> str:
+    def generate(self, subset: str, *flags: object) -> str:
         paths = os.pathsep.join(str(self.out / name / "checkpoint_last.pt") for name in self.runs)
         command = WUMBR.with_name("fairseq-generate"), self.out / "data" / "bin", "--path", paths
-        common = f"--gen-subset {subset} --remove-bpe sentencepiece --num-workers 0"
-        return run(*command, *common.split(), *flags)
+        return run(*command, "--gen-subset", subset, "--num-workers", 0, *flags)
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,7 @@ class News:
         (self.out / "pools").mkdir(exist_ok=True)
         pool = self.out / "pools" / f"t5.{split}.{label}.jsonl"
         if not pool.exists():
-            source = pool.with_suffix(".en")
-            source.write_text("".join(f"{line}\n" for line in self._lines(split, "en")), "utf-8")
+            source = write_lines(pool.with_suffix(".en"), self._lines(split, "en"))
             script = EXAMPLES / "huggingface" / "write_pool.py"
             prefix = "--prefix", "translate English to German: "
             run(sys.executable, script, "google-t5/t5-small", source, pool, *prefix, *flags)

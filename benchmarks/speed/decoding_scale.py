@@ -1,6 +1,6 @@
 """How sampling time grows with sentences, M and N, and a large ensemble under a memory budget.
 
-    python benchmarks/decoding_scale.py BIN SMALL_CHECKPOINT PAPER_SIZE_CHECKPOINT
+    python benchmarks/speed/decoding_scale.py BIN SMALL_CHECKPOINT PAPER_SIZE_CHECKPOINT
 
 The growth rows leave out the utility, whose pairs grow with (M N)².
 """
@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from decoding_data import excerpt
-from decoding_side import Job, measure
+from decoding_job import Job, measure
 
 
 def print_growth(args: argparse.Namespace, folder: Path) -> None:

@@ -1,10 +1,9 @@
 """Chooses the built-in rule's numbers on dev sets, and measures the default command on test sets.
 
-    python benchmarks/builtin_rule.py DATA OUT [--stages choose test tune]
+    python benchmarks/quality/builtin_rule.py DATA OUT [--stages choose test tune]
 
 DATA has multi30k/ and wmt14/. Nine small models are trained first. Models and pools stay in OUT,
-and a second run uses them again, so delete OUT/pools after changing the rule. docs/tune.md has the
-results.
+and a second run uses them again, so delete OUT/pools after changing the rule.
 """
 
 import argparse
@@ -16,9 +15,9 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from builtin_rule_systems import ADAM_RUNS, IVON_RUNS, RECIPES, Captions, News, prepare, train
-from rules_scoring import METRICS, RESAMPLES, paired_gain
-from rules_system import WUMBR, rerank, run
+from commands import WUMBR, rerank, run, write_lines
+from scoring import METRICS, RESAMPLES, paired_gain
+from systems import ADAM_RUNS, IVON_RUNS, RECIPES, Captions, News, train_all
 
 from fairseq_wumbr import Reranker, Settings
 from fairseq_wumbr.core.pool import mean_logprob
@@ -37,10 +36,13 @@ STAGES = ("choose", "test", "tune")
 FEATURES = ("scaled_score", "chrf", "word_repeats", "log_surprisal", "logprob")
 CHRF_WEIGHTS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
 REPEAT_WEIGHTS = (0, -0.75, -1.5, -2.5)
-# Of `log_surprisal` and `word_repeats` in the confidence, beside 1 for the expected chrF.
+# The weights of `log_surprisal` and `word_repeats` to try in the predicted score. The expected
+# chrF has the weight 1.
 CONFIDENCE_WEIGHTS = list(product((0, -10, -20, -30, -40), (0, -4, -8)))
-# The mean over these shares is less noisy than one half.
+# A confidence is judged by the score of its most confident outputs. The mean over several
+# coverages is less noisy than the score at 50% alone.
 COVERAGES = (0.4, 0.45, 0.5, 0.55, 0.6)
+# Searches to compare: the beam size, and the number of sampled pseudo-references.
 BUDGETS = ((5, 8), (8, 8), (8, 16), (16, 16))
 WIDE = "seq --beam 20 --mbr-reference-samples 40"
 SCORERS = {name: corpus_metric(name, BuildOptions()) for name in METRICS}
@@ -74,7 +76,7 @@ def beam_scores(system: System) -> np.ndarray:
 def best_row(title: str, names: Sequence[str], rows: Mapping[object, list[np.ndarray]]) -> object:
     """Prints each row's BLEU / chrF gains, and returns the row with the highest mean in BLEU.
 
-    chrF is ahead in nearly every row, so BLEU is the one to choose by.
+    Nearly every row gains chrF, so BLEU decides.
     """
     print(f"\n| {title} | {' | '.join(names)} | mean |\n|---|{'--:|' * (len(names) + 1)}")
     for label, gains in rows.items():
@@ -84,7 +86,10 @@ def best_row(title: str, names: Sequence[str], rows: Mapping[object, list[np.nda
 
 
 def choose(systems: Mapping[str, System], jobs: ThreadPoolExecutor) -> None:
-    """Gains are over a beam of 5, and for the confidence over the log-probability's half."""
+    """Search a grid for the rule's weights, and then for those of its predicted score.
+
+    The rule is compared with a beam of 5, and the predicted score with the log-probability.
+    """
     sets = list(jobs.map(candidates, systems.values()))
     beams = list(jobs.map(beam_scores, systems.values()))
 
@@ -141,7 +146,10 @@ def print_gains(label: str, systems: Sequence[System], ours: Sequence[Sequence[s
 
 
 def print_halves(label: str, systems: Sequence[System]) -> None:
-    """Each resample of the sentences is ranked anew. Several systems' scores are averaged."""
+    """Score the most confident half of the outputs, by predicted score and by log-probability.
+
+    Each bootstrap resample chooses its own half. The systems' scores are averaged.
+    """
     references = systems[0].references("test")
     size, random = len(references), np.random.RandomState(1)
     samples = np.vstack([np.arange(size), random.randint(size, size=(RESAMPLES, size))])
@@ -178,12 +186,12 @@ def test(rows: Mapping[str, Sequence[System]], jobs: ThreadPoolExecutor) -> None
 
 
 def tune(rows: Mapping[str, Sequence[System]], jobs: ThreadPoolExecutor) -> None:
-    """The built-in rule, and what `wumbr tune` makes of the same search on the dev set."""
+    """Compare the built-in rule with a rule that `wumbr tune` fits for the same search."""
 
     def tuned(system: System) -> list[str]:
         (dev,) = system.pools("dev")
         rule, reference = dev.with_suffix(".rule"), dev.with_suffix(".reference")
-        reference.write_text("".join(f"{line}\n" for line in system.references("dev")), "utf-8")
+        write_lines(reference, system.references("dev"))
         run(WUMBR, "tune", dev, "--reference", reference, "--output", rule)
         fallback = json.loads(rule.read_text())["fit"]["fallback"]
         print(f"{dev.name}: tune keeps {fallback or 'its fitted weights'}", flush=True)
@@ -208,9 +216,8 @@ def main() -> None:
     others = {**adams, "an ensemble of four": captions(IVON_RUNS), "t5-small on news": news}
     mean = "--posterior-samples 0"
 
-    prepare(args.data, args.out)
     with ThreadPoolExecutor(args.jobs) as jobs:
-        list(jobs.map(partial(train, args.out), RECIPES))
+        train_all(args.data, args.out, RECIPES, jobs)
         if "choose" in args.stages:
             choose({"IVON": captions(IVON_RUNS[:1]), **others}, jobs)
             compare_budgets(adams, jobs)

@@ -1,6 +1,6 @@
 """A `Translator`'s resident memory over many calls, each with another sentence. Linux only.
 
-python benchmarks/translator_memory.py BIN CHECKPOINT SPM_MODEL TEXT [--calls 10000]
+python benchmarks/speed/translator_memory.py BIN CHECKPOINT SPM_MODEL TEXT [--calls 10000]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """BLEU and chrF for all pairs, beside sacreBLEU, mbrs and fastChrF.
 
-    python benchmarks/utilities.py DATA [--threads 2]
+    python benchmarks/speed/bleu_and_chrf.py DATA [--threads 2]
 
 DATA holds samples1024.txt, 1,024 distinct translations of one sentence from fastChrF's repository.
 Each pool is 80 of them. Our time for a command includes starting Python, reading and printing; a

@@ -1,6 +1,6 @@
 """TER, WER, CER, BERTScore and sentence embeddings, beside the libraries that define them.
 
-    python benchmarks/utility_peers.py DATA [--only edit-rates bertscore embedding]
+    python benchmarks/speed/other_utilities.py DATA [--only edit-rates bertscore embedding]
 
 DATA holds samples1024.txt, 1,024 distinct translations of one sentence, and tatoeba/. All times are
 CPU seconds with one thread, so that a busy machine slows both sides alike.
