@@ -1,9 +1,10 @@
-"""The only code that imports fairseq. Importing it registers the optimizer, flags and task."""
+"""The only code that imports fairseq.
 
-from fairseq_wumbr.plugin import generation, mbart, read_once, training, unused_gpu  # noqa: F401
-from fairseq_wumbr.plugin.generation import hub
+Importing this package registers the optimizer `ivon` and the task `translation_mbr` in fairseq's
+usual way, and installs the patches that `patches.py` lists.
+"""
 
-mbart.repair_task()
-read_once.install()
-unused_gpu.install()
-hub.install()  # last, so that it admits a checkpoint before the guarded loader sees it
+from fairseq_wumbr.plugin import patches, training  # noqa: F401
+from fairseq_wumbr.plugin.generation import task  # noqa: F401
+
+patches.install(patches.AT_IMPORT)

@@ -36,7 +36,7 @@ from fairseq_wumbr.plugin.generation.search_flags import check_search_flags, rea
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_generator import own_generator, peculiarity, tag_symbols
 from fairseq_wumbr.plugin.generation.text import Detokenizer, target_script
-from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.plugin.loading import read_once
 from fairseq_wumbr.plugin.unused_gpu import warn_of_unused_gpu
 from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS, is_users_function
 

@@ -6,7 +6,7 @@ from fairseq import checkpoint_utils, utils
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch
-from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.plugin.loading import read_once
 from fairseq_wumbr.posterior.learned import TABLES
 
 

@@ -11,11 +11,11 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
-from fairseq import options, tasks
+from fairseq import tasks
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
@@ -47,17 +47,12 @@ class Terminated(BaseException):
     """Not an `Exception`, which logging would swallow if the signal came while it wrote."""
 
 
-def install() -> None:
-    stock = options.add_generation_args
-
-    @functools.wraps(stock)
-    def add_generation_args(parser: argparse.ArgumentParser) -> Any:
-        group = stock(parser)
-        gen_parser_from_dataclass(parser.add_argument_group("MBR (fairseq_wumbr)"), MbrFlags())
-        vars(parser)["parse_known_args"] = functools.partial(_parse, parser)
-        return group
-
-    options.add_generation_args = add_generation_args
+def add_mbr_flags(add_generation_args: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
+    """Wraps `options.add_generation_args`."""
+    group = add_generation_args(parser)
+    gen_parser_from_dataclass(parser.add_argument_group("MBR (fairseq_wumbr)"), MbrFlags())
+    vars(parser)["parse_known_args"] = functools.partial(_parse, parser)
+    return group
 
 
 def _parse(

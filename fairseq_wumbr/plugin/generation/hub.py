@@ -6,11 +6,10 @@ import dataclasses
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
-from fairseq import checkpoint_utils, hub_utils
+from fairseq import checkpoint_utils
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
@@ -28,7 +27,7 @@ from fairseq_wumbr.plugin.generation.default_search import (
 from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
 from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
 from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
-from fairseq_wumbr.plugin.read_once import forgetting_checkpoints, read_once
+from fairseq_wumbr.plugin.loading import forgetting_checkpoints, read_once
 
 OURS = ("mbr_", "posterior_", "sampling_epsilon")
 COMMAND_ONLY = ("mbr_output", "mbr_resume", "mbr_print_confidence")
@@ -36,92 +35,83 @@ COMMAND_ONLY = ("mbr_output", "mbr_resume", "mbr_print_confidence")
 _tasks: "WeakKeyDictionary[Any, HubTask]" = WeakKeyDictionary()  # by hub interface
 
 
-def install() -> None:
-    # Not `from_pretrained`, which is already running when its `user_dir` imports us.
-    load = checkpoint_utils.load_model_ensemble_and_task
-    checkpoint_utils.load_model_ensemble_and_task = _noting_origins(load)
-    interface = hub_utils.GeneratorHubInterface
-    interface.generate = _with_mbr(interface.generate)
-    interface.translate = _leaving_beam_open(interface.translate)
-    interface.sample = _leaving_beam_open(interface.sample)
-
-
-def _noting_origins(load: Callable[..., Any]) -> Callable[..., Any]:
-    """A hub interface keeps neither its checkpoints' paths nor keywords that fairseq lacks."""
-
-    @wraps(load)
-    def noted(
-        filenames: Sequence[str], arg_overrides: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        given = dict(arg_overrides or {})
-        options = {name: given.pop(name) for name in list(given) if name.startswith(OURS)}
-        if given.get("task") == TASK:
-            del given["task"]
-            options.setdefault("mbr_aggregation", "seq")
-        if options:
-            with forgetting_checkpoints():
-                for path in filenames:
-                    read_once(str(path))
-                models, cfg, task = load(filenames, given, *args, **kwargs)
-        else:
-            models, cfg, task = load(filenames, arg_overrides, *args, **kwargs)
-        for model, path in zip(models, filenames, strict=False):
-            model.wumbr_origin = {"path": str(path), "overrides": given, "options": options}
-        return models, cfg, task
-
-    return noted
+def remember_checkpoints(
+    load: Callable[..., Any],
+    filenames: Sequence[str],
+    arg_overrides: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Wraps `load_model_ensemble_and_task`, to note each model's file and our keywords on it."""
+    given = dict(arg_overrides or {})
+    options = {name: given.pop(name) for name in list(given) if name.startswith(OURS)}
+    if given.get("task") == TASK:
+        del given["task"]
+        options.setdefault("mbr_aggregation", "seq")
+    if options:
+        with forgetting_checkpoints():
+            for path in filenames:
+                read_once(str(path))
+            models, cfg, task = load(filenames, given, *args, **kwargs)
+    else:
+        models, cfg, task = load(filenames, arg_overrides, *args, **kwargs)
+    for model, path in zip(models, filenames, strict=False):
+        model.wumbr_origin = {"path": str(path), "overrides": given, "options": options}
+    return models, cfg, task
 
 
 class _DefaultBeam(int):
-    """The beam of a call that names none, which a rule may therefore replace."""
+    """The beam size of a call that gave none, which a rule may therefore replace."""
 
     @classmethod
     def of(cls, method: Callable[..., Any]) -> "_DefaultBeam":
         return cls(inspect.signature(method).parameters["beam"].default)
 
 
-def _leaving_beam_open(translate: Callable[..., Any]) -> Callable[..., Any]:
-    default = _DefaultBeam.of(translate)
+def mark_default_beam(
+    method: Callable[..., Any],
+    hub: Any,
+    sentences: Any,
+    beam: int | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Wraps `translate` and `sample`, which pass their default beam size on as if it were given."""
+    beam = _DefaultBeam.of(method) if beam is None else beam
+    return method(hub, sentences, beam, *args, **kwargs)
 
-    @wraps(translate)
-    def translate_with_mbr(
-        hub: Any, sentences: Any, beam: int = default, *args: Any, **kwargs: Any
-    ) -> Any:
-        return translate(hub, sentences, beam, *args, **kwargs)
 
-    return translate_with_mbr
+def generate_with_mbr(
+    generate: Callable[..., Any],
+    hub: Any,
+    tokenized_sentences: Any,
+    beam: int | None = None,
+    *more: Any,
+    **kwargs: Any,
+) -> Any:
+    """Wraps `generate`. If one of our keywords applies, it runs with a `HubTask` as its task."""
+    beam = _DefaultBeam.of(generate) if beam is None else beam
+    args = tokenized_sentences, int(beam), *more
+    if isinstance(hub.task, HubTask):  # fairseq calls itself for a single sentence
+        return generate(hub, *args, **kwargs)
+    origin = getattr(hub.models[0], "wumbr_origin", {})
+    options = {name: kwargs.pop(name) for name in list(kwargs) if name.startswith(OURS)}
+    if isinstance(hub.task, TaskWrapper) and options:
+        raise WumbrError(f"this task has its flags already, so drop {min(options)}")
+    if options.get("mbr_aggregation", "") is not None and not kwargs.get("score_reference"):
+        options = origin.get("options", {}) | options
+    options = {name: value for name, value in options.items() if value is not None}
+    if not options:
+        return generate(hub, *args, **kwargs)
 
-
-def _with_mbr(generate: Callable[..., Any]) -> Callable[..., Any]:
-    default = _DefaultBeam.of(generate)
-
-    @wraps(generate)
-    def generate_with_mbr(
-        hub: Any, tokenized_sentences: Any, beam: int = default, *more: Any, **kwargs: Any
-    ) -> Any:
-        args = tokenized_sentences, int(beam), *more
-        if isinstance(hub.task, HubTask):  # fairseq calls itself for a single sentence
-            return generate(hub, *args, **kwargs)
-        origin = getattr(hub.models[0], "wumbr_origin", {})
-        options = {name: kwargs.pop(name) for name in list(kwargs) if name.startswith(OURS)}
-        if isinstance(hub.task, TaskWrapper) and options:
-            raise WumbrError(f"this task has its flags already, so drop {min(options)}")
-        if options.get("mbr_aggregation", "") is not None and not kwargs.get("score_reference"):
-            options = origin.get("options", {}) | options
-        options = {name: value for name, value in options.items() if value is not None}
-        if not options:
-            return generate(hub, *args, **kwargs)
-
-        options["seed"] = kwargs.pop("seed", origin.get("overrides", {}).get("seed", 1))
-        task = _tasks.get(hub) or _tasks.setdefault(hub, HubTask(hub))
-        view = copy.copy(hub)
-        view.task = task
-        with task.lock:
-            given = set(kwargs) if isinstance(beam, _DefaultBeam) else {"beam", *kwargs}
-            task.use(options, given, bpe=hub.bpe, tokenizer=hub.tokenizer)
-            return generate(view, *args, **kwargs)
-
-    return generate_with_mbr
+    options["seed"] = kwargs.pop("seed", origin.get("overrides", {}).get("seed", 1))
+    task = _tasks.get(hub) or _tasks.setdefault(hub, HubTask(hub))
+    view = copy.copy(hub)
+    view.task = task
+    with task.lock:
+        given = set(kwargs) if isinstance(beam, _DefaultBeam) else {"beam", *kwargs}
+        task.use(options, given, bpe=hub.bpe, tokenizer=hub.tokenizer)
+        return generate(view, *args, **kwargs)
 
 
 class HubTask:

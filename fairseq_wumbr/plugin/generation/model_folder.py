@@ -13,8 +13,7 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.plugin.dictionaries import has_dictionaries, training_folder
 from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
-from fairseq_wumbr.plugin.loading import stored_task
-from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.plugin.loading import read_once, stored_task
 from fairseq_wumbr.posterior.checkpoint import blaming
 
 logger = logging.getLogger(__name__)

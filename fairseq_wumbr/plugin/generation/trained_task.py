@@ -9,8 +9,7 @@ from typing import Any
 from fairseq import tasks
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.plugin.loading import stored_task
-from fairseq_wumbr.plugin.read_once import read_once
+from fairseq_wumbr.plugin.loading import read_once, stored_task
 from fairseq_wumbr.posterior.checkpoint import blaming
 
 # The settings that say where the tags go.

@@ -24,7 +24,7 @@ from fairseq_wumbr.plugin.generation import model_folder, raw_text
 from fairseq_wumbr.plugin.generation.build import DEFAULT_MAX_TOKENS
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK
 from fairseq_wumbr.plugin.generation.translator_call import BatchLimits, Call
-from fairseq_wumbr.plugin.read_once import forgetting_checkpoints
+from fairseq_wumbr.plugin.loading import forgetting_checkpoints
 
 # These act on what a command prints or reads, and here the caller has that in hand.
 COMMAND_ONLY = ("mbr_output", "mbr_nbest", "mbr_print_confidence", "constraints")

@@ -15,7 +15,7 @@ from fairseq.models.transformer import TransformerModel
 from training_rig import edited
 
 from fairseq_wumbr import Translator, WumbrError
-from fairseq_wumbr.plugin.read_once import forgetting_checkpoints, read_once
+from fairseq_wumbr.plugin.loading import forgetting_checkpoints, read_once
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks /proc")
 

@@ -20,7 +20,7 @@ from training_rig import edited
 
 from fairseq_wumbr import Translator, WumbrError
 from fairseq_wumbr.plugin.generation import model_folder, raw_text
-from fairseq_wumbr.plugin.read_once import forgetting_checkpoints
+from fairseq_wumbr.plugin.loading import forgetting_checkpoints
 
 SHORT = "--cpu", "--max-len-b", 12
 TEXT = [
