@@ -31,7 +31,7 @@ def test_scripts_pass_shellcheck():
 
 
 def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs/reproduce.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/pipelines.md").read_text(encoding="utf-8")
     assert [each.name for each in fields(ExperimentConfig) if f"`{each.name}`" not in manual] == []
 
 
