@@ -22,15 +22,8 @@ PIP = "pip==24.0"
 WHEELS = [
     *("cython", "pybind11", "setuptools"),  # to compile
     *("bitarray", "hydra-core", "numpy", "omegaconf", "pyyaml", "regex", "tqdm"),  # fairseq
-    *(
-        "colorama",
-        "lxml",
-        "msgspec",
-        "portalocker",
-        "rapidfuzz",
-        "sacrebleu",
-        "tabulate",
-    ),  # the utilities
+    *("colorama", "lxml", "portalocker", "sacrebleu", "tabulate"),  # sacreBLEU
+    *("msgspec", "rapidfuzz"),  # fairseq_wumbr
     *("iniconfig", "packaging", "pluggy", "pygments", "pytest", "pytest-timeout"),
     *("hypothesis", "ivon-opt", "sentencepiece", "sortedcontainers"),  # tests and benchmarks
 ]
