@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_neural(args: argparse.Namespace) -> list[str]:
-    """The neural metrics to score with. Refuses flags that cannot be honoured."""
+    """The neural metrics to score with. Refuses flags that would have no effect."""
     if args.output is not None:
         check_output_name(args.output, "--output")
     neural = [] if args.neural == "none" else args.neural.split(",")
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
     if args.device is not None:
         from fairseq_wumbr.utilities.pretrained import choose_device
 
-        # A mistyped device must not pass for a model that is not available.
+        # Checked now, or the report would blame a mistyped device on a missing model.
         choose_device(args.device)
     options = MetricOptions(
         comet_model=args.comet_model, labse_model=args.labse_model, device=args.device

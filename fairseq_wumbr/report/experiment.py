@@ -1,13 +1,14 @@
-"""experiment.json: an experiment's systems, and where the report shows each.
+"""experiment.json lists an experiment's systems, and says where the report shows each.
 
-docs/reproduce.md describes the format. Paths in it are relative to the file.
+docs/pipelines.md describes the format. Paths are relative to the file, and unknown keys are
+ignored.
 """
 
-import json
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.lines import read_lines
@@ -15,79 +16,89 @@ from fairseq_wumbr.formats.lines import read_lines
 VERSION = 1
 MANIFEST = "experiment.json"
 MAX_BYTES = 2_000_000
-MAX_SENTENCES = 50_000  # what the significance test can resample
+MAX_SENTENCES = 50_000  # the most that the significance test resamples
+
+Part = Literal["table1", "table2", "table3", "table4", "table5", "figure1", "figure2", "figure3"]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+Count = Annotated[int, Meta(ge=0, lt=10**18)]
+Amount = Annotated[float, Meta(ge=0, lt=1e18)]
 
 
-@dataclass(frozen=True)
-class System:
+class System(Struct):
+    """One way to translate the test set."""
+
     output: str
-    pool: str | None = None  # with confidence scores, for a curve of quality against coverage
-    tokenised: str | None = None
+    pool: str | None = None  # a pool file with confidence scores, for Figure 2
+    tokenised: str | None = None  # the output in Moses tokens
     signature: str | None = None
-    comparisons: int | None = None  # over the whole test set
-    effective_beam: int | None = None
-    seconds: float | None = None
-    cpu_seconds: float | None = None
-    prorated: bool = False  # the times hold a share of a larger run's
-    paper: dict[str, float] = field(default_factory=dict)  # published scores, by metric
+    comparisons: Count | None = None  # over the whole test set
+    effective_beam: Count | None = None
+    seconds: Amount | None = None
+    cpu_seconds: Amount | None = None
+    prorated: bool = False  # the times include this system's share of a larger decoding run
+    paper: dict[str, Amount] = {}  # the published scores, by metric
 
 
-@dataclass(frozen=True)
-class TableRow:
+class TableRow(Struct):
     label: str
     system: str
-    baseline: str | None = None  # another row's system, with as many comparisons
-    example: bool = False
+    baseline: str | None = None  # the system of another row, which this one is tested against
+    example: bool = False  # whether Table 4 shows its translations
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct):
     title: str
-    rows: list[TableRow]
-    plain: str | None = None  # the row's system that is a search without MBR
-    caption: str = ""  # how its systems were made
+    rows: Annotated[list[TableRow], Meta(min_length=1)]
+    plain: str | None = None  # the system of a row without MBR, which all are tested against
+    caption: str = ""  # how the systems were made
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(Struct):
     """A point of Figure 1 or 3, or a curve of Figure 2."""
 
     panel: str
     series: str
     system: str
-    greedy: str | None = None  # Figure 1; without it there is one member, and no diversity
-    note: str | None = None  # Figure 1
-    axis: str = ""  # Figure 3
-    x: int = 1  # Figure 3
+    greedy: str | None = None  # Figure 1: a key of `Experiment.greedy`, or None for one member
+    note: str | None = None  # Figure 1: shown beside the point
+    axis: str = ""  # Figure 3: the title of the x axis
+    x: Annotated[int, Meta(ge=1, lt=10**18)] = 1  # Figure 3
 
 
-@dataclass(frozen=True)
-class Experiment:
+class Experiment(Struct):
+    version: int
     title: str
     source: str
     reference: str
     systems: dict[str, System]
     tables: list[Table]
-    notes: list[str] = field(default_factory=list)
-    lowercase: bool = False
+    parts: tuple[Part, ...] = PARTS  # the tables and figures to show
+    recipe: str = ""  # a sentence on how the models were trained, for every caption
+    notes: list[str] = []
+    warnings: list[str] = []
+    hyperparameters: dict[str, str] = {}
+    lowercase: bool = False  # whether the metrics ignore case
+    tokenize: str = "13a"  # sacreBLEU's tokenizer
     tokenised_reference: str | None = None
-    greedy: dict[str, str] = field(default_factory=dict)  # pool files, one output for each member
-    diversity: list[Point] = field(default_factory=list)
-    coverage: list[Point] = field(default_factory=list)
-    scaling: list[Point] = field(default_factory=list)
-    captions: dict[str, str] = field(default_factory=dict)  # how each figure's systems were made
-    tokenize: str = "13a"
-    warnings: list[str] = field(default_factory=list)
-    hyperparameters: dict[str, str] = field(default_factory=dict)
-    intervals: bool = False  # without them, a score's cell is a bare number, as scripts expect
+    greedy: dict[str, str] = {}  # pool files with the greedy output of each member
+    diversity: list[Point] = []  # Figure 1
+    coverage: list[Point] = []  # Figure 2
+    scaling: list[Point] = []  # Figure 3
+    captions: dict[str, str] = {}  # under the three names above, how the systems were made
 
     @property
     def tabled(self) -> list[str]:
+        """The systems that have a row in a table."""
         return list(dict.fromkeys(row.system for table in self.tables for row in table.rows))
 
 
+class _Versioned(Struct):
+    version: object = None
+
+
 def find_manifest(folder: Path) -> Path:
-    """`folder` is an experiment, or the work folder of a pipeline."""
+    """`folder` holds an experiment, or is the work folder of a pipeline."""
     for path in (folder / MANIFEST, folder / "experiment" / MANIFEST):
         if path.is_file():
             return path
@@ -100,68 +111,40 @@ def find_manifest(folder: Path) -> Path:
 def load_experiment(path: Path) -> Experiment:
     if path.stat().st_size > MAX_BYTES:
         raise WumbrError(f"{path} is over the limit of {MAX_BYTES:,} bytes; split the experiment")
+    text = "\n".join(read_lines(path, MAX_BYTES))
     try:
-        content = json.loads("\n".join(read_lines(path, MAX_BYTES)))
-        json.dumps(content, ensure_ascii=False).encode()
-    except (RecursionError, ValueError) as error:
-        raise WumbrError(f"{path} is not valid JSON ({error}); write it again") from None
-    if not isinstance(content, dict) or content.get("version") != VERSION:
-        raise WumbrError(f'{path} must have "version": {VERSION}, which this release reads')
-    try:
-        experiment = _convert(content, Experiment, "")
+        if msgspec.json.decode(text, type=_Versioned).version != VERSION:
+            raise WumbrError(f'{path} must have "version": {VERSION}, which this release reads')
+        experiment = msgspec.json.decode(text, type=Experiment)
         _check_names(experiment)
-    except TypeError as error:
-        raise WumbrError(f"{path}: {error}; mend the file") from None
+    except msgspec.ValidationError as error:
+        raise WumbrError(f"{path}: {error}; correct the file") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise WumbrError(f"{path} is not valid JSON ({error}); write it again") from None
     return experiment
 
 
-def _convert(value: Any, kind: Any, where: str) -> Any:
-    """JSON as the annotated type. Unknown keys are ignored, as in a pool file."""
-    if isinstance(kind, UnionType):
-        return None if value is None else _convert(value, get_args(kind)[0], where)
-    given, shape = type(value), dict if is_dataclass(kind) else get_origin(kind) or kind
-    if given not in ((int, float) if shape is float else (shape,)):
-        names = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
-        raise TypeError(f"{where[1:]} must be {names.get(shape, 'a number')}")
-    if is_dataclass(kind):
-        hints, found = get_type_hints(kind), {}
-        for each in fields(kind):
-            inner = f"{where}.{each.name}"
-            if each.name in value:
-                found[each.name] = _convert(value[each.name], hints[each.name], inner)
-            elif each.default is MISSING and each.default_factory is MISSING:
-                raise TypeError(f"{inner[1:]} is missing")
-        return kind(**found)  # type: ignore[operator]
-    if shape is list:
-        return [_convert(item, get_args(kind)[0], f"{where}[{i}]") for i, item in enumerate(value)]
-    if shape is dict:
-        return {k: _convert(item, get_args(kind)[1], f"{where}.{k}") for k, item in value.items()}
-    if shape in (int, float) and not 0 <= value < 1e18:
-        raise TypeError(f"{where[1:]} must be finite and not negative")
-    return value
-
-
 def _check_names(experiment: Experiment) -> None:
-    from sacrebleu.metrics import BLEU  # here, so that `wumbr report --help` is quick
+    """Every name that the file uses must be defined in it."""
+    from sacrebleu.metrics import BLEU  # imported here, so that `wumbr report --help` is quick
 
-    if not (experiment.tables and all(table.rows for table in experiment.tables)):
-        raise TypeError("there must be a table, and every table needs a row")
+    invalid = msgspec.ValidationError
+    if "table1" in experiment.parts and not experiment.tables:
+        raise invalid('"tables" is empty')
     points = [*experiment.diversity, *experiment.coverage, *experiment.scaling]
     for name in [*experiment.tabled, *(point.system for point in points)]:
         if name not in experiment.systems:
-            raise TypeError(f'"systems" has no {name}')
+            raise invalid(f'"systems" has no {name}')
     for table in experiment.tables:
-        own = {None, *(row.system for row in table.rows)}
+        rows = {row.system for row in table.rows}
         for baseline in [table.plain, *(row.baseline for row in table.rows)]:
-            if baseline not in own:
-                raise TypeError(f"the baseline {baseline} is not a row of {table.title}")
+            if baseline is not None and baseline not in rows:
+                raise invalid(f"the baseline {baseline} is not a row of {table.title}")
     if experiment.tokenize not in BLEU.TOKENIZERS:
-        raise TypeError(f'"tokenize" must be one of {", ".join(BLEU.TOKENIZERS)}')
+        raise invalid(f'"tokenize" must be one of {", ".join(BLEU.TOKENIZERS)}')
     for point in experiment.diversity:
         if point.greedy is not None and point.greedy not in experiment.greedy:
-            raise TypeError(f'"greedy" has no {point.greedy}')
+            raise invalid(f'"greedy" has no {point.greedy}')
     for point in experiment.coverage:
         if experiment.systems[point.system].pool is None:
-            raise TypeError(f'{point.system} needs a "pool" for its curve')
-    if any(point.x < 1 for point in experiment.scaling):
-        raise TypeError('every "x" must be 1 or more')
+            raise invalid(f'{point.system} needs a "pool" for its curve')

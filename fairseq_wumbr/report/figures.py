@@ -1,6 +1,7 @@
 """Figures 1 to 3, as SVG and PDF."""
 
 import io
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,14 +9,33 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from fairseq_wumbr.evaluation.coverage import PERCENTS
-from fairseq_wumbr.report.document import Block, Heading, Picture, one_line
+from fairseq_wumbr.report.blocks import Block, Heading, Picture, one_line
 from fairseq_wumbr.report.experiment import Experiment, Point
 from fairseq_wumbr.report.results import CONFIDENCES, Results
 
+# By its key in experiment.json: the figure's part, its title, and what it shows.
+FIGURES = {
+    "diversity": (
+        "figure1",
+        "Figure 1: quality against diversity",
+        "BLEU against the diversity of the members' greedy outputs.",
+    ),
+    "coverage": (
+        "figure2",
+        "Figure 2: quality against coverage",
+        "BLEU when only the most confident inputs are answered. Solid lines rank by the mean "
+        "utility, and broken lines by the winner's expected utility.",
+    ),
+    "scaling": (
+        "figure3",
+        "Figure 3: quality against M and N",
+        "BLEU against the size of the pool.",
+    ),
+}
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#555555", "#0072B2", "#009E73", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "so^DvPX"
-# Below this coverage, BLEU rests on too few sentences to be worth the axis that it takes.
+# Figure 2 starts at this coverage. Below it, BLEU is computed on too few sentences to be stable.
 LEAST_PERCENT = 10
 STYLE: Any = {
     "font.size": 9,
@@ -32,12 +52,13 @@ STYLE: Any = {
     "svg.hashsalt": "wumbr",  # the same experiment gives the same bytes
 }
 
-# Draws one series of one panel: the axes, the series' points, and its label, colour and marker.
+# Draws one series, given the panel's axes, the series' points, and its label, colour and marker.
 Draw = Callable[[Any, list[Point], dict[str, str]], None]
 
 
 def figures(experiment: Experiment, results: Results) -> Iterator[Block]:
-    bleu = results.scores["bleu"]
+    """Each figure that the experiment has points for, under its heading."""
+    bleu = results.scores.get("bleu", {})
 
     def diversity(axes: Any, points: list[Point], style: dict[str, str]) -> None:
         xs = [results.diversity[point.greedy] if point.greedy else 0 for point in points]
@@ -64,46 +85,37 @@ def figures(experiment: Experiment, results: Results) -> Iterator[Block]:
         axes.set_xticks(ticks, map(str, ticks))
         axes.minorticks_off()
 
-    def caption(name: str, shows: str) -> str:
-        """Only the experiment knows how its systems were made."""
-        return f"{experiment.title}: {shows} {experiment.captions.get(name, '')}".strip()
-
-    if experiment.diversity:
-        shows = "BLEU against the diversity of the members' greedy outputs."
-        title = "Figure 1: quality against diversity"
-        yield from _figure(
-            "diversity", title, caption("diversity", shows), experiment.diversity, diversity
-        )
-    if experiment.coverage:
-        shows = (
-            "BLEU when only the most confident inputs are answered. Solid lines rank by the mean "
-            "utility, and broken lines by the winner's expected utility."
-        )
-        title = "Figure 2: quality against coverage"
-        yield from _figure(
-            "coverage", title, caption("coverage", shows), experiment.coverage, coverage
-        )
-    if experiment.scaling:
-        shows = "BLEU against the size of the pool."
-        title = "Figure 3: quality against M and N"
-        yield from _figure("scaling", title, caption("scaling", shows), experiment.scaling, scaling)
+    drawings = {"diversity": diversity, "coverage": coverage, "scaling": scaling}
+    for name, (part, title, shows) in FIGURES.items():
+        points = getattr(experiment, name)
+        if points and part in experiment.parts:
+            how = experiment.captions.get(name)
+            caption = " ".join(
+                filter(None, [f"{experiment.title}:", shows, how, experiment.recipe])
+            )
+            yield Heading(title)
+            yield Picture(name, title, caption, *_draw_panels(points, drawings[name]))
 
 
-def _figure(
-    name: str, title: str, caption: str, points: Sequence[Point], draw: Draw
-) -> list[Block]:
+def _draw_panels(points: Sequence[Point], draw: Draw) -> tuple[bytes, bytes]:
+    """The figure as SVG and as PDF."""
     panels: dict[str, dict[str, list[Point]]] = {}
     for point in points:
         panels.setdefault(point.panel, {}).setdefault(point.series, []).append(point)
+    labels = list(dict.fromkeys(point.series for point in points))
+    columns = len(panels) if len(panels) <= 3 else 2
+    rows = math.ceil(len(panels) / columns)
+
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(max(5, 3.7 * len(panels)), 3.4), layout="constrained")
+        figure = Figure(figsize=(max(5, 3.9 * columns), 3.4 * rows), layout="constrained")
         for place, (panel, series) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(1, len(panels), place, title=one_line(panel))
-            for index, (label, own) in enumerate(series.items()):
+            axes = figure.add_subplot(rows, columns, place, title=one_line(panel))
+            for label, own in series.items():
+                index = labels.index(label)  # a series looks the same in every panel
                 colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
                 draw(axes, own, {"label": one_line(label), "color": colour, "marker": marker})
             axes.legend()
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return [Heading(title), Picture(name, title, caption, svg.getvalue(), pdf.getvalue())]
+    return svg.getvalue(), pdf.getvalue()

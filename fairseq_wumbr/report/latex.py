@@ -1,80 +1,89 @@
-"""A report as LaTeX. Each table can be pasted into any paper; each figure needs only graphicx."""
+"""What the LaTeX templates need: text that compiles anywhere, and tables that fit a page.
 
-from collections.abc import Iterable, Sequence
+The result uses no package and no macro of ours, so a table can be pasted into any paper.
+"""
 
-from fairseq_wumbr.report.document import Block, Cell, Grid, Heading, Paragraph, Picture, Strong
-from fairseq_wumbr.report.latex_text import escape
+import re
+import unicodedata
+from itertools import groupby
 
-PREAMBLE = r"""\documentclass[10pt]{article}
-\usepackage[a4paper,margin=18mm]{geometry}
-\usepackage{graphicx,iftex}
-\ifPDFTeX\usepackage[T1]{fontenc}\fi
-\IfFileExists{lmodern.sty}{\usepackage{lmodern}}{}
-% Here a table or figure stays under its heading, which numbers it. Nothing below depends on this.
-\makeatletter
-\renewenvironment{table}{\par\def\@captype{table}\minipage{\linewidth}}{\endminipage\par}
-\renewenvironment{figure}{\par\def\@captype{figure}\minipage{\linewidth}}{\endminipage\par}
-\renewcommand{\@makecaption}[2]{\smallskip{\raggedright#2\par}}
-\makeatother
-\setlength{\parindent}{0pt}
-\setlength{\parskip}{6pt}
-\begin{document}
-\raggedright"""
+from fairseq_wumbr.report.blocks import Grid, one_line
 
-# Past this a row would outgrow a page, and then TeX's largest length.
+# A longer cell would make its row higher than a page.
 MAX_CELL_CHARACTERS = 1000
-# A table cannot break across pages, so more text than this is set as a list.
+# A table cannot break across pages, so one with more text than this is set as a list.
 MAX_TABLE_CHARACTERS = 2500
-# The text of the class `article` is 345 pt wide. That holds so many characters in \footnotesize.
+# So many characters in \footnotesize fit on a line of the class `article`, which is 345 pt wide.
 LINE_CHARACTERS = 82
 # The space between two columns, in characters.
 GAP = 2
 
-_TEXT_COLUMNS = (
-    r"p{\dimexpr0.3\linewidth-2\tabcolsep\relax}p{\dimexpr0.7\linewidth-2\tabcolsep\relax}"
-)
+_SPECIAL = {
+    **{character: f"\\{character}" for character in "#$%&_{}"},
+    # In braces, these cannot open an argument of \\ or \item.
+    **{character: f"{{{character}}}" for character in "[]*"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}\allowbreak{}",
+    '"': r"\texttt{\symbol{34}}",
+    "'": r"\textquotesingle{}",
+    "`": r"\textasciigrave{}",
+    "≈": r"$\approx$",
+    "±": r"$\pm$",
+    "−": "$-$",
+}
+# The characters beyond ASCII that LaTeX's encodings T1 and TS1 have.
+PRINTABLE = (set(map(chr, range(0xA1, 0x17F))) - set("ĦħĸĿŀŉŦŧ")) | set("–—‘’‚“”„…€")
+# Those of them that its default encoding lacks.
+_ONLY_IN_T1 = set("«»ÐÞðþĄąĐđĘęĮįŊŋŲų‚„")
+# TeX would join -- into a dash, and ,, into a quotation mark.
+_LIGATURE = re.compile(r"([-,])(?=\1)")
 
 
-def to_latex(blocks: Iterable[Block]) -> str:
-    return "\n\n".join([PREAMBLE, *map(_block, blocks), "\\end{document}\n"])
+def escape(text: str) -> str:
+    parts = []
+    for kind, characters in groupby(unicodedata.normalize("NFC", one_line(text)), _kind):
+        run = "".join(characters)
+        if kind == "usual":
+            parts.append(_LIGATURE.sub(r"\1{}", "".join(_SPECIAL.get(c, c) for c in run)))
+        elif kind == "T1":
+            parts.append(_by_engine(run, rf"{{\fontencoding{{T1}}\selectfont {run}}}"))
+        else:
+            codes = (rf"\texttt{{[U+{ord(each):04X}]}}\allowbreak{{}}" for each in run)
+            parts.append(_by_engine(run, "".join(codes)))
+    return "".join(parts)
 
 
-def tables_to_paste(blocks: Iterable[Block]) -> str:
-    """The tables alone, with no preamble."""
-    return "\n\n".join(_block(block) for block in blocks if isinstance(block, Grid)) + "\n"
+def _kind(character: str) -> str:
+    if character in _ONLY_IN_T1:
+        return "T1"
+    if character.isascii() or character in PRINTABLE or character in _SPECIAL:
+        return "usual"
+    return "other"
 
 
-def _block(block: Block) -> str:
-    if isinstance(block, Heading):
-        return rf"\{'sub' * (block.level - 1)}section*{{{escape(block.text)}}}"
-    if isinstance(block, Paragraph):
-        return escape(block.text)
-    if isinstance(block, Picture):
-        size = r"width=\linewidth,height=0.35\textheight,keepaspectratio"
-        picture = rf"\includegraphics[{size}]{{{block.name}.pdf}}"
-        return _float("figure", picture, block.caption, f"fig:{block.name}")
-    if "p" in block.alignment:
-        return _text_table(block)
-    return "\n\n".join(
-        _number_table(block, columns, part) for part, columns in enumerate(_parts(block), 1)
-    )
+def _by_engine(text: str, for_pdftex: str) -> str:
+    """XeTeX and LuaTeX take any character. pdfTeX stops at one that it has no glyph for."""
+    return rf"\ifdefined\Umathchar{{}}{text}\else{{}}{for_pdftex}\fi{{}}"
 
 
-def _float(kind: str, body: str, caption: str, label: str) -> str:
-    lines = [rf"\begin{{{kind}}}", r"\centering", body]
-    lines += [rf"\caption{{{escape(caption)}}}", rf"\label{{{label}}}", rf"\end{{{kind}}}"]
-    return "\n".join(lines)
+def shorten(cell: str) -> str:
+    if len(cell) > MAX_CELL_CHARACTERS:
+        return f"{cell[:MAX_CELL_CHARACTERS]} [cut short]"
+    return cell
 
 
-def _tabular(columns: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    head, *body = (" & ".join(cells) + r" \\" for cells in (header, *rows))
-    lines = [r"\footnotesize\setlength{\tabcolsep}{4pt}", rf"\begin{{tabular}}{{{columns}}}"]
-    return "\n".join([*lines, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+def is_too_long(grid: Grid) -> bool:
+    cells = (escape(shorten(cell)) for row in grid.rows for cell in row)
+    return sum(map(len, cells)) > MAX_TABLE_CHARACTERS
 
 
-def _parts(grid: Grid) -> list[list[int]]:
-    """The columns of each table that a wide grid is cut into. All repeat its labels."""
-    widths = [GAP + max(map(len, map(str, c))) for c in zip(grid.header, *grid.rows, strict=True)]
+def split_columns(grid: Grid) -> list[list[int]]:
+    """Cut a wide table into parts that fit the page. Every part repeats the columns of labels."""
+    widths = [GAP + max(map(len, column)) for column in zip(grid.header, *grid.rows, strict=True)]
     labels = list(range(grid.alignment.count("l")))
     starts = sorted({len(labels), *grid.cuts})
     parts = [labels]
@@ -85,37 +94,3 @@ def _parts(grid: Grid) -> list[list[int]]:
         else:
             parts.append(labels + group)
     return parts
-
-
-def _number_table(grid: Grid, columns: Sequence[int], part: int) -> str:
-    def cell(value: Cell, column: int) -> str:
-        text = str(value)
-        if grid.alignment[column] == "r":
-            text = text.replace("-", "−")
-        return rf"\textbf{{{_short(text)}}}" if isinstance(value, Strong) else _short(text)
-
-    body = _tabular(
-        "".join(grid.alignment[column] for column in columns),
-        [_short(grid.header[column]) for column in columns],
-        ([cell(row[column], column) for column in columns] for row in grid.rows),
-    )
-    label = f"tab:{grid.name}" if part == 1 else f"tab:{grid.name}-part{part}"
-    return _float("table", body, grid.caption_of(columns), label)
-
-
-def _text_table(grid: Grid) -> str:
-    rows = [[_short(str(cell)) for cell in row] for row in grid.rows]
-    if sum(len(cell) for row in rows for cell in row) > MAX_TABLE_CHARACTERS:
-        items = (rf"\item \emph{{{label}}}: {text}" for label, text in rows)
-        opening = [escape(grid.caption), r"\begin{itemize}\raggedright"]
-        return "\n".join([*opening, *items, r"\end{itemize}"])
-    # \raggedright changes \\, so it must end before the row does.
-    ragged = [[rf"\parbox[t]{{\linewidth}}{{\raggedright {c}\strut}}" for c in row] for row in rows]
-    body = _tabular(_TEXT_COLUMNS, [_short(title) for title in grid.header], ragged)
-    return _float("table", body, grid.caption, f"tab:{grid.name}")
-
-
-def _short(text: str) -> str:
-    if len(text) > MAX_CELL_CHARACTERS:
-        text = f"{text[:MAX_CELL_CHARACTERS]} [cut short]"
-    return escape(text)

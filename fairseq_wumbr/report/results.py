@@ -1,4 +1,4 @@
-"""Every number in a report, computed from an experiment's files."""
+"""Computes every number in a report from the files of an experiment."""
 
 import logging
 from collections.abc import Sequence
@@ -23,9 +23,12 @@ from fairseq_wumbr.report.experiment import MAX_SENTENCES, Experiment
 
 logger = logging.getLogger(__name__)
 
-NEURAL = ("comet", "labse")
+# Each neural metric, and the table that shows it.
+NEURAL = {"comet": "table1", "labse": "table3"}
 CONFIDENCES = ("mean", "best")
-TOKENISED = "tokenised_bleu"
+# Two scores on Moses tokens. The paper's authors give the tokens to sacreBLEU, which splits them
+# again with its default tokenizer. Most other papers on these corpora count the tokens as they are.
+AUTHORS_BLEU, TOKENISED_BLEU = "authors_bleu", "tokenised_bleu"
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,11 @@ class Results:
         default_factory=dict
     )
     warnings: list[str] = field(default_factory=list)
-    tokenizer: str = "13a"  # BLEU's
+    tokenizer: str = "13a"  # the one that BLEU used
 
 
 def read_texts(experiment: Experiment, folder: Path) -> Texts:
-    whole = _whole(folder / experiment.reference)
+    whole = _read_reference(folder / experiment.reference)
     outputs = {
         name: read_aligned(folder / system.output, whole)
         for name, system in experiment.systems.items()
@@ -76,11 +79,10 @@ def measure(
     neural: Sequence[str],
     neural_sentences: int | None,
 ) -> Results:
-    """The `neural` metrics score the tables' systems, on at most `neural_sentences` sentences."""
+    """The `neural` metrics score only the tables' systems, on `neural_sentences` at most."""
     size = len(texts.references)
-    # An experiment's file has 13a where nobody chose a tokenizer.
     tokenizer = experiment.tokenize
-    if tokenizer == "13a":
+    if tokenizer == "13a":  # the default, so nobody may have chosen it
         tokenizer = script_of_files([texts.references]).tokenizer
     scored = min(size, neural_sentences or size)
     results = Results(size, scored, warnings=[*experiment.warnings], tokenizer=tokenizer)
@@ -89,13 +91,14 @@ def measure(
 
     lexical = {}
     for metric, names in (("bleu", list(experiment.systems)), ("chrf", experiment.tabled)):
+        if not names:
+            continue
         scorer = make_scorer(metric, [texts.references], None, options)
         scores = scorer([texts.outputs[name] for name in names])
         lexical[metric] = _record(results, metric, names, scores)
         resamples = _record_intervals(results, experiment, metric, lexical[metric])
         _test_pairs(results, experiment, metric, lexical[metric], resamples)
-    if experiment.tokenised_reference:
-        _score_tokenised(results, experiment, folder, whole, options)
+    _score_tokens(results, experiment, folder, whole, options)
 
     for name, path in experiment.greedy.items():
         pool = read_system(folder / path)
@@ -111,7 +114,9 @@ def measure(
         found = curves(signals(scored_records(pool)), lexical["bleu"][name])
         results.coverage[name] = {each: found[each].quality.tolist() for each in CONFIDENCES}
 
-    for metric in NEURAL:
+    for metric, part in NEURAL.items():
+        if part not in experiment.parts or not experiment.tables:
+            continue
         if metric in neural:
             _score_neural(results, experiment, texts, metric, options)
         else:
@@ -119,8 +124,8 @@ def measure(
     return results
 
 
-def _whole(path: Path) -> SystemOutput:
-    """The reference, as the file that the others must match."""
+def _read_reference(path: Path) -> SystemOutput:
+    """All other files must have as many lines as this one."""
     lines = list(read_lines(path))
     if not 0 < len(lines) <= MAX_SENTENCES:
         raise WumbrError(f"{path} has {len(lines):,} lines; a report takes 1 to {MAX_SENTENCES:,}")
@@ -139,7 +144,7 @@ def _record(
 def _record_intervals(
     results: Results, experiment: Experiment, metric: str, scores: dict[str, Scores]
 ) -> dict[str, Floats]:
-    """Returns the resampled scores of the tables' systems."""
+    """Returns the bootstrap resamples' scores for each system of the tables."""
     tabled = {name: scores[name] for name in experiment.tabled if name in scores}
     resamples = resampled(tabled) if tabled else {}
     results.intervals[metric] = {}
@@ -156,6 +161,7 @@ def _test_pairs(
     scores: dict[str, Scores],
     resamples: dict[str, Floats],
 ) -> None:
+    """Test each row against its own baseline, and against its table's row without MBR."""
     rivals: dict[str, dict[str, None]] = {}
     for table in experiment.tables:
         for row in table.rows:
@@ -173,42 +179,42 @@ def _test_pairs(
         }
 
 
-def _score_tokenised(
+def _score_tokens(
     results: Results,
     experiment: Experiment,
     folder: Path,
     whole: SystemOutput,
     options: MetricOptions,
 ) -> None:
+    """BLEU of the outputs that are given in Moses tokens, against the reference in tokens."""
     paths = {name: each.tokenised for name, each in experiment.systems.items() if each.tokenised}
-    if paths:
-        references = read_aligned(folder / str(experiment.tokenised_reference), whole)
-        scorer = make_scorer("bleu", [references], None, replace(options, tokenize="none"))
-        outputs = [read_aligned(folder / path, whole) for path in paths.values()]
-        # sacreBLEU would warn of each file that it looks tokenised.
-        warner = logging.getLogger("sacrebleu")
-        was, warner.disabled = warner.disabled, True
-        try:
-            scores = _record(results, TOKENISED, list(paths), scorer(outputs))
-        finally:
-            warner.disabled = was
-        _record_intervals(results, experiment, TOKENISED, scores)
+    if not (paths and experiment.tokenised_reference):
+        return
+    references = read_aligned(folder / experiment.tokenised_reference, whole)
+    outputs = [read_aligned(folder / path, whole) for path in paths.values()]
+    for metric, tokenizer in ((AUTHORS_BLEU, "13a"), (TOKENISED_BLEU, "none")):
+        scorer = make_scorer("bleu", [references], None, replace(options, tokenize=tokenizer))
+        scores = _record(results, metric, list(paths), scorer(outputs))
+        _record_intervals(results, experiment, metric, scores)
 
 
 def _score_neural(
     results: Results, experiment: Experiment, texts: Texts, metric: str, options: MetricOptions
 ) -> None:
-    def spaced(lines: list[str]) -> list[str]:
+    def prepared(lines: list[str]) -> list[str]:
         count = results.neural_sentences
-        return [lines[index * len(lines) // count] for index in range(count)]
+        chosen = [lines[index * len(lines) // count] for index in range(count)]
+        # These models see case, and would count a lower-case output as worse than its reference.
+        return [line.lower() for line in chosen] if experiment.lowercase else chosen
 
+    references, sources = prepared(texts.references), prepared(texts.sources)
     try:
-        scorer = make_scorer(metric, [spaced(texts.references)], spaced(texts.sources), options)
+        scorer = make_scorer(metric, [references], sources, options)
     except WumbrError as error:
         logger.warning("the report has no %s scores: %s", METRICS[metric], error)
         results.missing[metric] = str(error)
         return
     names = experiment.tabled
     logger.info("scoring %d systems with %s", len(names), METRICS[metric])
-    scores = scorer([spaced(texts.outputs[name]) for name in names])
+    scores = scorer([prepared(texts.outputs[name]) for name in names])
     _record_intervals(results, experiment, metric, _record(results, metric, names, scores))

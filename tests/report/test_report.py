@@ -15,7 +15,7 @@ from command_rig import wumbr
 from harness import run
 from sacrebleu.significance import PairedTest
 
-from fairseq_wumbr.report.latex_text import PRINTABLE
+from fairseq_wumbr.report.latex import PRINTABLE
 
 MARKUP = (
     '</td></table><script>document.title="run"</script><img src=x onerror="document.title=1"> '
@@ -60,7 +60,7 @@ def write_experiment(folder, special=MARKUP):
     manifest = {
         "version": 1,
         "title": "A <i>test</i> & 100%",
-        "intervals": True,
+        "recipe": "Trained with a <b>recipe</b>.",
         "warnings": ["train/a: <b>not</b> learned_"],
         "hyperparameters": {"IVON": "--lr 0.15 --adam-betas (0.9,0.98)"},
         "captions": {"scaling": "Made by hand."},
@@ -71,10 +71,11 @@ def write_experiment(folder, special=MARKUP):
             "plain": {
                 "output": "plain.txt",
                 "tokenised": "tokens.txt",
+                "paper": {"bleu": 33.69, "comet": 74.71},
                 "comparisons": 0,
                 "seconds": 3,
             },
-            "mean": {"output": "mean.txt", "pool": "pool.jsonl", "paper": {"bleu": 33.69}},
+            "mean": {"output": "mean.txt", "pool": "pool.jsonl"},
             "mixture": {
                 "output": "mixture.txt",
                 "comparisons": 1600 * SIZE,
@@ -104,6 +105,11 @@ def write_experiment(folder, special=MARKUP):
     }
     (folder / "experiment.json").write_text(json.dumps(manifest, indent=1))
     return texts
+
+
+def markdown_of(folder):
+    """The report, without the spaces that line up its columns."""
+    return re.sub(" +", " ", (folder / "report.md").read_text(encoding="utf-8"))
 
 
 def report(folder, *flags):
@@ -154,6 +160,8 @@ def test_numbers_are_sacrebleus(made):
 
     tokenised = sacrebleu.corpus_bleu(texts["tokens"], [texts["mean"]], tokenize="none").score
     assert results["scores"]["tokenised_bleu"] == {"plain": pytest.approx(tokenised)}
+    authors = {"plain": pytest.approx(bleu(texts["tokens"], texts["mean"]))}
+    assert results["scores"]["authors_bleu"] == authors != results["scores"]["tokenised_bleu"]
     # `best` falls with the line's number, and `mean` rises.
     half = {name: curve[49] for name, curve in results["coverage"]["mean"].items()}
     assert half["best"] == pytest.approx(bleu(texts["mean"][:20], texts["reference"][:20]))
@@ -166,8 +174,10 @@ def test_tables_hold_the_numbers_the_costs_and_the_papers_figures(made):
     output, _ = made
     results = json.loads((output / "results.json").read_text())
     bleu = results["scores"]["bleu"]
-    text = (output / "report.md").read_text(encoding="utf-8")
-    assert "| System | BLEU | Paper's BLEU | Tokenised BLEU | chrF | Comparisons | Wall s |" in text
+    text = markdown_of(output)
+    # The paper's COMET is not shown, since there is none of ours for it to stand beside.
+    header = "| System | BLEU | BLEU, authors' way | Paper's BLEU | Tokenised BLEU | chrF | Compar"
+    assert header in text
 
     def cell(metric, system):
         return (
@@ -175,8 +185,8 @@ def test_tables_hold_the_numbers_the_costs_and_the_papers_figures(made):
         )
 
     plain = text.replace("**", "")
-    assert f"| mean | {cell('bleu', 'mean')} | 33.69 |  | {cell('chrf', 'mean')} |  |  |" in plain
-    assert f"| mixture | {cell('bleu', 'mixture')} |  |  | " in plain
+    assert f"MBR | {cell('bleu', 'plain')} | {cell('authors_bleu', 'plain')} | 33.69 |" in plain
+    assert f"| mean | {cell('bleu', 'mean')} | | | | {cell('chrf', 'mean')} | | |" in plain
     assert " | 1,600 | ≈12 |" in text
     winners = [
         cell(name, max(scores, key=scores.get)) for name, scores in results["scores"].items()
@@ -212,7 +222,10 @@ def test_captions_claim_only_what_is_so(made, tmp_path):
     text = (made[0] / "report.md").read_text(encoding="utf-8")
     assert "The utility is &lt;b&gt;chrF" in text and "size of the pool. Made by hand." in text
     assert "Comparisons are the utility's" in text
-    assert not re.search("as many comparisons|effective beam|Ancestral|tokenizer", text)
+    latex = (made[0] / "tables.tex").read_text(encoding="utf-8")
+    *captions, _signatures = re.findall(r"\\caption{.*", latex)
+    assert len(captions) > 5 and all("Trained with a" in caption for caption in captions)
+    assert not re.search("as many comparisons|effective beam|Ancestral|uses the tokenizer", text)
 
     # The least that a file of version 1 holds.
     write_lines(
@@ -224,25 +237,28 @@ def test_captions_claim_only_what_is_so(made, tmp_path):
     manifest["systems"] = {name: {"output": "a.txt", "comparisons": 8} for name in "ab"}
     manifest["tables"] = [{"title": "Two", "rows": rows}]
 
+    manifest["systems"]["a"]["paper"] = {"bleu": 23.25}
+    manifest["intervals"] = False  # a key of the last release
+
     def written():
         (tmp_path / "experiment.json").write_text(json.dumps(manifest))
         warnings = wumbr("report", tmp_path, "--neural", "none").warnings
-        return warnings, (tmp_path / "report/report.md").read_text(encoding="utf-8")
+        return warnings, markdown_of(tmp_path / "report")
 
     warnings, text = written()
+    assert "23.25" not in text  # there are no tokens to score as the authors did
     assert "The baseline makes as many comparisons." in text and "Times" not in text
     assert not warnings and "BLEU uses the tokenizer zh." in text
     score = sacrebleu.corpus_bleu(outputs, [references], tokenize="zh").score
-    assert text.count(f"| {score:.2f} |") == 2 and "bold" not in text
-    manifest["intervals"] = True
-    _, text = written()
     assert text.count(f"| **{score:.2f} ±") == 2 and "bold" in text
+    manifest["parts"] = ["table2"]
+    assert re.findall("^## (Table .)", written()[1], re.MULTILINE) == ["Table 2"]
 
 
 def check_markup_is_text(page):
     assert sum(cell.endswith(MARKUP) for cell in page.cells) == 3
     assert not {"script", "i", "b", "code", "a"} & set(page.tags)
-    assert page.tags.count("strong") == 3  # the best scores
+    assert page.tags.count("strong") == 4  # the best scores
     assert page.tags.count("img") == 3
 
 
@@ -283,9 +299,9 @@ def edit(old, new, name="experiment.json"):
         (edit("{", ""), [], "is not valid JSON"),
         (edit('"version": 1', '"version": 2'), [], 'must have "version": 1'),
         (edit('"version"', '"tokenize": "cn", "version"'), [], '"tokenize" must be one of'),
-        (edit('"output"', '"out"'), [], "systems.plain.output is missing"),
-        (edit("12.3", '"long"'), [], "systems.mixture.seconds must be a number"),
-        (edit("12.3", "NaN"), [], "must be finite"),
+        (edit('"output"', '"out"'), [], "missing required field `output`"),
+        (edit("12.3", '"long"'), [], "got `str` - at `$.systems[...].seconds`"),
+        (edit("12.3", "-1"), [], ">= 0.0"),
         (edit('"baseline": "mean"', '"baseline": "x"'), [], "baseline x is not a row"),
         (edit('"system": "plain"', '"system": "x"'), [], '"systems" has no x'),
         (edit("\n", " ", "mean.txt"), [], "mean.txt has 39 "),
@@ -302,10 +318,8 @@ def test_mistakes_are_named_and_keep_the_old_report(tmp_path, change, flags, mes
     (folder / "report/report.md").write_text("old")
     if change:
         change(folder)
-    result = run("wumbr", "report", folder, "--neural", "none", *flags, check=False)
-    assert result.returncode == 1
-    assert result.stderr.startswith("error: ")
-    assert message in result.stderr
+    error = wumbr("report", folder, "--neural", "none", *flags).error
+    assert error.startswith("error: ") and message in error
     assert [path.read_text() for path in (folder / "report").iterdir()] == ["old"]
 
 
@@ -315,16 +329,20 @@ def test_a_model_that_loads_gets_a_table_and_one_that_does_not_a_note(tmp_path):
 
     model = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
     texts = write_experiment(folder := tmp_path / "e", "")
+    edit('"version"', '"lowercase": true, "version"')(folder)  # the source is in upper case
     (tmp_path / "empty").mkdir()
     flags = ["--labse-model", model, "--comet-model", tmp_path / "empty", "--neural-sentences", 4]
     assert "no COMET scores" in report(folder, *flags).stderr
 
     encode = SentenceTransformer(model).encode
-    a, b = (encode(texts[name][::10], normalize_embeddings=True) for name in ("source", "mean"))
+    a, b = (
+        encode([line.lower() for line in texts[name][::10]], normalize_embeddings=True)
+        for name in ("source", "mean")
+    )
     expected = 100 * float((a * b).sum(axis=1).mean())
     results = json.loads((folder / "report/results.json").read_text())
     assert results["scores"]["labse"]["mean"] == pytest.approx(expected, abs=0.01)
-    text = (folder / "report/report.md").read_text(encoding="utf-8")
+    text = markdown_of(folder / "report")
     assert re.search(rf"\| mean \| \**{results['scores']['labse']['mean']:.2f} ± ", text)
     assert f"The embedding model is {model}, on 4 evenly" in text
     assert "There are no COMET scores: cannot load" in text
@@ -374,9 +392,10 @@ def test_tables_fit_a_plain_article_with_no_package(tmp_path):
     for scores in results["scores"].values():
         assert all(f"{score:.2f}±" in shown for score in scores.values())
     assert "1,600" in shown and "Table1:" in shown
-    first, second = tables.split(r"\end{table}")[:2]
-    assert "own tokens" in first and "Times are" not in first
-    assert "Times are" in second and "own tokens" not in second
+    first, *others = tables.split(r"\end{table}")
+    assert "scored their way" in first and "Times are" not in first
+    (timed,) = (table for table in others if "Times are" in table)
+    assert "scored their way" not in timed
 
 
 @pytest.mark.slow
