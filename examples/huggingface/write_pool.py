@@ -23,12 +23,12 @@ from fairseq_wumbr.core.signature import format_signature
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.mbr.builtin_rule import BEAM, EPSILON, REFERENCES
 
-# A model's own generation settings may hold others, which would bend the search or the samples.
+# A model's generation config may set these to other values, which would bias the search or samples.
 NEUTRAL = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "length_penalty": 1.0}
 
 
 def draw_token(epsilon: float, _tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-    """Leaves one token in each row for a greedy search to take, drawn by epsilon sampling.
+    """Draw a token for each row by epsilon sampling, and mask all others for a greedy search.
 
     At most 1 / epsilon tokens can pass. Drawing among those is much faster on a CPU than the
     library's sampling, which goes over the whole vocabulary several times.
@@ -49,7 +49,7 @@ class Decoder:
             raise WumbrError(f"cannot load {args.model}: {str(error).splitlines()[0]}") from None
         self._model = model.to(args.device, getattr(torch, args.precision)).eval()
         self._forced = {}
-        # These tokenizers tag every source, and without being told they tag it as English.
+        # A multilingual tokenizer adds a language tag to every source, and English is its default.
         is_multilingual = hasattr(self._tokenizer, "src_lang")
         if is_multilingual and not (args.source_language and args.language_token):
             raise WumbrError(
@@ -107,7 +107,7 @@ class Decoder:
             tokens, torch.tensor(self._model.generation_config.eos_token_id).to(tokens)
         )
         real = ends.cumsum(1) - ends.long() == 0
-        # The row of each step's logits that a hypothesis went through: beams change rows.
+        # Beam search reorders its rows, so find each hypothesis's row in the logits of each step.
         rows = found.get("beam_indices")
         if rows is None:
             rows = torch.arange(len(tokens)).to(tokens)[:, None].expand_as(tokens)
@@ -135,18 +135,23 @@ def parse_arguments() -> argparse.Namespace:
     add("model", help="a name on the hub, or a folder")
     add("source", help="one sentence on each line")
     add("output", help="the pool file to write")
-    add("--prefix", default="", help="put before each source, as T5 needs")
-    add("--source-language", help="its code, for a multilingual model such as NLLB or mBART")
-    add("--language-token", help="the first token of each output, for such a model")
-    add("--beam", type=int, default=BEAM, help="candidates (default: %(default)s)")
-    add("--references", type=int, default=REFERENCES, help="samples (default: %(default)s)")
+    add("--prefix", default="", help="text to put before each source, as T5 needs")
+    add("--source-language", help="the source's language code, for a model such as NLLB or mBART")
+    add("--language-token", help="the target language's tag, with which such a model begins")
+    add("--beam", type=int, default=BEAM, help="the number of candidates (default: %(default)s)")
+    add(
+        "--references",
+        type=int,
+        default=REFERENCES,
+        help="the number of samples to draw as pseudo-references (default: %(default)s)",
+    )
     add(
         "--epsilon",
         type=float,
         default=EPSILON,
-        help="sample no rarer token (default: %(default)s)",
+        help="never sample a token with a lower probability (default: %(default)s)",
     )
-    add("--batch-size", type=int, default=4, help="sources at once (default: 4)")
+    add("--batch-size", type=int, default=4, help="sentences in each batch (default: 4)")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--precision", choices=("float32", "bfloat16", "float16"), default="float32")
     add("--seed", type=int, default=1)
@@ -166,7 +171,7 @@ def main() -> None:
     provenance = {"input": "huggingface", "model": args.model, "search": "beam"}
     sampling = {"epsilon": args.epsilon, "precision": args.precision, "seed": args.seed}
     signature = format_signature(provenance | sampling)
-    # Sources of one length finish together. A pool file's records may be in any order.
+    # Batches of similar length need less padding, and a pool file's records may be in any order.
     order = sorted(range(len(sources)), key=lambda number: -len(sources[number]))
     with atomic_path(args.output) as temporary, temporary.open("w", encoding="utf-8") as file:
         decoder = Decoder(args)

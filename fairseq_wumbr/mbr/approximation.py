@@ -1,17 +1,22 @@
-"""Expected utility from few pairs, for one large pool.
+"""Approximates the expected utilities of one large pool, without scoring every pair.
 
-Under `prune` and `shortlist`, the good candidates get most of the pairs. The others get rough
-values, which keep them behind.
+    prune:N      All candidates are scored against N sampled references. The best of them go on to
+                 a larger sample, and so on, until the finalists are scored against all references.
+    shortlist:K  The K best candidates by expected chrF are scored against K sampled references.
+    aggregate:K  All candidates are scored against one merged reference of K tokens.
+
+A candidate that drops out early still gets a value, but only a rough one.
 """
 
+import math
 from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fairseq_wumbr.mbr.expected_utility import Estimate, expectations
-from fairseq_wumbr.mbr.settings import Approximation
+from fairseq_wumbr.mbr.expected_utility import Estimate, expectations_by_member, expected_utilities
+from fairseq_wumbr.mbr.option_values import Approximation
 from fairseq_wumbr.utilities.protocol import Aggregating, Matrix, Utility
 
 Indices = NDArray[np.intp]
@@ -21,33 +26,33 @@ SEED = 0
 THINNING = 5
 GROWTH = 4
 FINALISTS = 8
-# A reference's weight that a model's float32 might round to 0.
+# References with less weight are left out of a merger, since float32 might round it to 0.
 NEGLIGIBLE = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
 class Approximated:
     utilities: Matrix  # [candidates]
-    pairs: int  # how many were scored
+    pair_count: int  # how many pairs were scored
 
 
 def approximate(
     how: Approximation, utility: Utility, estimate: Estimate, chrf: Utility
 ) -> Approximated:
-    """Under the pooled estimator. `chrf` draws up a shortlist."""
+    """The pooled estimator's expected utilities, approximately. `chrf` ranks for a shortlist."""
     if how.name == "aggregate":
         return _aggregate(cast(Aggregating, utility), estimate, how.size)
     pairs = _Pairs(utility, estimate)
     if how.name == "prune":
         utilities = _prune(pairs, how.size)
     else:
-        (expected,) = expectations(chrf, [estimate])
-        utilities = _shortlist(pairs, how.size, estimate.scores(expected))
+        (by_member,) = expectations_by_member(chrf, [estimate])
+        utilities = _shortlist(pairs, how.size, expected_utilities(estimate, by_member))
     return Approximated(utilities, pairs.count)
 
 
 def _aggregate(utility: Aggregating, estimate: Estimate, size: int) -> Approximated:
-    """Each candidate meets one reference, into which the utility merges them all."""
+    """The utility merges all references into one, so each candidate costs one comparison."""
     rows, weights = range(len(estimate.candidates.texts)), estimate.reference_weights()
     columns = np.flatnonzero(weights > NEGLIGIBLE)
     comparison = estimate.comparison(rows, columns.tolist())
@@ -55,19 +60,20 @@ def _aggregate(utility: Aggregating, estimate: Estimate, size: int) -> Approxima
 
 
 def _prune(pairs: "_Pairs", draws: int) -> Matrix:
-    """Successive halving: all candidates meet a few references, and the finalists meet them all."""
+    """Successive halving, which starts with `draws` references."""
     rows = np.arange(pairs.candidates)
     rounds = []
     while len(rows) > FINALISTS and pairs.can_sample(draws):
         means = pairs.means(rows, pairs.sample(draws))
         order = np.argsort(-means, kind="stable")
-        kept = max(FINALISTS, -(-len(rows) // THINNING))
+        kept = max(FINALISTS, math.ceil(len(rows) / THINNING))
         rounds.append((rows[order], means[order], kept))
         rows, draws = rows[order[:kept]], draws * GROWTH
 
     utilities = np.empty(pairs.candidates)
     utilities[rows] = pairs.means(rows, pairs.weights)
-    # A round's references flatter or wrong all candidates alike. Those that went on show how much.
+    # A round's small sample shifts all candidates' means by about the same error. The survivors'
+    # later values show that error, which is then taken off the means of those that dropped out.
     for ranked, means, kept in reversed(rounds):
         error = means[:kept].mean() - utilities[ranked[:kept]].mean()
         utilities[ranked[kept:]] = means[kept:] - error
@@ -75,18 +81,22 @@ def _prune(pairs: "_Pairs", draws: int) -> Matrix:
 
 
 def _shortlist(pairs: "_Pairs", size: int, chrf: Matrix) -> Matrix:
-    """The `size` best by expected chrF meet `size` draws. The utility sees no other string."""
+    """`chrf` [candidates] is the expected chrF. The utility never sees the other candidates."""
     order = np.argsort(-chrf, kind="stable")
     rows, others = order[:size], order[size:]
     utilities = np.empty(pairs.candidates)
     weights = pairs.sample(size) if pairs.can_sample(size) else pairs.weights
     utilities[rows] = pairs.means(rows, weights)
+    # The others rank below the whole shortlist, in the order of their chrF.
     utilities[others] = utilities[rows].min() - (chrf[rows[-1]] - chrf[others])
     return utilities
 
 
 class _Pairs:
-    """Scores pairs as they are needed, each once. Later rows must be among the earlier ones."""
+    """Scores pairs as they are needed, each only once.
+
+    Each call of `means` must ask for a subset of the previous call's candidates.
+    """
 
     def __init__(self, utility: Utility, estimate: Estimate):
         self._utility, self._estimate = utility, estimate
@@ -98,17 +108,17 @@ class _Pairs:
         self._known = np.empty((self.candidates, 0))  # [_rows, _columns]
 
     def can_sample(self, draws: int) -> bool:
-        """Otherwise all references cost little more than the sample."""
+        """Whether a sample is worth it, because it has under half as many references."""
         return 2 * draws < np.count_nonzero(self.weights)
 
     def sample(self, draws: int) -> Matrix:
         """Each reference's share of the draws. A larger sample begins with the smaller one."""
-        random = np.random.RandomState(SEED)  # whose stream numpy has promised never to change
+        random = np.random.RandomState(SEED)  # NumPy promises never to change this stream
         drawn = random.choice(len(self.weights), draws, p=self.weights)
         return np.bincount(drawn, minlength=len(self.weights)) / draws
 
     def means(self, rows: Indices, weights: Matrix) -> Matrix:
-        """Of each of `rows`, against the references that have `weights`."""
+        """The mean utility of the candidates `rows`, under `weights` [references]."""
         places = np.empty(self.candidates, np.intp)
         places[self._rows] = np.arange(len(self._rows))
         self._rows, self._known = rows, self._known[places[rows]]

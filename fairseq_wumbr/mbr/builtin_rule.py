@@ -1,12 +1,13 @@
-"""The rule that decides where no utility or rule is named, and the search that it asks for.
+"""The rule that decides when the user names no utility or rule, and the search that it needs.
 
 A beam proposes the candidates, and samples are the references. The winner has the highest
 
     scaled_score + 0.2 × expected chrF − 1.5 × word_repeats
 
 `scaled_score` is a log-probability of the whole sentence, and the other two are counted on the
-text, so no weight depends on the vocabulary. None stands for the length of a corpus's references.
-benchmarks/builtin_rule.py chose the numbers, and docs/tune.md has its method and results.
+text, so no weight depends on the vocabulary. The rule has no length feature, since a weight for one
+would only suit the corpus that it was fitted on. The manual's page of measurements says how the
+numbers were chosen.
 """
 
 from fairseq_wumbr.core.rule import Predictor, Rule
@@ -25,10 +26,11 @@ BUILT_IN_RULE = Rule(
     built_in=True,
 )
 
-# With these, one model takes little longer than stock fairseq's beam of 5.
+# The beam size and the number of samples. With these, decoding with one model takes little longer
+# than stock fairseq's beam of 5.
 BEAM = 8
 REFERENCES = 8
-#: No token with a lower probability is sampled, unless it is the best one.
+#: For epsilon sampling: no token with a lower probability is drawn, unless it is the best one.
 EPSILON = 0.02
 
 #: These settings describe plain MBR, so giving one of them asks for it in place of this rule.

@@ -1,27 +1,25 @@
-"""The named numbers that describe each distinct candidate. docs/tune.md defines them."""
+"""Computes the features of each pool's candidates. `feature_names.py` defines the built-in ones."""
 
 from collections.abc import Mapping, Sequence
-from statistics import median
 
 import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.core.scripts import count_repeats, count_word_repeats, count_words
 from fairseq_wumbr.mbr.expected_utility import Estimate
 from fairseq_wumbr.mbr.feature_names import (
     MODEL_FEATURES,
     POOL_FEATURES,
-    SOURCE_FEATURES,
-    member_of,
+    SEARCH_FEATURES,
+    pool_feature,
 )
-from fairseq_wumbr.mbr.objective import Measure
+from fairseq_wumbr.mbr.objective import TermValues
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities.catalogue import BuildOptions, Term, entry_of, is_function_name
 from fairseq_wumbr.utilities.protocol import Matrix
 
-# One pool's features: by name, a value for each distinct candidate.
-Table = dict[str, Matrix]
+#: One pool's features: by name, a value for each distinct candidate.
+FeatureTable = dict[str, Matrix]
 
 
 class Features:
@@ -30,95 +28,88 @@ class Features:
     def __init__(self, settings: Settings, options: BuildOptions):
         self._settings = settings
         self._names = settings.feature_names
-        self._measures: dict[str, Measure] = {}
-        for name in self._names:
-            if is_function_name(name) or entry_of(name):
-                self._measures[name] = Measure(Term(name), options, f"the feature {name}")
+        # The features that are utilities or scorers.
+        self._terms = {
+            name: TermValues(Term(name), options, f"the feature {name}")
+            for name in self._names
+            if is_function_name(name) or entry_of(name)
+        }
 
     def load_models(self) -> None:
-        """Load them now, where no input will bring their values along."""
-        for measure in self._measures.values():
-            measure.load()
+        """Load the neural models now, rather than at the first pool that lacks their values."""
+        for term in self._terms.values():
+            term.load()
 
-    def tables(self, estimates: Sequence[Estimate], known: Sequence[Table]) -> list[Table]:
-        """One for each pool. `known` has the columns that the settings' utility has computed."""
+    def tables(
+        self, estimates: Sequence[Estimate], known: Sequence[FeatureTable]
+    ) -> list[FeatureTable]:
+        """One table for each pool. `known` has the values that MBR itself has already computed."""
         if not self._names:
             return [{} for _ in estimates]
-        copies = [_best_copies(estimate) for estimate in estimates]
+        pools = [Candidates(estimate, self._settings) for estimate in estimates]
         columns = {}
         for name in self._names:
             if all(name in each for each in known):
                 columns[name] = [each[name] for each in known]
-            elif name in self._measures:
-                columns[name] = self._measures[name].values(estimates)
+            elif name in self._terms:
+                columns[name] = self._terms[name].values(estimates)
+            elif feature := pool_feature(name):
+                columns[name] = [np.asarray(feature.compute(each), float) for each in pools]
             else:
-                pools = zip(estimates, copies, strict=True)
-                columns[name] = [self._of_pool(name, estimate, best) for estimate, best in pools]
+                columns[name] = [each.stored(name) for each in pools]
         return [{name: columns[name][i] for name in self._names} for i in range(len(estimates))]
 
-    def _of_pool(self, name: str, estimate: Estimate, copies: list[Hypothesis]) -> Matrix:
-        candidates = estimate.candidates
-        if name == "length":
-            return np.array([count_words(text) for text in candidates.texts], float)
-        if name == "repeats":
-            return np.array([count_repeats(text) for text in candidates.texts], float)
-        if name == "word_repeats":
-            return np.array([count_word_repeats(text) for text in candidates.texts], float)
-        if name in SOURCE_FEATURES:
-            characters = np.array([len(text) for text in candidates.texts])
-            ratio = np.log((characters + 1) / (len(estimate.pool.source or "") + 1))
-            return ratio if name == "ratio" else ratio**2
-        if name == "scaled_score":
-            return self._scaled_scores(estimate, copies)
-        if name == "log_surprisal":
-            return np.log1p(np.abs(self._scaled_scores(estimate, copies)))
-        if name == "rank":
-            return _ranks(estimate)
-        if (member := member_of(name)) is not None:
-            if member not in candidates.members:
-                return np.zeros(len(copies))
-            return (candidates.counts[candidates.members.index(member)] > 0).astype(float)
-        return self._stored(name, estimate, copies)
 
-    def _scaled_scores(self, estimate: Estimate, copies: list[Hypothesis]) -> Matrix:
-        """The log-probability that each candidate would have at the pool's usual length.
+class Candidates:
+    """What a feature can read about one pool's distinct candidates, in the order of `texts`."""
 
-        The search's score is the log-probability over a power of the length, so their ratio gives
-        that divisor without a count of tokens. The ensemble's scores count, if the pool has them.
-        """
-        joint = all(name in each.features for each in copies for name in MODEL_FEATURES)
-        names = MODEL_FEATURES if joint else ("logprob", "score")
-        logprobs, scores = (self._stored(name, estimate, copies) for name in names)
-        divisors = logprobs[scores != 0] / scores[scores != 0]
-        return scores * median(divisors.tolist() or [1.0])
+    def __init__(self, estimate: Estimate, settings: Settings):
+        self.pool = estimate.pool
+        self.texts = estimate.candidates.texts
+        self._multiset = estimate.candidates
+        self._settings = settings
+        self._best_copies = _best_copies(estimate)
 
-    def _stored(self, name: str, estimate: Estimate, copies: list[Hypothesis]) -> Matrix:
-        values = np.array([stored_features(each).get(name) for each in copies], float)
+    def has(self, name: str) -> bool:
+        """Whether the input gives every candidate the feature `name`."""
+        return all(name in each.features for each in self._best_copies)
+
+    def stored(self, name: str) -> Matrix:
+        """The input's values of a feature. Of several copies, the best-scoring one counts."""
+        values = np.array([stored_features(each).get(name) for each in self._best_copies], float)
         if not np.isfinite(values).all():
-            raise self._missing(name, estimate)
+            raise self._missing(name)
         return values
 
-    def _missing(self, name: str, estimate: Estimate) -> WumbrError:
+    def produced_by(self, member: int) -> Matrix:
+        """1 for the candidates that `member` produced, and 0 for the rest."""
+        members = self._multiset.members
+        if member not in members:
+            return np.zeros(len(self.texts))
+        return (self._multiset.counts[members.index(member)] > 0).astype(float)
+
+    def _missing(self, name: str) -> WumbrError:
         rule, flag = self._settings.fitted_rule, self._settings.flag("features")
         asker = rule.origin if rule and name not in self._settings.features else flag
         if name in MODEL_FEATURES:
             advice = f"decode with --mbr-features {name}"
         else:
-            stored = stored_names(estimate.pool.hypotheses)
-            ours = [each for each in POOL_FEATURES if each not in ("logprob", "score")]
-            advice = f"it has {', '.join([*stored, *ours])} and the utilities"
+            stored = stored_names(self.pool.hypotheses)
+            computed = [each for each in POOL_FEATURES if each not in SEARCH_FEATURES]
+            advice = f"it has {', '.join([*stored, *computed])} and the utilities"
         return WumbrError(
-            f"sentence {estimate.pool.id}: {asker} needs a finite value of the feature {name} for "
+            f"sentence {self.pool.id}: {asker} needs a finite value of the feature {name} for "
             f"every hypothesis, which this input lacks; {advice}"
         )
 
 
 def stored_features(hypothesis: Hypothesis) -> Mapping[str, float | None]:
+    """All the numbers that the input gives a hypothesis, by name."""
     return {**hypothesis.features, "logprob": hypothesis.logprob, "score": hypothesis.score}
 
 
 def stored_names(hypotheses: Sequence[Hypothesis]) -> list[str]:
-    """The features that all of `hypotheses` bring along."""
+    """The features for which the input gives all of `hypotheses` a finite value."""
     rows = [stored_features(each) for each in hypotheses]
     return [name for name in rows[0] if all(_is_finite(row.get(name)) for row in rows)]
 
@@ -128,20 +119,10 @@ def _is_finite(value: float | None) -> bool:
 
 
 def _best_copies(estimate: Estimate) -> list[Hypothesis]:
-    """For each distinct string, the copy with the highest score, whose numbers stand for it."""
+    """For each distinct string, the copy with the highest score."""
     best: dict[int, Hypothesis] = {}
     for text, copy in zip(estimate.candidates.index, estimate.pool.hypotheses, strict=True):
         held = best.setdefault(text, copy)
         if copy.score is not None and held.score is not None and copy.score > held.score:
             best[text] = copy
     return list(best.values())
-
-
-def _ranks(estimate: Estimate) -> Matrix:
-    """Each string's earliest place in any member's list, from 0."""
-    ranks = np.full(len(estimate.candidates.texts), np.inf)
-    seen: dict[int, int] = {}
-    for text, copy in zip(estimate.candidates.index, estimate.pool.hypotheses, strict=True):
-        seen[copy.member] = place = seen.get(copy.member, -1) + 1
-        ranks[text] = min(ranks[text], place)
-    return ranks

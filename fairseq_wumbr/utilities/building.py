@@ -1,4 +1,4 @@
-"""From the terms of a utility's name to the utilities and scorers themselves."""
+"""Builds the utilities and scorers that a name such as `bleu:0.5,chrf:0.5` stands for."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -8,8 +8,6 @@ import numpy as np
 from fairseq_wumbr.utilities.catalogue import BuildOptions, Term, entry_of
 from fairseq_wumbr.utilities.custom import Custom, CustomScorer, import_function
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix, Scorer, Utility
-
-# A weighted sum of utilities.
 
 
 class Mix:
@@ -28,7 +26,7 @@ class Mix:
 
 
 def build_term(term: Term, options: BuildOptions, label: str) -> Utility | Scorer:
-    """Without its weight. `label` is what a message calls a user's function."""
+    """Build one term, without its weight. `label` is what an error calls a user's function."""
     if term.name not in options.built:
         if term.function is None and (entry := entry_of(term.name)):
             options.built[term.name] = entry.build(options)
@@ -40,7 +38,7 @@ def build_term(term: Term, options: BuildOptions, label: str) -> Utility | Score
 
 
 def build_utility(terms: Sequence[Term], options: BuildOptions, flag: str) -> Utility:
-    """The weighted sum of one or more `terms`, which `flag` named. None is a scorer."""
+    """The weighted sum of one or more `terms`, which `flag` named. They must not be scorers."""
     parts = []
     for term in terms:
         utility = cast(Utility, build_term(term, options, f"{flag} {term.name}"))

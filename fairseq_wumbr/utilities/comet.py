@@ -33,107 +33,11 @@ from fairseq_wumbr.utilities.pretrained import (
 )
 from fairseq_wumbr.utilities.protocol import Comparison, Matrix, Query
 
-# Finds a COMET model on disk or on the Hugging Face hub, and loads it without running its pickle.
-#
-# COMET's own loader leaves that to Lightning, whose releases before 2.6 unpickle anything. It also
-# lets weights that the checkpoint lacks stay random. So we read the file and build the model.
-
-
-class _Unused:
-    """Stands for a class that a checkpoint names, but that scoring does not need."""
-
-
-# Lightning before 1.5 keyed each callback's state by the callback's class.
-_OLD_CALLBACKS: list[Any] = [
-    (_Unused, "pytorch_lightning.callbacks.early_stopping.EarlyStopping"),
-    (_Unused, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"),
-]
-
-
-def load_comet(name: str) -> Any:
-    """Return the `CometModel`, on the CPU and in evaluation mode.
-
-    `name` is a hub name, a folder with `hparams.yaml` and `checkpoints/model.ckpt`, or a checkpoint
-    file whose `hparams.yaml` is one folder up, as `comet-train` leaves it.
-    """
-    with loading("COMET", name):
-        return _build(_import_model_classes(), *_locate(name))
-
-
-def _import_model_classes() -> dict[str, Any]:
-    with keeping_root_logger():
-        from comet.models import str2model
-    return str2model
-
-
-def _locate(name: str) -> tuple[Path, Path]:
-    """The paths of `hparams.yaml` and of the checkpoint."""
-    from huggingface_hub import snapshot_download
-
-    # Not resolved: in the hub's cache both files are links into a folder of blobs.
-    path = Path(name).absolute()
-    if path.is_file():
-        return path.parent.parent / "hparams.yaml", path
-    files = ["hparams.yaml", "checkpoints/model.ckpt"]
-    if not path.is_dir():
-        try:
-            path = Path(snapshot_download(name, allow_patterns=files))
-        except (OSError, ValueError) as error:
-            raise WumbrError(
-                "there is no such file or folder, and the Hugging Face hub did not supply it "
-                f"({first_line(error)}); check the name, or name a local copy"
-            ) from None
-    return path / files[0], path / files[1]
-
-
-def _build(classes: dict[str, Any], hparams_path: Path, checkpoint_path: Path) -> Any:
-    import yaml
-
-    hparams = yaml.safe_load(hparams_path.read_bytes())
-    if not isinstance(hparams, dict) or hparams.get("class_identifier") not in classes:
-        raise WumbrError(f"{hparams_path} needs a class_identifier, one of {', '.join(classes)}")
-    model_class = classes[hparams["class_identifier"]]
-
-    checkpoint = _read(checkpoint_path)
-
-    # As in COMET, the checkpoint's own settings count and hparams.yaml has one say besides the
-    # class: it marks the models that name sparsemax but were trained with softmax.
-    settings = {**checkpoint["hyper_parameters"], "load_pretrained_weights": False}
-    if hparams.get("layer_transformation") == "sparsemax_patch":
-        settings["layer_transformation"] = "softmax"
-    # Whether the training machine was offline says nothing about this one.
-    settings.pop("local_files_only", None)
-    accepted = inspect.signature(model_class).parameters
-    model = model_class(**{key: value for key, value in settings.items() if key in accepted})
-
-    # Not strict: older releases of transformers saved buffers and a pooler that are gone.
-    weights = checkpoint["state_dict"]
-    missing = [key for key, _ in model.named_parameters() if key not in weights]
-    if missing:
-        raise WumbrError(f"{checkpoint_path} lacks {len(missing)} weights, such as {missing[0]}")
-    model.load_state_dict(weights, strict=False)
-    return model.eval().requires_grad_(False)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    with path.open("rb") as stream, torch.serialization.safe_globals(_OLD_CALLBACKS):
-        try:
-            checkpoint = torch.load(stream, map_location="cpu", weights_only=True)
-        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError):
-            raise WumbrError(
-                "its checkpoint is damaged, or holds objects that could run code when loaded"
-            ) from None
-    if not isinstance(checkpoint, dict) or not {"hyper_parameters", "state_dict"} <= set(
-        checkpoint
-    ):
-        raise WumbrError(f"{path} is not a checkpoint that COMET saved")
-    return checkpoint
-
-
 logger = logging.getLogger(__name__)
 
-# These bound memory.
+# The pairs that go through a regression model's head at once.
 HEAD_PAIRS = 1024
+# The batch size for models that encode the texts of a pair together.
 JOINT_BATCH = 16
 
 
@@ -143,19 +47,19 @@ class _Model:
     def __init__(self, model: str, device: str | None, precision: str):
         self._device = choose_device(device)
         self._model = load_comet(model)
-        # Only the encoder is halved. The head is small, and its rounding would make scores tie.
+        # Only the encoder runs in half precision. The head is small, and rounding it causes ties.
         prepare(self._model.encoder, self._device, precision)
         for part in self._model.children():
             if part is not self._model.encoder:
                 prepare(part, self._device, "float32")
         self._model.to(self._device)
         if precision != "float32":
-            self._model.encoder.register_forward_hook(lambda _, __, output: _widened(output))
+            self._model.encoder.register_forward_hook(lambda _, __, output: _in_float32(output))
         self._kind = type(self._model).__name__
         self._embed = EmbeddingCache(self._encode).get
 
     def _encode(self, texts: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """Through COMET's own truncation, layer mixing and pooling."""
+        """Each text's embedding, by COMET's own truncation, layer mixing and pooling."""
         encoder = self._model.encoder
         tokens = encoder.tokenizer(texts, truncation=True, max_length=encoder.max_positions)
         for batch in batches_by_length([len(ids) for ids in tokens["input_ids"]], self._device):
@@ -197,25 +101,8 @@ class _Model:
         return [np.array([scores[item] for item in items]) for items in lists]
 
 
-class CometQe(_Model):
-    """Scores without references: a model that reads none, or one that can do without, as XCOMET."""
-
-    def __init__(self, model: str, device: str | None = None, precision: str = "float32"):
-        super().__init__(model, device, precision)
-        inputs = self._model.hparams.get("input_segments", [])
-        if self._kind != "ReferencelessRegression" and "src" not in inputs:
-            raise WumbrError(
-                f"the COMET model {model} cannot score without references; use it with the "
-                "utility comet, or give cometqe a model such as CometKiwi or XCOMET"
-            )
-
-    @torch.inference_mode()
-    def scores(self, batch: Sequence[Query]) -> list[Matrix]:
-        return self._without_references(batch)
-
-
 class Comet(_Model):
-    """The utility and the metric."""
+    """COMET as a utility (`matrices`), and as a metric for evaluation (`score`)."""
 
     def __init__(self, model: str, device: str | None = None, precision: str = "float32"):
         super().__init__(model, device, precision)
@@ -298,6 +185,23 @@ class Comet(_Model):
         return [part.contiguous() for part in self._model.estimator.ff[0].weight.split(widths, 1)]
 
 
+class CometQe(_Model):
+    """COMET as a scorer. The model must work without references, as CometKiwi and XCOMET do."""
+
+    def __init__(self, model: str, device: str | None = None, precision: str = "float32"):
+        super().__init__(model, device, precision)
+        inputs = self._model.hparams.get("input_segments", [])
+        if self._kind != "ReferencelessRegression" and "src" not in inputs:
+            raise WumbrError(
+                f"the COMET model {model} cannot score without references; use it with the "
+                "utility comet, or give cometqe a model such as CometKiwi or XCOMET"
+            )
+
+    @torch.inference_mode()
+    def scores(self, batch: Sequence[Query]) -> list[Matrix]:
+        return self._without_references(batch)
+
+
 def _source(pool: Comparison | Query) -> str:
     if pool.source is None:
         raise WumbrError("the COMET utility needs the source text")
@@ -305,13 +209,110 @@ def _source(pool: Comparison | Query) -> str:
 
 
 def _compare(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """COMET's features of two embeddings: their product, and their absolute difference."""
     return torch.cat([a * b, (a - b).abs()], dim=-1)
 
 
-def _widened(output: Any) -> Any:
+def _in_float32(output: Any) -> Any:
     """An encoder's output, with its states in float32."""
     if isinstance(output, dict):
-        return {key: _widened(value) for key, value in output.items()}
+        return {key: _in_float32(value) for key, value in output.items()}
     if isinstance(output, tuple | list):
-        return tuple(map(_widened, output))
+        return tuple(map(_in_float32, output))
     return finite(output) if torch.is_tensor(output) and output.is_floating_point() else output
+
+
+# Loading a COMET model from disk or from the Hugging Face hub, without running code in its file.
+#
+# COMET's own loader leaves the file to Lightning, whose releases before 2.6 unpickle anything. It
+# also lets weights that the checkpoint lacks stay random. So we read the file and build the model.
+
+
+class _Unused:
+    """Stands for a class that a checkpoint names, but that scoring does not need."""
+
+
+# Lightning before 1.5 keyed each callback's state by the callback's class.
+_OLD_CALLBACKS: list[Any] = [
+    (_Unused, "pytorch_lightning.callbacks.early_stopping.EarlyStopping"),
+    (_Unused, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"),
+]
+
+
+def load_comet(name: str) -> Any:
+    """Return the `CometModel`, on the CPU and in evaluation mode.
+
+    `name` is a hub name, a folder with `hparams.yaml` and `checkpoints/model.ckpt`, or a checkpoint
+    file whose `hparams.yaml` is one folder up, as `comet-train` leaves it.
+    """
+    with loading("COMET", name):
+        return _build(_import_model_classes(), *_locate(name))
+
+
+def _import_model_classes() -> dict[str, Any]:
+    with keeping_root_logger():
+        from comet.models import str2model
+    return str2model
+
+
+def _locate(name: str) -> tuple[Path, Path]:
+    """The paths of `hparams.yaml` and of the checkpoint."""
+    from huggingface_hub import snapshot_download
+
+    # Not resolved: in the hub's cache both files are links into a folder of blobs.
+    path = Path(name).absolute()
+    if path.is_file():
+        return path.parent.parent / "hparams.yaml", path
+    files = ["hparams.yaml", "checkpoints/model.ckpt"]
+    if not path.is_dir():
+        try:
+            path = Path(snapshot_download(name, allow_patterns=files))
+        except (OSError, ValueError) as error:
+            raise WumbrError(
+                "there is no such file or folder, and the Hugging Face hub did not supply it "
+                f"({first_line(error)}); check the name, or name a local copy"
+            ) from None
+    return path / files[0], path / files[1]
+
+
+def _build(classes: dict[str, Any], hparams_path: Path, checkpoint_path: Path) -> Any:
+    import yaml
+
+    hparams = yaml.safe_load(hparams_path.read_bytes())
+    if not isinstance(hparams, dict) or hparams.get("class_identifier") not in classes:
+        raise WumbrError(f"{hparams_path} needs a class_identifier, one of {', '.join(classes)}")
+    model_class = classes[hparams["class_identifier"]]
+
+    checkpoint = _read(checkpoint_path)
+
+    # As in COMET, the settings come from the checkpoint. hparams.yaml gives only the class, and a
+    # mark for the models that name sparsemax but were trained with softmax.
+    settings = {**checkpoint["hyper_parameters"], "load_pretrained_weights": False}
+    if hparams.get("layer_transformation") == "sparsemax_patch":
+        settings["layer_transformation"] = "softmax"
+    # Whether the training machine was offline says nothing about this one.
+    settings.pop("local_files_only", None)
+    accepted = inspect.signature(model_class).parameters
+    model = model_class(**{key: value for key, value in settings.items() if key in accepted})
+
+    # Not strict: older releases of transformers saved buffers and a pooler that are gone.
+    weights = checkpoint["state_dict"]
+    missing = [key for key, _ in model.named_parameters() if key not in weights]
+    if missing:
+        raise WumbrError(f"{checkpoint_path} lacks {len(missing)} weights, such as {missing[0]}")
+    model.load_state_dict(weights, strict=False)
+    return model.eval().requires_grad_(False)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as stream, torch.serialization.safe_globals(_OLD_CALLBACKS):
+        try:
+            checkpoint = torch.load(stream, map_location="cpu", weights_only=True)
+        except (EOFError, OSError, RuntimeError, pickle.UnpicklingError):
+            raise WumbrError(
+                "its checkpoint is damaged, or holds objects that could run code when loaded"
+            ) from None
+    needed = {"hyper_parameters", "state_dict"}
+    if not (isinstance(checkpoint, dict) and needed <= checkpoint.keys()):
+        raise WumbrError(f"{path} is not a checkpoint that COMET saved")
+    return checkpoint

@@ -22,7 +22,7 @@ class Custom:
     """
 
     def __init__(self, function: Callable[..., Any], label: str):
-        if error := _misfit(function, [], [], None):
+        if error := _call_error(function, [], [], None):
             raise WumbrError(
                 f"{label} must take the arguments (candidates, references, source), or as a scorer "
                 f"(candidates, source): {error}"
@@ -38,8 +38,10 @@ class Custom:
         result = self._function(
             list(comparison.candidates), list(comparison.references), comparison.source
         )
-        rule = f"{self._label} must return a candidates × references matrix of finite numbers"
-        return _finite(result, shape, rule)
+        requirement = (
+            f"{self._label} must return a candidates × references matrix of finite numbers"
+        )
+        return _checked_array(result, shape, requirement)
 
 
 class CustomScorer:
@@ -51,20 +53,22 @@ class CustomScorer:
 
     @staticmethod
     def suits(function: Callable[..., Any]) -> bool:
-        """A function that can take three arguments is a utility."""
-        return bool(_misfit(function, [], [], None)) and not _misfit(function, [], None)
+        """Whether `function` takes two arguments. One that can also take three is a utility."""
+        return bool(_call_error(function, [], [], None)) and not _call_error(function, [], None)
 
     def scores(self, batch: Sequence[Query]) -> list[Matrix]:
-        rule = f"{self._label} must return one finite number for each candidate"
+        requirement = f"{self._label} must return one finite number for each candidate"
         return [
-            _finite(
-                self._function(list(each.candidates), each.source), (len(each.candidates),), rule
+            _checked_array(
+                self._function(list(each.candidates), each.source),
+                (len(each.candidates),),
+                requirement,
             )
             for each in batch
         ]
 
 
-def _misfit(function: Callable[..., Any], *arguments: object) -> str | None:
+def _call_error(function: Callable[..., Any], *arguments: object) -> str | None:
     """Why `function` cannot be called with `arguments`, if it cannot."""
     try:
         with suppress(ValueError):  # a compiled function may have no signature
@@ -74,15 +78,15 @@ def _misfit(function: Callable[..., Any], *arguments: object) -> str | None:
     return None
 
 
-def _finite(result: object, shape: tuple[int, ...], rule: str) -> Matrix:
+def _checked_array(result: object, shape: tuple[int, ...], requirement: str) -> Matrix:
     try:
         values = np.asarray(result, dtype=np.float64).copy()
     except (RuntimeError, TypeError, ValueError) as error:
-        raise WumbrError(f"{rule}: {error}") from None
+        raise WumbrError(f"{requirement}: {error}") from None
     if values.shape != shape:
-        raise WumbrError(f"{rule}; it returned shape {values.shape} instead of {shape}")
+        raise WumbrError(f"{requirement}; it returned shape {values.shape} instead of {shape}")
     if not np.isfinite(values).all():
-        raise WumbrError(f"{rule}; it returned NaN or infinity")
+        raise WumbrError(f"{requirement}; it returned NaN or infinity")
     return values
 
 

@@ -19,9 +19,9 @@ from fairseq_wumbr_native import ter
 # A comparison's candidates and references, each as the numbers of its words or characters.
 Numbered = tuple[list[list[int]], list[list[int]]]
 
-# Texts with so many words or characters on each side take a third of a second on one core.
+# The words or characters on each side of a tile. One tile takes a third of a second on one core.
 TILE_SIDE = 80_000
-# Apart from its length, a text takes as much time as so many more would.
+# The fixed cost of a text, counted as extra words or characters.
 TEXT_COST = 8
 
 _OTHER_LETTER = regex.compile(f"[{OTHER_UNSPACED}]")
@@ -45,7 +45,7 @@ class EditRate(ABC):
         return [self._distances(candidates, references) for candidates, references in batch]
 
     def _distances(self, candidates: list[list[int]], references: list[list[int]]) -> Matrix:
-        """rapidfuzz hears no Ctrl-C while it runs, so it gets a large pool a tile at a time."""
+        """Ctrl-C cannot interrupt rapidfuzz, so it gets a large matrix one tile at a time."""
         edits = np.empty((len(candidates), len(references)))
         # Starting threads takes longer than a small pool does.
         workers = (self._threads or -1) if edits.size > 10**5 else 1
@@ -108,6 +108,7 @@ class Cer(EditRate):
 
 
 def _tile_sides(texts: list[list[int]]) -> list[slice]:
+    """Cuts `texts` into runs of about `TILE_SIDE` words or characters."""
     sides, start, size = [], 0, 0
     for end, text in enumerate(texts, 1):
         size += len(text) + TEXT_COST
@@ -118,7 +119,7 @@ def _tile_sides(texts: list[list[int]]) -> list[slice]:
 
 
 def _asian_words(text: str) -> list[str]:
-    """sacreBLEU splits only Chinese and Japanese, so we split the other such scripts by letter."""
+    """sacreBLEU splits only Chinese and Japanese. We split other unspaced scripts by letter."""
     return _OTHER_LETTER.sub(r" \g<0> ", _tercom()(text)).split()
 
 
@@ -133,8 +134,8 @@ EDIT_RATES: dict[str, type[Ter | Wer | Cer]] = {"ter": Ter, "wer": Wer, "cer": C
 
 
 def error_rate(name: str, sums: Matrix) -> Matrix:
-    """From rows [..., 2] of `statistics`, or their sums. Lower is better, and it may pass 100."""
+    """The rate in percent, from rows [..., 2] of `statistics` or their sums. It may exceed 100."""
     edits, length = sums[..., 0], sums[..., 1]
-    # Against no words at all, sacreBLEU counts one error and jiwer each insertion.
+    # Against an empty reference, sacreBLEU counts one error and jiwer counts each insertion.
     against_nothing = np.minimum(edits, 1) if name == "ter" else edits
     return 100 * np.where(length > 0, edits / np.where(length > 0, length, 1), against_nothing)

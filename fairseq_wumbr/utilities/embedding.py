@@ -1,7 +1,4 @@
-"""Cosines under a sentence-transformers model, scaled to 100.
-
-`Embedding` compares a candidate with a reference, and `Similarity` compares it with the source.
-"""
+"""Cosines between the embeddings of a sentence-transformers model, scaled to 100."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -54,7 +51,7 @@ class SentenceEncoder:
             yield from zip(own, torch.nn.functional.normalize(finite(vectors)), strict=True)
 
     def _lengths(self, texts: list[str]) -> list[int]:
-        """In tokens. The library sorts by characters, which leaves more padding."""
+        """Lengths in tokens. The library would batch by characters, which needs more padding."""
         tokenizer = getattr(self._model, "tokenizer", None)
         if not callable(tokenizer):  # a model of word vectors, which pads nothing
             return [1] * len(texts)
@@ -68,7 +65,10 @@ class SentenceEncoder:
 
 
 def _refuse_own_code(folder: Path) -> None:
-    """The library runs a model's own classes if it is a folder, though not if it is on the hub."""
+    """Refuse a model that names classes of its own.
+
+    sentence-transformers refuses those for a model on the hub, but imports them for a local folder.
+    """
     if not folder.is_dir():
         return
     for path in folder.rglob("*.json"):
@@ -86,6 +86,8 @@ def _refuse_own_code(folder: Path) -> None:
 
 
 class Embedding:
+    """A utility: the cosine between a candidate and a reference."""
+
     def __init__(self, encoder: SentenceEncoder):
         self._encoder = encoder
 
@@ -100,6 +102,8 @@ class Embedding:
 
 
 class Similarity:
+    """A scorer: the cosine between a candidate and the source."""
+
     def __init__(self, encoder: SentenceEncoder):
         self._encoder = encoder
 

@@ -16,7 +16,7 @@ class Bleu:
     """`sacrebleu.sentence_bleu`: exponential smoothing and effective order."""
 
     def __init__(self, tokenize: str = "13a", threads: int | None = None, flag: str = "tokenize"):
-        # The kernel has 13a built in, since Python takes longer over it than over all the pairs.
+        # The kernel has its own 13a, since tokenizing in Python takes longer than scoring does.
         self._tokenizer = None if tokenize == "13a" else _sacrebleu_tokenizer(tokenize, flag)
         self._metric = ngrams.Metric.BLEU_13A if tokenize == "13a" else ngrams.Metric.BLEU_TOKENIZED
         self._threads = usable_threads(threads)
@@ -25,7 +25,7 @@ class Bleu:
         return ngrams.matrices(self._sides(batch), self._metric, self._threads)
 
     def statistics(self, batch: Sequence[Comparison]) -> list[Matrix]:
-        """sacreBLEU's row for each candidate, against all of its references together."""
+        """sacreBLEU's statistics for each candidate, against all of its references together."""
         return ngrams.statistics(self._sides(batch), self._metric, self._threads)
 
     def _sides(self, batch: Sequence[Comparison]) -> Sides:
@@ -48,7 +48,7 @@ class Chrf:
         return ngrams.matrices(_sides(batch), self._metric, self._threads)
 
     def statistics(self, batch: Sequence[Comparison]) -> list[Matrix]:
-        """sacreBLEU's row for each candidate, against the reference that suits it best."""
+        """sacreBLEU's statistics for each candidate, against its best-scoring reference."""
         return ngrams.statistics(_sides(batch), self._metric, self._threads)
 
 
@@ -67,7 +67,7 @@ class ExactMatch:
 
 
 def usable_threads(threads: int | None) -> int:
-    """For the kernel, where 0 is OpenMP's default.
+    """The number of threads to give a kernel, where 0 means OpenMP's default.
 
     More threads than cores gain nothing, and OpenMP ends the process if it cannot start them all.
     """

@@ -1,6 +1,6 @@
 """The metrics of the mbrs package, such as BLEURT and MetricX, on their own scales.
 
-Where lower is better, the sign is turned.
+A metric for which lower is better is negated.
 """
 
 import warnings
@@ -32,7 +32,7 @@ class _Adapter:
     def _call(self, method: Callable[..., torch.Tensor], *arguments: object) -> Matrix:
         try:
             with warnings.catch_warnings():
-                # Of how mbrs pads BLEURT's input, which it has truncated already.
+                # mbrs causes this warning when it pads BLEURT's input, but has truncated already.
                 warnings.filterwarnings("ignore", message="`max_length` is ignored")
                 values = method(*arguments).double().cpu().numpy()
         except ValueError as error:  # such as MetricX-24's, when it has no source
@@ -79,7 +79,7 @@ def load_mbrs(
                 raise WumbrError(f"mbrs cannot run it in {precision} here; use float32")
             values[half] = True
         own = kind.Config(**values | _parse_config(config, defaults))
-        _mend_sentencepiece()
+        _repair_sentencepiece()
         try:
             metric = kind(own)
         except KeyError as error:  # BLEURT and MetricX look their model up in a table
@@ -90,11 +90,11 @@ def load_mbrs(
     return adapter(name, metric)
 
 
-def _mend_sentencepiece() -> None:
-    """MetricX's tokenizer reads sentencepiece's format with protobuf.
+def _repair_sentencepiece() -> None:
+    """Let MetricX's tokenizer load, which reads a SentencePiece model through protobuf.
 
-    Recent sentencepiece describes it for protobuf 5 and later, but mbrs installs COMET, which holds
-    protobuf at 4. transformers ships a description that works there.
+    Recent sentencepiece ships a schema that needs protobuf 5, but mbrs installs COMET, which pins
+    protobuf at 4. transformers ships a copy of the schema that works with that version.
     """
     import sentencepiece
 

@@ -1,4 +1,8 @@
-"""What loading the neural models has in common: the device, and one message for any failure."""
+"""What the neural utilities share in running a pretrained encoder.
+
+They load it with one clear error for any failure, encode each distinct string once, in batches of
+similar length, and use oneDNN for its linear layers on a CPU.
+"""
 
 import logging
 import platform
@@ -15,6 +19,8 @@ from torch import Tensor, nn
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.utilities.protocol import Matrix
+
+# Loading a model, and reading its output.
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -34,17 +40,17 @@ def prepare(model: torch.nn.Module, device: torch.device, precision: str) -> Non
 
 
 def finite(values: torch.Tensor) -> torch.Tensor:
-    """A model's output in float32, in which all that follows is computed."""
+    """A model's output in float32. Refuses NaN and infinity."""
     if not values.isfinite().all():
         raise WumbrError(
-            "a neural utility's model gave NaN or infinity; float16 can overflow, so if the "
-            "neural precision is that, use bfloat16 or float32"
+            "a neural utility's model gave NaN or infinity; if it ran in float16, which can "
+            "overflow, set the neural precision to bfloat16 or float32"
         )
     return values.float()
 
 
 def as_scores(values: torch.Tensor) -> Matrix:
-    """On our scale of 100."""
+    """A model's values, multiplied by 100 to match the scale of BLEU and chrF."""
     return 100 * values.cpu().numpy().astype(np.float64)
 
 
@@ -52,7 +58,7 @@ def as_scores(values: torch.Tensor) -> Matrix:
 def loading(kind: str, name: str, extra: str | None = None) -> Iterator[None]:
     """Turn a failure to load a model into an error that names it.
 
-    `extra` is our extra that installs its library, where that is not called as the `kind` is.
+    `extra` names the pip extra that installs the model's library. It defaults to `kind`.
     """
     try:
         yield
@@ -67,7 +73,7 @@ def loading(kind: str, name: str, extra: str | None = None) -> Iterator[None]:
 
 @contextmanager
 def keeping_root_logger() -> Iterator[None]:
-    """Importing COMET switches on every library's INFO messages, and warns of its own imports."""
+    """Undo the side effects of importing COMET: INFO messages from all libraries, and a warning."""
     root = logging.getLogger()
     level, handlers = root.level, root.handlers[:]
     try:
@@ -83,7 +89,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-# How the neural utilities feed their encoders: each string once, in batches of like length.
+# Encoding each string once, in batches of similar length.
 
 
 class Sized(Protocol):
@@ -94,10 +100,11 @@ class Sized(Protocol):
 T = TypeVar("T")
 E = TypeVar("E", bound=Sized)
 
-# These bound memory. A CPU gains nothing from more, and loses time to padding.
+# The tokens in one batch, with padding. On a CPU, larger batches only lose time to padding.
 BATCH_TOKENS = {"cpu": 512, "accelerator": 8192}
-# The pools that are encoded together have about so many strings.
+# Pools are encoded together until they have this many distinct strings.
 GROUP_TEXTS = 1024
+# The most memory that one model's cached embeddings may take, unless one call needs more.
 CACHE_BYTES = 256 * 2**20
 
 
@@ -128,14 +135,14 @@ class EmbeddingCache(Generic[E]):
 
 
 def stacked(embeddings: dict[str, Tensor], texts: Sequence[str]) -> Tensor:
-    """[texts, D]"""
+    """The embeddings of `texts` as one tensor [texts, D]."""
     return torch.stack([embeddings[text] for text in texts])
 
 
 def in_groups(
     batch: Sequence[T], texts_of: Callable[[T], Iterable[str]]
 ) -> Iterator[tuple[list[T], list[str]]]:
-    """Runs of `batch` with their distinct strings. Small pools thus fill batches together."""
+    """Consecutive items of `batch` with their distinct strings, so small pools share batches."""
     group: list[T] = []
     texts: dict[str, None] = {}
     for each in batch:
@@ -151,7 +158,10 @@ def in_groups(
 def batches_by_length(
     lengths: Sequence[int], device: torch.device, times: int = 1
 ) -> Iterator[list[int]]:
-    """Indices in batches of like length: of one, or within `times` × `BATCH_TOKENS` when padded."""
+    """The indices of `lengths`, in batches of similar length.
+
+    With padding, a batch has at most `times` × `BATCH_TOKENS` tokens, unless it is a single text.
+    """
     budget = times * BATCH_TOKENS["cpu" if device.type == "cpu" else "accelerator"]
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
@@ -166,7 +176,6 @@ def batches_by_length(
 # Linear layers through oneDNN, which torch ships but does not use for them on x86 CPUs.
 #
 # On AMD processors it is much faster than MKL, the usual library. Both compute in float32.
-
 
 # The operator that torch.compile emits for this job. It has no public name.
 _AVAILABLE = platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")

@@ -20,13 +20,13 @@ class Comparison:
 
     @property
     def texts(self) -> list[str]:
-        """Both sides."""
+        """The candidates, and then the references."""
         return [*self.candidates, *self.references]
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """The translations of one source. The list is not empty and repeats no string."""
+    """A scorer's input: the translations of one source. There are some, and none repeats."""
 
     candidates: Sequence[str]
     source: str | None = None
@@ -45,7 +45,10 @@ class Aggregating(Protocol):
     """A utility that can merge all references into one."""
 
     def aggregated(self, comparison: Comparison, shares: Matrix, size: int) -> Matrix:
-        """[candidates], against a merger of `size` parts. `shares` weigh the references."""
+        """[candidates]: the utility of each against one merged reference of `size` tokens.
+
+        `shares` [references] are the weights with which the references are merged.
+        """
         ...
 
 

@@ -1,5 +1,5 @@
-// The CPU kernels of the tuned decoder, compiled once for each instruction set.
-// Only decoding/cpu_ops.py and cpu_products.py call them, and those answer for the shapes.
+// The CPU kernels of our Transformer decoder, compiled once for each instruction set.
+// They do not check shapes. Their only callers, in fairseq_wumbr/decoding, must get those right.
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>

@@ -1,12 +1,13 @@
 // A row's distribution over the next token. Included by decoder.cpp for each instruction set.
 //
 // Few tokens of a row ever matter. So one pass sums the probability of each `span` of tokens, and
-// log-probabilities are computed only in the spans that have enough of it to be asked for.
+// log-probabilities are computed only in the spans whose sum is large enough to hold such a token.
 
 constexpr Size span = 64;
 
-// The log of the members' mean probability, under the rules. `logits` is [members, rows, columns],
-// with columns padded to a multiple of `span`, and is overwritten.
+// The log of the members' mean probability (the paper's token-level combination), after the
+// search's constraints in `rules`. `logits` is [members, rows, columns], with columns padded to a
+// multiple of `span`, and is overwritten.
 class Distribution {
  public:
   Distribution(const View<float>& logits, const Rules& rules, const Limits& limits)
@@ -27,7 +28,7 @@ class Distribution {
 
     for (const Size token : {rules.pad, rules.unk, rules.eos}) weigh(token / span);
     for (Size i = 1; listed && i < limits->columns; ++i) weigh(listed[i] / span);
-    // The rules may leave so little, or add so much, that floats cannot hold it.
+    // The constraints may leave masses too small or too large for a float. Then rescale them.
     const float most = heaviest();
     if (!(most > 1e-10f && most < 2)) weigh_all();
   }
@@ -58,7 +59,7 @@ class Distribution {
     }
   }
 
-  // The highest log-probability, which is in a span of at least 1 / `span` of the heaviest's mass.
+  // The highest log-probability. Its span must have at least 1 / `span` of the largest span mass.
   float top() {
     float best = -infinity;
     const float needed = heaviest() * (0.99f / span);
@@ -67,7 +68,7 @@ class Distribution {
     return best;
   }
 
-  // Takes all mass from the tokens below `lowest`.
+  // Sets the mass of every token below `lowest` to 0.
   void truncate(float lowest) {
     const float needed = mass_needed(lowest);
     float weights[span];
@@ -112,7 +113,7 @@ class Distribution {
     for (Size s = 0; s < spans; ++s) masses[s] += share * member_masses[s];
   }
 
-  // A member's log-probabilities of the tokens from `first` on, with the log of its share.
+  // A member's log-probabilities of the tokens from `first` on, plus the log of its weight.
   Floats weighted(Size member, Size first) const {
     return (load(logits.row(member, row) + first) - tops[member]) * scale + offsets[member];
   }
@@ -125,7 +126,7 @@ class Distribution {
     return top + logarithm(mass);
   }
 
-  // To the span x, which begins at the token `first`.
+  // Applies the search's constraints to the span x, which begins at the token `first`.
   void apply_rules(float* x, Size first) const {
     float elsewhere = 0;
     const auto at = [&](Size token) -> float& {
@@ -146,7 +147,7 @@ class Distribution {
     for (Size i = 1; listed && !forced && i < limits->columns; ++i) at(listed[i]) = -infinity;
   }
 
-  // Sums a span again, after the rules. Its mass is infinite if they raised a token above `unit`.
+  // Sums a span again, after the constraints. If they raised a token above `unit`, it is infinite.
   void weigh(Size s) {
     if (ready[s]) return;
     float weights[span];
@@ -164,7 +165,8 @@ class Distribution {
 
   float heaviest() const { return *std::max_element(masses.begin(), masses.end()); }
 
-  // No span with less holds a token at `lowest`. The margins allow for rounding and underflow.
+  // The least mass of a span that holds a token at `lowest`, with margins for rounding
+  // and underflow.
   float mass_needed(float lowest) const {
     return lowest - unit > -60 ? 0.99f * std::exp(lowest - unit) : 0.f;
   }
@@ -174,7 +176,7 @@ class Distribution {
   const Limits& limits;
   const Size spans;
   const float scale;
-  // Of the row that was read. A mass is a probability over e^unit.
+  // The state of the row that was read last. A mass is a probability divided by e^unit.
   std::vector<float> tops, offsets, masses, member_masses;
   std::vector<char> ready;
   const Size* listed = nullptr;

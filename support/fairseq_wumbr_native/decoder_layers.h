@@ -9,8 +9,8 @@ inline float dot(const float* a, const float* b, Size n) {
   return sum;
 }
 
-// x and out [M, R, D], which may be the same array; gain and bias [M, 1, D].
-// A few rows take each step together, so that one's sum overlaps the wait for another's.
+// Layer normalisation. x and out [M, R, D], which may be the same array; gain and bias [M, 1, D].
+// A few rows go through each step together, so that the processor can overlap their sums.
 void norm(View<float> x, View<float> gain, View<float> bias, View<float> out, float epsilon,
           int threads) {
   constexpr Size together = 8;
@@ -72,9 +72,10 @@ inline float soften(float* weights, Size count) {
   return 1.f / sum_of(mass);
 }
 
-// One row: `seen` points at `count` slots, each a key and then a value of `width`, and is filled up
-// with copies to a multiple of `lanes`. `weights` has as much room for each head, and `shares` one.
-// All heads take a step before any takes the next, so that their waits overlap.
+// Attention for one row. `seen` points at `count` slots, each a key and then a value of `width`
+// floats, and is padded with copies to a multiple of `lanes`. `weights` and `shares` are scratch
+// space: for each head, the former has that padded length and the latter one float.
+// All heads finish a step before any starts the next, so that the processor can overlap them.
 template <Size fixed>
 void attend_row(const float* query, const float* const* seen, Size count, Size heads, Size width,
                 float* weights, float* shares, float* out) {

@@ -7,7 +7,7 @@
 // A tile of 6 rows by one panel of columns fills the vector registers.
 constexpr int tile_rows = 6, tile_vectors = lanes == 16 ? 4 : 2;
 constexpr Size panel = tile_vectors * lanes;
-// So many rows reuse a panel while it is in the L2 cache.
+// The number of rows that reuse a panel while it is in the L2 cache.
 constexpr Size block_rows = 24 * tile_rows;
 
 struct Tile {
@@ -35,7 +35,7 @@ inline void multiply(const Tile& tile) {
     }
   }
 
-  // A last panel that sticks out of `out` goes through `spare`.
+  // A last panel that is wider than the rest of `out` is written to `spare` first.
   float spare[rows * panel];
   const bool whole = tile.columns == panel, relu = tile.relu, add = tile.add && whole;
   float* const to = whole ? tile.out : spare;
@@ -66,8 +66,8 @@ inline void multiply(const Tile& tile, Size rows) {
 void linear(View<float> x, View<float> weights, View<float> bias, View<float> out, bool relu,
             bool add, int threads) {
   if (x.rows == 0) return;
-  // Given enough rows, each thread takes whole blocks, and so the rows that it has in its cache
-  // from the kernel before. With fewer, reading the weights is the cost, and threads share those.
+  // With many rows, each thread takes whole blocks of rows, which the previous kernel left in its
+  // cache. With few rows, most time goes to reading the weights, so the threads divide those.
   Size blocks = (x.rows + block_rows - 1) / block_rows;
   if (x.members == 1 && x.rows >= block_rows / 3 * threads) blocks = round_up(blocks, threads);
   const Size panels = weights.rows;

@@ -1,4 +1,4 @@
-// The way into and out of a product in int8 or bfloat16, which torch computes.
+// Converts the inputs and outputs of matrix products in int8 or bfloat16, which torch computes.
 // Included by decoder.cpp for each instruction set.
 
 inline std::int32_t bits_of(float x) {
@@ -48,7 +48,7 @@ inline void finish(Value value, View<float> bias, View<float> out, bool relu, bo
   }
 }
 
-// From the integer sums [R, n], the scales of their rows [R] and those of their columns [n].
+// Makes floats from the integer sums [R, n] and the scales of their rows [R] and columns [n].
 void finish_int8(View<std::int32_t> sums, View<float> row_scales, View<float> column_scales,
                  View<float> bias, View<float> out, bool relu, bool add, int threads) {
   const auto value = [=](Size r, Size i) {
@@ -57,7 +57,7 @@ void finish_int8(View<std::int32_t> sums, View<float> row_scales, View<float> co
   finish(value, bias, out, relu, add, threads);
 }
 
-// From the bits of the sums [R, n], which are the upper halves of floats.
+// Makes floats from the bfloat16 sums [R, n], whose bits are the upper halves of floats.
 void finish_bfloat16(View<std::int16_t> sums, View<float> bias, View<float> out, bool relu,
                      bool add, int threads) {
   const auto value = [=](Size r, Size i) { return float_of(sums.row(0, r)[i] * 65536); };

@@ -1,5 +1,5 @@
 // From logits to the next tokens. Included by decoder.cpp for each instruction set.
-// TorchOps in decoding/torch_ops.py is the plain statement of what happens here.
+// TorchOps in decoding/torch_ops.py does the same in plain PyTorch, and is easier to read.
 
 // The lowest log-probability that may be sampled. The best token always may.
 inline float truncation(Distribution& next, const Rules& rules, std::vector<float>& heap) {
@@ -90,7 +90,7 @@ void extend(View<float> logits, Rules rules, Limits limits, View<float> totals, 
       const float total = totals.row(0, s)[beam];
       if (total == -infinity) continue;
       next.read(s * totals.columns + beam);
-      // The margin is far wider than the rounding of this difference.
+      // Tokens below this cannot enter the heap. The margin allows generously for rounding.
       const auto lowest = [&] {
         const float worst = best.front().score;
         return worst - total - 1e-5f * (std::abs(worst) + std::abs(total));

@@ -17,10 +17,10 @@ struct View {
   T* row(Size member, Size index) const { return data + member * member_stride + index * columns; }
 };
 
-// `StepRules.limits` for the rows of a block of logits.
+// For each row of logits: a token to force (or padding for none), then the tokens to ban.
 using Limits = std::optional<View<Size>>;
 
-// The rest of `StepRules` of decoding/rules.py.
+// The constraints and sampling settings of one step that hold for all rows.
 struct Rules {
   Size vocabulary, pad, unk, eos;
   float temperature, unk_penalty;

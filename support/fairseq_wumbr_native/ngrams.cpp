@@ -168,7 +168,8 @@ size_t statistics_width(Metric metric) {
     return 3 * (CHRF_CHARACTER_ORDER + (metric == Metric::CHRF ? 0 : CHRF_WORD_ORDER));
 }
 
-// The length, that of the closest reference (the shorter on a tie), the matches, and the totals.
+// BLEU's statistics: the text's length, that of the closest reference (the shorter on a tie), and
+// each order's matches and n-grams.
 void bleu_statistics(const std::vector<Order>& orders, size_t text, size_t references, double* row) {
     const int length = orders[0].total(text);
     const auto distance = [&](int other) { return std::pair(std::abs(other - length), other); };
@@ -183,7 +184,8 @@ void bleu_statistics(const std::vector<Order>& orders, size_t text, size_t refer
     }
 }
 
-// For each order: the text's n-grams, those of the reference that suits it best, and the matches.
+// chrF's statistics. For each order: the text's n-grams, those of its best-scoring reference, and
+// the matches.
 void chrf_statistics(const std::vector<Order>& orders, size_t text, size_t references, double* row) {
     std::vector<double> scores(references);
     if (references > 1) Scorer(orders, references).chrf(text, scores.data());
@@ -212,7 +214,8 @@ using Strings = std::vector<py::str>;
 using Batch = std::vector<std::pair<Strings, Strings>>;
 using Arrays = std::vector<py::array_t<double>>;
 
-// Lets `fill` write an array for each comparison: `width` columns, or one for each reference if 0.
+// Lets `fill` write an array for each comparison. It has `width` columns, or if `width` is 0, one
+// for each reference.
 template <class Fill>
 Arrays for_each_comparison(const Batch& batch, Metric metric, int threads, size_t width, Fill fill) {
     threads = thread_count(threads);

@@ -13,7 +13,7 @@ class Metric:
 def matrices(
     batch: Sequence[tuple[Sequence[str], Sequence[str]]], metric: Metric, threads: int
 ) -> list[NDArray[np.float64]]:
-    """A [candidates, references] array for each (candidates, references); 0 threads is all."""
+    """A [candidates, references] array for each item. 0 threads means OpenMP's default."""
 
 def statistics(
     batch: Sequence[tuple[Sequence[str], Sequence[str]]], metric: Metric, threads: int

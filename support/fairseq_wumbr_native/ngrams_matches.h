@@ -62,7 +62,8 @@ class Order {
 
         size_t row_bytes = 0, listed = 0;
         for (Holders& holders : holders_) {
-            // A row costs one vector for every LANES references, a list one step for each holder.
+            // Choose the cheaper form. A row costs one vector addition for every LANES references,
+            // and a list costs one step for each reference that has the feature.
             holders.dense = holders.count * size_t(LANES) >= references;
             size_t& end = holders.dense ? row_bytes : listed;
             holders.start = uint32_t(end);
@@ -125,7 +126,8 @@ class Order {
 inline void add_orders(const Corpus& corpus, int highest, size_t references,
                        std::vector<Order>& orders, Signals& signals) {
     constexpr uint32_t NONE = UINT32_MAX;
-    // An n-gram is numbered as its first occurrence is, and remembers where it was last met.
+    // An n-gram's number is that of the feature for its first occurrence. That feature also records
+    // the last text that had the n-gram, and the feature for its last occurrence there.
     struct Feature {
         uint32_t next_occurrence = NONE, last_text = NONE, last_occurrence = NONE;
     };

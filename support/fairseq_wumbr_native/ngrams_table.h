@@ -18,7 +18,7 @@ class Table {
         return fresh;
     }
 
-    // Forgets the keys and keeps the room.
+    // Removes all keys, but keeps the memory.
     void clear() {
         slots_.assign(slots_.size(), Slot{});
         used_ = 0;

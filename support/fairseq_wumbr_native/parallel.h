@@ -16,7 +16,7 @@
 #include <omp.h>
 #endif
 
-// `wanted`, or OpenMP's default for 0.
+// The number of threads to use: `wanted`, or OpenMP's default if that is 0.
 inline int thread_count([[maybe_unused]] int wanted) {
 #ifdef _OPENMP
     return wanted > 0 ? wanted : omp_get_max_threads();
@@ -68,12 +68,13 @@ class Signals {
             main_thread_ = std::this_thread::get_id();
     }
 
-    std::thread::id main_thread_;  // that of no thread, if the kernel was called from another
+    std::thread::id main_thread_;  // matches no thread, unless the main one called the kernel
     Clock::time_point next_ = Clock::now() + INTERVAL;
     std::atomic<bool> stopped_{false};
 };
 
-// Runs work(0) to work(count - 1). An exception may not leave an OpenMP region, so it is carried.
+// Runs work(0) to work(count - 1). An exception may not leave an OpenMP region, so it is stored
+// and thrown again afterwards.
 template <class Work>
 void in_parallel(size_t count, int threads, Signals& signals, Work work) {
     if (threads == 1 || count <= 1) {
@@ -105,7 +106,7 @@ void in_parallel(size_t count, int threads, Signals& signals, Work work) {
                 done.notify_one();
             }
         }
-        // Only the caller can hear a signal, so it goes on listening while the others finish.
+        // Only the calling thread can handle a signal, so it keeps checking while others finish.
         while (std::this_thread::get_id() == caller && finished < count) {
             signals.run_handlers();
             std::unique_lock lock(mutex);

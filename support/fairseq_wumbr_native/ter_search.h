@@ -15,7 +15,7 @@ namespace ter {
 using Words = std::vector<uint32_t>;  // each word as a small number
 
 constexpr int LONGEST_BLOCK = 10, FARTHEST_MATCH = 50, MOST_TRIALS = 1000, BAND = 25;
-// Searching through so many words takes some milliseconds.
+// How often to check for a signal. Searching this many words takes a few milliseconds.
 constexpr size_t WORDS_BETWEEN_CHECKS = 20000;
 
 // The edit distance to one reference, over paths near the table's diagonal.
@@ -174,7 +174,8 @@ class Search {
         return table_.fill(text, reference_);
     }
 
-    // The edit distance without a band, a column in each step (Myers 1999). 0 if too long for that.
+    // A lower bound: the edit distance without a band, by the bit-parallel method of Myers (1999).
+    // It is 0 if the reference is too long for that method.
     int least_distance(const Words& text) const {
         if (places_.empty()) return 0;
         const int top = reference_.size() - 1;
@@ -198,7 +199,7 @@ class Search {
     BandedTable table_;
     Words text_, moved_;
     std::vector<char> text_wrong_, reference_wrong_;
-    std::vector<int> after_;  // [j]: the text's words up to the partner of the reference's j-th
+    std::vector<int> after_;  // [j]: how many text words align with the first j reference words
     int trials_ = 0;
 };
 

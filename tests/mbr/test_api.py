@@ -22,6 +22,11 @@ def test_references_source_and_log_probabilities():
     assert rerank(["a", "b"], source="b", utility=copies).output == "b"
 
 
+def test_a_misspelled_option_is_not_ignored():
+    with pytest.raises(TypeError, match="utilty"):
+        rerank(["a"], utilty="chrf")
+
+
 @pytest.mark.parametrize(
     ("members", "options", "message"),
     [

@@ -8,7 +8,7 @@ from sacrebleu import sentence_chrf
 from fairseq_wumbr import Settings, WumbrError, rerank
 from fairseq_wumbr.core.signature import provenance_of
 from fairseq_wumbr.mbr.signature import build_signature
-from fairseq_wumbr.utilities.catalogue import UTILITIES
+from fairseq_wumbr.utilities.catalogue import UTILITIES, options_read_by
 
 FIRST, SECOND = ["a cat", "a cat", "the cat sat"], ["a cat", "dogs"]
 BOTH = FIRST + SECOND
@@ -67,9 +67,9 @@ def test_mistakes(options, message):
         rerank(FIRST, **options)
 
 
-@pytest.mark.parametrize("name", [name for name, entry in UTILITIES.items() if entry.costly])
+@pytest.mark.parametrize("name", [name for name, entry in UTILITIES.items() if entry.neural])
 def test_a_model_is_in_the_signature_but_is_no_part_of_the_search(name):
-    option = UTILITIES[name].options[0]
+    option = options_read_by(name)[0]
     settings = Settings(name, neural_precision="bfloat16", **{option: "lab/model"})
     signature = build_signature(settings, members=1, samples=2)
     assert ":lab/model|neural:bfloat16|" in signature

@@ -9,7 +9,7 @@ import pytest
 from encoder_rig import batch_sizes, save_bert
 
 from fairseq_wumbr import WumbrError, rerank
-from fairseq_wumbr.utilities import pretrained as encoding
+from fairseq_wumbr.utilities import pretrained
 from fairseq_wumbr.utilities.bertscore import LAYERS
 from fairseq_wumbr.utilities.catalogue import DEFAULT_BERTSCORE_MODEL
 
@@ -37,7 +37,7 @@ def matrix(model, candidates=CANDIDATES, references=REFERENCES, **options):
 
 @pytest.mark.parametrize("layer, tokens", [(1, 512), (2, 30)])
 def test_scores_equal_the_packages_however_they_are_batched(folder, monkeypatch, layer, tokens):
-    monkeypatch.setitem(encoding.BATCH_TOKENS, "cpu", tokens)
+    monkeypatch.setitem(pretrained.BATCH_TOKENS, "cpu", tokens)
     with batch_sizes() as sizes:
         ours = matrix(f"{folder}:{layer}")
     assert sum(sizes) == len({*CANDIDATES, *REFERENCES})

@@ -20,7 +20,7 @@ from fairseq_wumbr.formats.pool_file import read_pool_file
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.utilities import comet as comet_module
-from fairseq_wumbr.utilities import pretrained as encoding
+from fairseq_wumbr.utilities import pretrained
 from fairseq_wumbr.utilities.comet import Comet, CometQe
 from fairseq_wumbr.utilities.protocol import Comparison
 
@@ -102,7 +102,7 @@ def rewrite(folder, change):
 
 @pytest.mark.parametrize("tokens, pairs", [(512, 1024), (20, 9)])
 def test_matrices_equal_predict_however_they_are_batched(comet, oracle, monkeypatch, tokens, pairs):
-    monkeypatch.setitem(encoding.BATCH_TOKENS, "cpu", tokens)
+    monkeypatch.setitem(pretrained.BATCH_TOKENS, "cpu", tokens)
     monkeypatch.setattr(comet_module, "HEAD_PAIRS", pairs)
     batch = [
         Comparison(CANDIDATES, REFERENCES, SOURCE),

@@ -13,7 +13,7 @@ from rule_rig import noisy_lists
 from fairseq_wumbr import Hypothesis, Pool, Reranker, Settings, WumbrError, rerank
 from fairseq_wumbr.evaluation.metrics import make_scorer
 from fairseq_wumbr.evaluation.options import MetricOptions
-from fairseq_wumbr.utilities import pretrained as encoding
+from fairseq_wumbr.utilities import pretrained
 
 SOURCES = ["Ein Hund rennt über die Wiese.", "Zwei Kinder spielen Fußball.", "Es regnet."]
 FAITHFUL = ["A dog runs across the meadow.", "Two children are playing football.", "It rains."]
@@ -71,9 +71,9 @@ def test_each_string_is_encoded_once_and_sources_share_batches(folder, monkeypat
         assert reranker.decide(pools) == decisions
     assert sizes == [len({*FAITHFUL, *INVENTED}), len(SOURCES)]
 
-    monkeypatch.setattr(encoding, "CACHE_BYTES", 0)
-    monkeypatch.setattr(encoding, "GROUP_TEXTS", 1)
-    monkeypatch.setitem(encoding.BATCH_TOKENS, "cpu", 30)
+    monkeypatch.setattr(pretrained, "CACHE_BYTES", 0)
+    monkeypatch.setattr(pretrained, "GROUP_TEXTS", 1)
+    monkeypatch.setitem(pretrained.BATCH_TOKENS, "cpu", 30)
     for small, large in zip(Reranker(settings).decide(pools), decisions, strict=True):
         assert small.utilities == pytest.approx(large.utilities, abs=1e-3)
 
