@@ -84,9 +84,12 @@ def _check_stored_settings(rule: Rule, settings: Settings) -> None:
             "fairseq_wumbr"
         )
     for name, value in rule.settings.items():
-        label, choices = f'{rule.origin}: the setting "{name}"', options[name].choices
-        if choices is not None and value not in choices:
-            raise WumbrError(f"{label} must be {' or '.join(choices)}, not {value!r}")
+        label, option = f'{rule.origin}: the setting "{name}"', options[name]
+        is_text = option.parse is None and not option.switch
+        if isinstance(value, str) != is_text:
+            raise WumbrError(f"{label} must {'be' if is_text else 'not be'} a string")
+        if option.choices is not None and value not in option.choices:
+            raise WumbrError(f"{label} must be {' or '.join(option.choices)}, not {value!r}")
         if name == "utility":
             parse_utility(value, label)
         elif name == "member_weights":

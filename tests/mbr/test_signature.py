@@ -1,9 +1,13 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fairseq_wumbr.core.pool import Hypothesis, Pool
 from fairseq_wumbr.core.signature import differences, parse_signature, provenance_of
+from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.mbr.settings import Settings
 from fairseq_wumbr.mbr.signature import build_signature
+from fairseq_wumbr.mbr.stored_decision import stored_flags
 
 
 def signature(decoding=None, samples=20, **settings):
@@ -20,6 +24,21 @@ def test_signature_names_every_setting():
 
 def test_equivalent_settings_have_one_signature():
     assert signature(utility="bleu:1", member_weights=[2, 2], flag_prefix="--mbr-") == signature()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"utility": "bleu:2,chrf", "tokenize": "zh", "estimator": "blocks", "weighting": "model"},
+        {"utility": "bertscore", "bertscore_model": "a|b:3", "approximate": "aggregate:8"},
+        {"utility": "comet,cometqe", "comet_model": "a", "cometqe_model": "b"},
+        {"utility": "similarity", "embedding_model": "a", "neural_precision": "float16"},
+        {"utility": "mbrs:bleurt", "mbrs_config": "model=a/b,batch_size=2"},
+    ],
+)
+def test_a_pool_file_gives_back_the_settings_that_signed_it(options):
+    record = Record(Pool(0, [Hypothesis("a")]), "pool", 1, signature=signature(**options))
+    assert Settings.from_flags(stored_flags(record), "--") == Settings(**options)
 
 
 @given(st.text())
