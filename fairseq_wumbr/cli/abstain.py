@@ -11,14 +11,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fairseq_wumbr.cli.flags import refuse_empty_values
-from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
+from fairseq_wumbr.cli.metric_flags import add_metric_arguments, metric_options
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import is_blank
 from fairseq_wumbr.core.threshold import NEEDS, SIGNS
 from fairseq_wumbr.evaluation.options import METRICS, QUALITIES, MetricOptions
-from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.formats.fitted_files import threshold_json
+from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.record import warn_of_skipped
 
 if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.metrics import Scores
@@ -57,19 +58,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--confidence",
         type=float,
         metavar="LEVEL",
-        help=f"how sure --min-quality must be (default: {DEFAULT_CONFIDENCE})",
+        help=f"the probability with which --min-quality must hold (default: {DEFAULT_CONFIDENCE})",
     )
     fit.add_argument(
         "--score",
         choices=SIGNS,
-        help="the score to cut (default: predicted if a rule decided, logprob for a beam list "
-        "without samples, and otherwise mean)",
+        help="the confidence score that the threshold applies to (default: predicted if a "
+        "rule decided, logprob for a beam list without samples, and otherwise mean)",
     )
     fit.add_argument("--output", required=True, metavar="FILE", help="the threshold file to write")
 
     for action in (curve, fit):
         action.add_argument("pool", metavar="POOL", help="a pool file, or - for standard input")
-        action.add_argument("--metric", choices=QUALITIES, help="the quality (default: bleu)")
+        action.add_argument(
+            "--metric", choices=QUALITIES, help="the metric of quality (default: bleu)"
+        )
         add_metric_arguments(action)
 
 
@@ -88,11 +91,13 @@ def _curve(args: argparse.Namespace) -> None:
     from fairseq_wumbr.evaluation.coverage import (
         PERCENTS,
         curves,
+        draw_curves,
         mixed_settings,
+        saved_axes,
         scored_records,
         signals,
     )
-    from fairseq_wumbr.evaluation.plot import draw_curves, saved_axes
+    from fairseq_wumbr.evaluation.table import format_table
 
     options = metric_options(args, [args.metric or "bleu"])
     with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:
@@ -102,7 +107,7 @@ def _curve(args: argparse.Namespace) -> None:
             raise WumbrError(f"{mixed}; use the records of one run")
         available = signals(records)
         for name, needs in NEEDS.items():
-            # Plain MBR has no rule, and nothing is amiss with that.
+            # Only a rule predicts a score, so under plain MBR its absence is no news.
             if name not in available and name != "predicted":
                 logger.info("there is no curve for %s, which needs %s", name, needs)
         scores = _score(args, system, options)
@@ -135,14 +140,14 @@ def _curve(args: argparse.Namespace) -> None:
 
 def _fit(args: argparse.Namespace) -> None:
     from fairseq_wumbr.evaluation.coverage import scored_records
-    from fairseq_wumbr.evaluation.thresholds import DevSet
+    from fairseq_wumbr.evaluation.thresholds import DevConfidence
 
     _check_fit_flags(args)
     options = metric_options(args, [args.metric or "bleu"] if args.coverage is None else [])
     with atomic_path(args.output) as temporary:
         # A coverage needs no references, so no line has to be matched with another file's.
         system = _read_pool(args.pool, one_shard=args.coverage is not None)
-        dev = DevSet.of(scored_records(system), args.score)
+        dev = DevConfidence.of(scored_records(system), args.score)
         if args.coverage is not None:
             threshold, facts = dev.fit_coverage(args.coverage, args.force)
         else:
@@ -162,9 +167,7 @@ def _check_fit_flags(args: argparse.Namespace) -> None:
 
 def _read_pool(path: str, one_shard: bool = False) -> SystemOutput:
     from fairseq_wumbr.evaluation.systems import system_of
-    from fairseq_wumbr.formats.read_options import ReadOptions
     from fairseq_wumbr.formats.reader import Input
-    from fairseq_wumbr.formats.record import warn_of_skipped
 
     file = Input.open(path, ReadOptions(one_shard=one_shard, takes_any_text=True))
     if file.format != "pool":
@@ -187,7 +190,7 @@ def _read_pool(path: str, one_shard: bool = False) -> SystemOutput:
 
 
 def _score(args: argparse.Namespace, system: SystemOutput, options: MetricOptions) -> Scores:
-    """Of the sentences that were translated."""
+    """The quality of the outputs, for the sentences that were translated."""
     from fairseq_wumbr.cli.scoring_inputs import check_scored, checked_sources, read_references
     from fairseq_wumbr.evaluation.metrics import make_scorer, script_of_files
 

@@ -9,10 +9,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from fairseq_wumbr.cli.flags import add_layout_arguments, refuse_empty_values
-from fairseq_wumbr.cli.metric_options import add_metric_arguments, metric_options
+from fairseq_wumbr.cli.metric_flags import add_metric_arguments, metric_options
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS
-from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.formats.record import warn_of_skipped
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=1000,
         metavar="N",
-        help="size of the paired bootstrap test; 0 skips it (default: %(default)s)",
+        help="resamples of the paired bootstrap test; 0 skips the test (default: %(default)s)",
     )
     add("--json", action="store_true", help="print JSON instead of a table")
     add_metric_arguments(parser)
@@ -98,10 +97,14 @@ def _note_abstentions(system: SystemOutput) -> None:
 
 
 def _format(result: Evaluation) -> str:
+    from fairseq_wumbr.evaluation.table import format_table
+
     parts = []
     if first := result.systems[0].scores:
         tested = "bootstrap" in result.signatures
-        header = [cell for name in first for cell in (METRICS[name], "p")[: 1 + tested]]
+        header = []
+        for name in first:
+            header += [METRICS[name], "p"] if tested else [METRICS[name]]
         rows = [
             [row.file, *(cell for each in row.scores.values() for cell in _cells(each))]
             for row in result.systems
@@ -110,7 +113,7 @@ def _format(result: Evaluation) -> str:
     if result.diversity:
         rows = [
             [
-                each.files[0] + " and the other text files" * (len(each.files) > 1),
+                each.files[0] + (" and the other text files" if len(each.files) > 1 else ""),
                 str(each.members),
                 f"{each.score:.2f}",
             ]

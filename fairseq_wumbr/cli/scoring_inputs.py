@@ -1,11 +1,13 @@
-"""The files that `wumbr evaluate`, `abstain` and `tune` score, read as their flags say."""
+"""Reads the files that `wumbr evaluate`, `abstain` and `tune` score, as their flags say."""
 
 import argparse
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fairseq_wumbr.cli.flags import read_options
+from fairseq_wumbr.cli.flags import (
+    read_options,
+)
 from fairseq_wumbr.core.alignment import Lines, check_lengths_in_step, check_references
 from fairseq_wumbr.evaluation.systems import (
     SystemOutput,
@@ -22,12 +24,12 @@ from fairseq_wumbr.formats.reader import Input
 
 logger = logging.getLogger(__name__)
 
-# So many lines that end in " ." show tokenised text, as sacreBLEU has it.
+# As in sacreBLEU, a file counts as tokenised if this many of its lines end in " .".
 _TOKENISED_LINES = 100
 
 
 def scored_layout(args: argparse.Namespace) -> ReadOptions:
-    """Only texts are scored, so any base will do for the scores of a log."""
+    """How to read the outputs. Only texts are scored, so the base of a log's scores is moot."""
     return replace(read_options(args), log_base="2")
 
 
@@ -39,7 +41,7 @@ def read_systems(args: argparse.Namespace) -> list[SystemOutput]:
 def read_references(args: argparse.Namespace, system: SystemOutput) -> list[Lines]:
     """Each item is a whole translation of the data set.
 
-    They are fewer than the outputs if `system` goes on with empty lines.
+    There are fewer references than outputs if `system` ends with spare empty lines.
     """
     layout = ReadOptions(
         format=args.reference_format,
@@ -64,7 +66,7 @@ def read_references(args: argparse.Namespace, system: SystemOutput) -> list[Line
 
 
 def checked_sources(args: argparse.Namespace, systems: Sequence[SystemOutput]) -> list[str] | None:
-    """Those of `--source`, or else of the first system that has them."""
+    """The sources of `--source`, or else of the first system that has them."""
     sources = read_sources(args.source, systems, scored_layout(args))
     if sources is not None and not args.force:
         name = args.source or next(system.name for system in systems if system.sources)

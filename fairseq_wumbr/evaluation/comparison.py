@@ -14,15 +14,14 @@ from fairseq_wumbr.evaluation.metrics import Lines, bleu, make_scorer, script_of
 from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.evaluation.systems import SystemOutput, member_outputs
 
-# How much the members of an ensemble differ.
-
 
 def diversity(members: Sequence[Lines], options: MetricOptions) -> tuple[float, str]:
-    """100 − self-BLEU: the corpus BLEU of one member against another, over all ordered pairs.
+    """How much the members differ, as in the paper's Figure 1: 100 − self-BLEU, with its signature.
 
+    Self-BLEU is the corpus BLEU of one member against another, averaged over all ordered pairs.
     Taking all the others as references at once would make the figure fall as members are added.
-    Where a member has no line of four tokens, BLEU leaves out the orders that it lacks, or it would
-    be 0 even between copies. Also returns BLEU's signature, which then says so.
+    If a member has no line of four tokens, BLEU would be 0 even between copies, so it then uses
+    the effective order, and the signature says so.
     """
     scores, lacks_orders, script = [], False, script_of_files(members)
     for index, reference in enumerate(members):
@@ -83,7 +82,7 @@ def evaluate(
             f"{resamples:,} resamples of {size:,} sentences are over the limit; give --resamples "
             f"{most} or fewer (0 skips the test)"
         )
-    # Whatever can fail comes before the long work.
+    # Load the models and check the ensembles first, so that a mistake shows before the long work.
     ensembles = list(_ensembles(systems)) if "diversity" in metrics else []
     options = replace(options, script=script_of_files(references, [s.outputs for s in systems]))
     scorers = {name: make_scorer(name, references, sources, options) for name in scored}

@@ -1,17 +1,30 @@
-"""Quality against coverage: how good the outputs are when only the most confident are kept."""
+"""Selective prediction: how good the outputs are when only the most confident ones are kept.
 
-from collections.abc import Mapping, Sequence
+The paper (Eq. 13 to 16) ranks the inputs by a confidence score, and at a coverage α answers the
+top ⌈α·|D|⌉ of the data set D. `best` is the winner's expected utility (Eq. 13 and 14). `mean` is
+the mean utility of all pairs (Eq. 15), or of the pairs within each member (Eq. 16). The `mbr`
+package computes these scores. This file ranks by them, as the paper's Figure 2 does, and plots it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.signature import SIZES, differences
 from fairseq_wumbr.core.threshold import SIGNS
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
 from fairseq_wumbr.evaluation.systems import RecordSummary, SystemOutput
 
-# What a pool file offers to rank its outputs by. For every signal, higher is more confident.
+PERCENTS = range(1, 101)
+# The curve `random` is the mean of this many random orders.
+SHUFFLES = 100
 
 
 def scored_records(system: SystemOutput) -> list[RecordSummary]:
@@ -27,7 +40,10 @@ def scored_records(system: SystemOutput) -> list[RecordSummary]:
 
 
 def mixed_settings(records: Sequence[RecordSummary], ragged: bool = False) -> str | None:
-    """Where the records stop sharing their settings. If `ragged`, their sizes may differ."""
+    """A message that names the first record with other settings, or None if all agree.
+
+    If `ragged`, the pools may differ in size.
+    """
     first = records[0]
     for each in records:
         changed = list(differences(first.signature or "", each.signature or ""))
@@ -44,7 +60,7 @@ def mixed_settings(records: Sequence[RecordSummary], ragged: bool = False) -> st
 
 
 def signals(records: Sequence[RecordSummary]) -> dict[str, Floats]:
-    """The confidence scores and the baselines that every record has."""
+    """The confidence scores and baselines that every record has, signed so that higher is safer."""
     found: dict[str, Floats] = {}
     for name, sign in SIGNS.items():
         if name == "logprob":
@@ -59,10 +75,6 @@ def signals(records: Sequence[RecordSummary]) -> dict[str, Floats]:
         found["logprob/char"] = found["logprob"] / (lengths + 1)
     found["length"] = -lengths
     return found
-
-
-PERCENTS = range(1, 101)
-SHUFFLES = 100
 
 
 @dataclass(frozen=True)
@@ -83,7 +95,7 @@ def curves(signals: Mapping[str, Floats], scores: Scores) -> dict[str, Curve]:
     size = len(scores.sentences)
     # Test sets are often sorted, by document or by length, so position must not break ties.
     tie_break = rng.random(size)
-    kept = np.array([-(-percent * size // 100) for percent in PERCENTS])
+    kept = np.array([math.ceil(percent * size / 100) for percent in PERCENTS])  # ⌈α·|D|⌉
 
     def quality(signal: Floats) -> Floats:
         totals = scores.statistics[np.lexsort((tie_break, -signal))].cumsum(axis=0)
@@ -100,3 +112,44 @@ def auroc(inside: Floats, outside: Floats) -> float:
     ordered = np.sort(outside)
     below = np.searchsorted(ordered, inside, "left") + np.searchsorted(ordered, inside, "right")
     return float(below.mean() / (2 * len(outside)))
+
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart. Baselines are broken lines.
+STYLES = {
+    "best": ("#0072B2", "-"),
+    "mean": ("#D55E00", "-"),
+    "disagreement": ("#009E73", "-"),
+    "predicted": ("#000000", "-"),
+    "logprob": ("#CC79A7", "--"),
+    "logprob/char": ("#56B4E9", "--"),
+    "length": ("#E69F00", "--"),
+    "random": ("#808080", ":"),
+    "oracle": ("#000000", ":"),
+}
+
+
+@contextmanager
+def saved_axes(path: str) -> Iterator[Any]:
+    """Axes that are saved on exit. A path or format that cannot work is refused on entry."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise WumbrError("--plot needs an extra: pip install 'fairseq_wumbr[plot]'") from None
+    kind = Path(path).suffix[1:].lower()
+    if kind not in ("png", "pdf", "svg"):
+        raise WumbrError(f"--plot {path}: the name must end in .png, .pdf or .svg")
+    with atomic_path(path) as temporary:
+        figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+        yield figure.add_subplot()
+        figure.savefig(temporary, format=kind, dpi=150)
+
+
+def draw_curves(axes: Any, curves: Mapping[str, Curve], metric: str) -> None:
+    for name, curve in curves.items():
+        colour, dashes = STYLES[name]
+        axes.plot(PERCENTS, curve.quality, dashes, color=colour, label=f"{name} ({curve.area:.1f})")
+    axes.set(xlabel="Coverage (% of inputs answered)", ylabel=f"{metric} of the answers")
+    axes.set_xlim(0, 100)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(title="Ranked by (area)", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -76,11 +76,12 @@ def make_scorer(
 
 
 def script_of_files(references: Sequence[Lines], outputs: Sequence[Lines] = ()) -> Script:
-    """Going by lines from all over each."""
-    sides = references, outputs
-    return script_of_scored(
-        *((t for f in side for t in f[:: len(f) // 1000 + 1]) for side in sides)
-    )
+    """The script that decides the tokenizer, judged on 1,000 lines from all over each file."""
+
+    def sample(files: Sequence[Lines]) -> list[str]:
+        return [text for lines in files for text in lines[:: len(lines) // 1000 + 1]]
+
+    return script_of_scored(sample(references), sample(outputs))
 
 
 def bleu(options: MetricOptions, script: Script = Script.SPACED, **settings: Any) -> BLEU:
@@ -88,7 +89,7 @@ def bleu(options: MetricOptions, script: Script = Script.SPACED, **settings: Any
     if tokenize not in BLEU.TOKENIZERS:
         raise WumbrError(f"--tokenize must be one of {', '.join(BLEU.TOKENIZERS)}")
     try:
-        # Unforced, sacreBLEU warns of tokenised text and names an option that only it has.
+        # Without `force`, sacreBLEU warns of tokenised text and names a flag that we do not have.
         return BLEU(tokenize=tokenize, lowercase=options.lowercase, force=True, **settings)
     except (ImportError, OSError, RuntimeError) as error:
         # sacreBLEU's message says which package the tokenizer lacks.
@@ -96,9 +97,9 @@ def bleu(options: MetricOptions, script: Script = Script.SPACED, **settings: Any
 
 
 def _lexical(name: str, references: Sequence[Lines], options: MetricOptions) -> Scorer:
-    """Our kernels count, since sacreBLEU would hold every reference's n-grams at once."""
+    """Our kernels count the n-grams, since sacreBLEU would hold those of all references at once."""
     script = options.script or script_of_files(references)
-    # One line of each is enough for a signature to have their number.
+    # sacreBLEU needs one line of each reference, to put their number in its signature.
     firsts = [[lines[0]] for lines in references]
     kernel: Bleu | Chrf | EditRate
     if name == "bleu":

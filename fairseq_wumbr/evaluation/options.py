@@ -9,13 +9,13 @@ from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, DEFAULT_EMBED
 QUALITIES = {"bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "comet": "COMET", "labse": "LaBSE"}
 ERROR_RATES = {"ter": "TER", "wer": "WER", "cer": "CER"}
 METRICS = QUALITIES | ERROR_RATES
-# As `wumbr tune` shows them, which only raises scores.
+# `wumbr tune` maximises, so it shows an error rate as 100 less the rate.
 AIM_TITLES = QUALITIES | {name: f"(100-{title})" for name, title in ERROR_RATES.items()}
 
 
 @dataclass(frozen=True)
 class MetricOptions:
-    """Without `tokenize`, the `script` chooses the tokenizer; by default, the references'."""
+    """Without `tokenize`, `script` chooses the tokenizer. It defaults to the references' script."""
 
     tokenize: str | None = None
     lowercase: bool = False

@@ -31,7 +31,7 @@ class RecordSummary:
     signature: str | None
     confidence: Confidence | None
     abstained: bool
-    logprob: float | None  # of the output; the mean over its copies, which members score apart
+    logprob: float | None  # of the output, as the mean over the members that produced it
     firsts: dict[int, str]  # each member's first hypothesis
     checkpoints: tuple[CheckpointId, ...] = ()
     skipped: bool = False
@@ -39,14 +39,14 @@ class RecordSummary:
 
 @dataclass(frozen=True)
 class SystemOutput:
-    """`ids` are another tool's, by which other files are matched. `skipped` maps the position of
-    each source that was not translated to its place in the file.
-    """
+    """One output for each source, as a file holds them."""
 
     name: str
     outputs: list[str]
     records: list[RecordSummary] | None = None  # None unless it is a pool file
+    #: Another tool's ids of the sources, by which other files are matched with this one.
     ids: list[str] | None = None
+    #: For the position of each source that was not translated, its file and line.
     skipped: Mapping[int, str] = field(default_factory=dict)
     sources: list[str] | None = None
 
@@ -103,11 +103,14 @@ def read_aligned(
 def references_of(file: Input, system: SystemOutput) -> list[list[str]]:
     """Each whole translation of the data set in `file`: several, if it has a column for each.
 
-    They are fewer than the outputs if those go on with empty lines.
+    There are fewer references than outputs if the outputs end with spare empty lines.
     """
     rows = _in_order_of(system, file, lambda record: _texts(record, file))
     if len(set(map(len, rows))) > 1:
-        raise WumbrError(f"{file.name} has more references for some sources than others; even them")
+        raise WumbrError(
+            f"{file.name} has more references for some sources than others; give each the "
+            "same number"
+        )
     if len(rows[0]) > 1 and file.format == "fairseq":
         raise _not_chosen(file)
     if empty := [number for number, row in enumerate(rows, 1) if not all(map(str.strip, row))]:
@@ -149,7 +152,7 @@ def check_sources(systems: Sequence[SystemOutput], name: str, sources: Sequence[
 
 
 def aligned(systems: Sequence[SystemOutput]) -> list[SystemOutput]:
-    """All in one order: that of the first which has ids. It lends them to those that have none."""
+    """The systems, each in the order of the first one that has ids, and all with those ids."""
     leader = next((system for system in systems if system.ids), systems[0])
     size = min(len(system.outputs) for system in systems)
     leader = leader.at(range(size)) if _ends_empty(leader, size) else leader

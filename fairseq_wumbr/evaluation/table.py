@@ -1,16 +1,14 @@
-"""Tables for a terminal."""
+"""The one style of table that the commands print."""
 
 from collections.abc import Sequence
+
+from tabulate import tabulate
 
 from fairseq_wumbr.core.errors import printable
 
 
 def format_table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header. The first column is aligned left, and the others right."""
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for label, *cells in rows:
-        padded = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
-        lines.append("  ".join([label.ljust(widths[0]), *padded]).rstrip())
-    return "\n".join(lines)
+    cells = [list(map(printable, row)) for row in rows]
+    alignments = ["left"] + ["right"] * (len(cells[0]) - 1)
+    return tabulate(cells, tablefmt="plain", colalign=alignments, disable_numparse=True)

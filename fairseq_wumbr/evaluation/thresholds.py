@@ -1,4 +1,14 @@
-"""Where to cut a confidence score, from a dev set. Inputs at or above the cut are answered."""
+"""Fits a threshold on a dev set's confidence scores. Inputs at or above the cut are answered.
+
+The paper's selective prediction (Eq. 13 to 16) ranks inputs within the test set. A deployed system
+sees one input at a time, so it needs a cut that is fixed beforehand. There are two ways to set it:
+
+- For a coverage, the cut is a quantile of the dev set's confidence scores.
+- For a minimum mean quality, it follows Learn then Test (Angelopoulos et al. 2021,
+  arXiv:2110.01052): each of several cuts gets a hypothesis test, under a Bonferroni correction.
+  The test is the betting test for a bounded mean of Waudby-Smith and Ramdas (2024,
+  arXiv:2010.09686), which assumes nothing about the distribution of the scores.
+"""
 
 import logging
 import math
@@ -15,13 +25,16 @@ from fairseq_wumbr.evaluation.coverage import mixed_settings, signals
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
 from fairseq_wumbr.evaluation.systems import RecordSummary
 
+logger = logging.getLogger(__name__)
+
 # A cut stays this far from a dev sentence's confidence, so that rounding cannot move it across.
 SLACK = 1e-4
 # Values that differ by this share of their size, as float32 sums may, are one value.
 ROUNDING = 1e-6
 # The cuts tried for a minimum quality keep 1/20, 2/20, ... of the dev set.
 CUTS = 20
-# Standard deviations of sentence scores that the test's stakes suit. They affect only its power.
+# The test's stakes are chosen for sentence scores with these standard deviations. That choice
+# affects the test's power, but not its validity.
 SPREADS = np.array([5.0, 10.0, 20.0, 40.0])
 
 
@@ -41,10 +54,10 @@ def cut_for_quality(
     Over dev sets drawn like the future inputs, the chance of returning a cut that falls short is at
     most 1 − `level`, for any distribution of `quality` ≥ 0. None means that no cut could be shown.
 
-    Picking among cuts is a multiple test, so each has 1/CUTS of the risk (Bonferroni), which needs
-    no assumption that quality rises with confidence. A cut lies just above one dev sentence, and
-    that sentence is left out: given it, those above are a fair sample of what the cut lets through.
-    Where ties would make the first cut repeat the second, it lies just below them all instead.
+    Each cut is tested at 1/CUTS of that risk (Bonferroni), so quality need not rise with
+    confidence. A cut lies just above the confidence of one dev sentence, which is left out of its
+    test. The sentences above it are then a fair sample of the inputs that the cut lets through.
+    If ties would make the lowest cut equal to the next, it lies just below all sentences instead.
     """
     ordered = np.sort(confidence)
     values = [float(ordered[step * len(ordered) // CUTS]) for step in range(CUTS)]
@@ -59,7 +72,7 @@ def cut_for_quality(
 
 
 def _slack(confidence: Floats, value: float) -> float:
-    """SLACK, or less where the scores are so small or so dense that it would span distinct ones."""
+    """How far a cut lies from `value`: SLACK, or less if that would step over other scores."""
     largest = float(np.abs(confidence).max())
     # A difference near 0 has the rounding errors of its larger terms.
     rounding = min(SLACK, ROUNDING * max(abs(value), ROUNDING * min(largest, 100)))
@@ -71,7 +84,8 @@ def _slack(confidence: Floats, value: float) -> float:
 def log_evidence(quality: Floats, minimum: float, needed: float) -> float:
     """The log of an e-value against "the expected quality is `minimum` or less".
 
-    It is the wealth W = ∏ (1 + λ (qᵢ − minimum)) of a bettor, averaged over a few stakes λ. With
+    This is Waudby-Smith and Ramdas's capital process W = ∏ (1 + λ (qᵢ − minimum)): the wealth of
+    someone who bets on each score qᵢ to exceed the minimum, averaged over a few stakes λ. With
     q ≥ 0 and λ < 1 / minimum, W is positive; under the hypothesis E[W] ≤ 1; so by Markov's
     inequality W reaches 1/δ with a chance of at most δ. The stakes must not look at `quality`:
     each is the one that reaches exp(`needed`) soonest for one of the SPREADS.
@@ -83,15 +97,9 @@ def log_evidence(quality: Floats, minimum: float, needed: float) -> float:
     return float(np.logaddexp.reduce(log_wealth) - math.log(len(stakes)))
 
 
-# Fits a threshold on a dev pool, and says what it does there.
-
-
-logger = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
-class DevSet:
-    """One confidence score of a dev pool, signed so that higher is safer."""
+class DevConfidence:
+    """The values of one confidence score on a dev set, signed so that higher is safer."""
 
     score: str
     signature: str
@@ -99,8 +107,8 @@ class DevSet:
     checkpoints: tuple[CheckpointId, ...] = ()
 
     @classmethod
-    def of(cls, records: Sequence[RecordSummary], score: str | None = None) -> "DevSet":
-        """Without a `score`, the best that the records have."""
+    def of(cls, records: Sequence[RecordSummary], score: str | None = None) -> "DevConfidence":
+        """`score` names the confidence score. The default is the best one that the records have."""
         first, available = records[0], signals(records)
         if not first.signature:
             raise WumbrError(

@@ -1,4 +1,4 @@
-"""Accounts as text for a terminal."""
+"""Explanations as text for a terminal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,82 +6,79 @@ from dataclasses import dataclass
 from fairseq_wumbr.core.decision import Word
 from fairseq_wumbr.core.errors import printable
 from fairseq_wumbr.evaluation.table import format_table
-from fairseq_wumbr.explanation.account import (
-    DOUBTFUL,
-    UNSURE,
-    Account,
+from fairseq_wumbr.explanation.contents import (
+    Explanation,
     Totals,
     alternative_of,
+    doubt_level,
+    name_of,
     pieces,
+    support_table,
+    wins_table,
 )
-from fairseq_wumbr.explanation.members import name_of, wins_table
 
-_RED, _YELLOW, _PLAIN = "\x1b[1;31m", "\x1b[33m", "\x1b[0m"
+# What goes before and after a word at each level of doubt: red and yellow, or brackets.
+_COLOURS = {"doubtful": ("\x1b[1;31m", "\x1b[0m"), "unsure": ("\x1b[33m", "\x1b[0m")}
+_BRACKETS = {"doubtful": ("[[", "]]"), "unsure": ("[", "]")}
 
 
 def marked(text: str, words: tuple[Word, ...], colour: bool) -> str:
-    """Doubtful words are red, or without colour in [[brackets]]; unsure ones yellow or [so]."""
-    parts = []
+    """`text` with its doubtful and unsure words marked, in colour or with brackets."""
+    marks, parts = _COLOURS if colour else _BRACKETS, []
     for piece, word in pieces(text, words):
-        opening = closing = ""
-        if word is not None and word.confidence < DOUBTFUL:
-            opening, closing = (_RED, _PLAIN) if colour else ("[[", "]]")
-        elif word is not None and word.confidence < UNSURE:
-            opening, closing = (_YELLOW, _PLAIN) if colour else ("[", "]")
+        level = doubt_level(word)
+        opening, closing = marks[level] if level else ("", "")
         parts.append(opening + printable(piece) + closing)
     return "".join(parts)
 
 
 @dataclass(frozen=True)
 class Terminal:
-    """`names` are the members'. `meaning` says what an account's confidence is."""
-
-    names: Sequence[str]
-    meaning: str
+    member_names: Sequence[str]
+    #: What the confidence score is called, such as "predicted chrF".
+    confidence_name: str
     colour: bool
 
-    def sentence(self, account: Account) -> str:
-        parts = [self._outline(account), self._candidates(account)]
-        if len(account.support) > 1:
-            rows = [
-                [self._name(member), f"{value:.1f}"] for member, value in account.support.items()
-            ]
-            parts.append(format_table([["references of", "utility of the output"], *rows]))
+    def sentence(self, explanation: Explanation) -> str:
+        """One sentence in full."""
+        parts = [self._outline(explanation), self._candidates(explanation)]
+        if len(explanation.support) > 1:
+            parts.append(format_table(support_table(explanation, self.member_names)))
         return "\n\n".join(parts)
 
-    def overview(self, totals: Totals, least_confident: Sequence[Account]) -> str:
-        return "\n\n".join(
-            [
-                format_table(wins_table(totals, self.names)),
-                f"{totals.sentences:,} sentences; {totals.doubtful_words:,} of their "
-                f"{totals.words:,} words are doubtful. The least confident:",
-                *map(self._outline, least_confident),
-            ]
+    def overview(self, totals: Totals, least_confident: Sequence[Explanation]) -> str:
+        """A whole file in brief."""
+        counts = (
+            f"{totals.sentences:,} sentences; {totals.doubtful_words:,} of their "
+            f"{totals.words:,} words are doubtful. The least confident:"
         )
+        wins = format_table(wins_table(totals, self.member_names))
+        return "\n\n".join([wins, counts, *map(self._outline, least_confident)])
 
-    def _outline(self, account: Account) -> str:
-        abstained = ", abstained" if account.abstained else ""
-        lines = [f"id {account.id}: {self.meaning} {account.confidence:.1f}{abstained}"]
-        if account.source is not None:
-            lines.append(f"  source  {printable(account.source)}")
-        lines.append(f"  output  {marked(account.output, account.words, self.colour)}")
-        if doubts := [f"{w.text} {w.confidence:.2f} {alternative_of(w)}" for w in account.doubts]:
+    def _outline(self, explanation: Explanation) -> str:
+        title = f"id {explanation.id}: {self.confidence_name} {explanation.confidence:.1f}"
+        lines = [f"{title}, abstained" if explanation.abstained else title]
+        if explanation.source is not None:
+            lines.append(f"  source  {printable(explanation.source)}")
+        lines.append(f"  output  {marked(explanation.output, explanation.words, self.colour)}")
+        doubts = [f"{w.text} {w.confidence:.2f} {alternative_of(w)}" for w in explanation.doubts]
+        if doubts:
             lines.append(f"  doubts  {printable('; '.join(doubts))}")
         return "\n".join(lines)
 
-    def _candidates(self, account: Account) -> str:
-        features = list(account.candidates[0].contributions)
-        header = ["", "total" if features else "utility", *features, "copies"]
-        rows, texts = [], []
-        for rank, each in enumerate(account.candidates, 1):
+    def _candidates(self, explanation: Explanation) -> str:
+        candidates = explanation.candidates
+        features = list(candidates[0].contributions)
+        lines = [f"The best {len(candidates)} of {explanation.distinct} distinct candidates:"]
+        rows = [["", "total" if features else "utility", *features, "copies"]]
+        for rank, each in enumerate(candidates, 1):
+            members = ", ".join(name_of(member, self.member_names) for member in each.members)
+            lines.append(printable(f"{rank}  {each.text}  ({members})"))
             parts = [f"{value:+.2f}" for value in each.contributions.values()]
             rows.append([str(rank), f"{each.score:.2f}", *parts, str(each.copies)])
-            members = ", ".join(map(self._name, each.members))
-            texts.append(f"{rank}  {printable(each.text)}  ({members})")
-        title = f"The best {len(rows)} of {account.distinct} distinct candidates"
-        note = ["Each feature's part is its weight times its distance from the mean candidate."]
-        table = format_table([header, *rows])
-        return "\n".join([f"{title}:", *texts, "", table, *(note if features else [])])
-
-    def _name(self, member: int) -> str:
-        return printable(name_of(member, self.names))
+        lines += ["", format_table(rows)]
+        if features:
+            lines.append(
+                "Each feature's part is its weight times its distance from the mean candidate."
+            )
+        return "\n".join(lines)

@@ -1,1 +1,1 @@
-"""Fits a rule on a dev set: its weights, what they gain on held-out folds, its confidence."""
+"""Fits a decision rule and its predicted score on a dev set. Start at `fitting.py`."""

@@ -1,6 +1,6 @@
 """A dev set's distinct candidates as flat arrays, in which a sentence is a run of rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,8 +12,9 @@ from fairseq_wumbr.utilities.protocol import Matrix
 
 Indices = NDArray[np.intp]
 
-# So many times as far out as nearly all of a feature's values.
+# A value is an outlier if it lies this many times as far out as nearly all other values do.
 OUTLIER = 5
+FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,12 @@ class Candidates:
         return np.add.reduceat(by_row, self.starts, axis=0)
 
     def centred(self, by_row: Matrix) -> Matrix:
-        """Less each sentence's first value, then its mean: equal values give exactly 0."""
+        """Less each sentence's mean. Taking off its first value beforehand makes ties exactly 0."""
         shifted = by_row - self.spread(by_row[self.starts])
         return shifted - self.spread(self.sums(shifted) / self.sizes)
 
     def tamed(self, by_row: Matrix) -> Matrix:
-        """Centred, with a far outlier moved in, which would set a feature's scale by itself."""
+        """Centred, with outliers clipped, since one of them could set the scale of a feature."""
         sentence = np.repeat(np.arange(len(self.sizes)), self.sizes)
         in_order = by_row[np.lexsort((by_row, sentence))]
         distances = by_row - self.spread(in_order[self.starts + self.sizes // 2])  # from the median
@@ -49,7 +50,7 @@ class Candidates:
         return self.centred(np.clip(distances, -limit, limit))
 
     def softmax(self, scores: Matrix) -> Matrix:
-        """Within each sentence."""
+        """The softmax over the candidates of each sentence."""
         mass = np.exp(scores - self.spread(np.maximum.reduceat(scores, self.starts)))
         return mass / self.spread(self.sums(mass))
 
@@ -65,6 +66,12 @@ class Candidates:
     def winners(self, weights: Mapping[str, float]) -> Indices:
         return self.best_rows(self.scores(weights))
 
+    def folds(self) -> Iterator[NDArray[np.bool_]]:
+        """The sentences of each fold. They are consecutive, so a document mostly stays in one."""
+        sentences = len(self.sizes)
+        fold = np.arange(sentences) * FOLDS // sentences
+        return (fold == number for number in np.unique(fold))
+
     def subset(self, chosen: NDArray[np.bool_]) -> "Candidates":
         """The sentences that `chosen` [sentences] marks."""
         rows = np.repeat(chosen, self.sizes)
@@ -75,14 +82,14 @@ class Candidates:
         )
 
     def varying(self, names: Sequence[str]) -> list[str]:
-        """The features that tell some candidates apart, and in another way than an earlier one."""
+        """The features that differ between candidates, and are no multiple of an earlier one."""
         kept: dict[str, Matrix] = {}
         for name in names:
             values = self.tamed(self.features[name])
             if not values.any():
                 continue
             values /= np.abs(values).max()
-            # As close as two computations of one log-probability.
+            # The tolerance lets two computations of one log-probability count as the same.
             distances = (
                 np.abs(values - sign * each).max() for each in kept.values() for sign in (1, -1)
             )

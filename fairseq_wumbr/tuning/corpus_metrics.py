@@ -29,7 +29,7 @@ class CorpusMetric:
 
 
 def corpus_metric(name: str, options: BuildOptions) -> CorpusMetric:
-    """`name` is one of `aim.METRICS`. An error rate is taken from 100, so higher is better."""
+    """The metric of that name. An error rate is taken from 100, so that higher is better."""
     if name == "bleu":
         statistics = Bleu(options.tokenize, options.threads, options.tokenize_flag).statistics
         return CorpusMetric(statistics, bleu, lambda rows: bleu(rows, effective_order=True))
@@ -45,10 +45,10 @@ def corpus_metric(name: str, options: BuildOptions) -> CorpusMetric:
 
 
 def bleu(sums: Matrix, effective_order: bool = False) -> Matrix:
-    """sacreBLEU's, from its row: two lengths, four counts of matches and four of n-grams."""
+    """sacreBLEU's BLEU. A row has two lengths, four counts of matches and four of n-grams."""
     length, reference, matches, totals = sums[..., 0], sums[..., 1], sums[..., 2:6], sums[..., 6:]
     present = totals > 0
-    # Each further order without a match counts as half of the last: 1/2, 1/4 and so on.
+    # Exponential smoothing: the orders without a match count 1/2, 1/4 and so on.
     smoothed = np.where(matches > 0, matches, 0.5 ** np.cumsum(matches <= 0, axis=-1))
     logs = np.where(present, np.log(smoothed / np.where(present, totals, 1)), 0)
     orders = present.sum(-1)
@@ -59,7 +59,7 @@ def bleu(sums: Matrix, effective_order: bool = False) -> Matrix:
 
 
 def chrf(sums: Matrix) -> Matrix:
-    """sacreBLEU's, from its row: for each order, the n-grams of both sides and their matches."""
+    """sacreBLEU's chrF. For each order, a row has the n-grams of both sides and their matches."""
     own, reference, matches = sums[..., 0::3], sums[..., 1::3], sums[..., 2::3]
     orders = ((own > 0) & (reference > 0)).sum(-1)
     precision = _ratio(_ratio(matches, own).sum(-1), orders)
@@ -69,7 +69,7 @@ def chrf(sums: Matrix) -> Matrix:
 
 
 def mean(sums: Matrix) -> Matrix:
-    """From the sum of the sentences' scores, and their number."""
+    """The mean of sentence scores. A row has their sum and their number."""
     return _ratio(sums[..., 0], sums[..., 1])
 
 

@@ -1,16 +1,16 @@
-"""Fits a rule's confidence: a ridge regression of winners' sentence scores on their features."""
+"""Fits a rule's predicted score: a ridge regression of sentence scores on the outputs' features."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fairseq_wumbr.core.rule import Predictor
 from fairseq_wumbr.tuning.candidates import OUTLIER
-from fairseq_wumbr.tuning.validation import folds
 from fairseq_wumbr.utilities.protocol import Matrix
 
-# In sentences: so many would pull a lone standardised feature's weight halfway to 0.
+# The ridge penalty on standardised features. On a dev set of this many sentences, it would halve
+# the weight of a single feature.
 RIDGE = 10.0
 
 
@@ -34,16 +34,18 @@ def fit_predictor(metric: str, features: Mapping[str, Matrix], scores: Matrix) -
 
 
 def _is_usual(values: Matrix) -> NDArray[np.bool_]:
-    """False for a far outlier, which would flatten its feature's weight."""
+    """False for outliers, since one of them would shrink its feature's weight to nothing."""
     low, high = np.quantile(values, [0.02, 0.98])
     reach = OUTLIER * (high - low) if high > low else np.inf
     return (low - reach <= values) & (values <= high + reach)
 
 
-def held_out_correlation(features: Mapping[str, Matrix], scores: Matrix) -> float:
-    """Spearman's, between the scores and what the other folds predict of them."""
+def held_out_correlation(
+    features: Mapping[str, Matrix], scores: Matrix, folds: Iterable[NDArray[np.bool_]]
+) -> float:
+    """Spearman's correlation between the scores and their predictions from the other folds."""
     predicted = np.zeros(len(scores))
-    for held_out in folds(len(scores)):
+    for held_out in folds:
         others = {name: values[~held_out] for name, values in features.items()}
         predictor = fit_predictor("", others, scores[~held_out])
         for row in np.flatnonzero(held_out):
@@ -52,7 +54,7 @@ def held_out_correlation(features: Mapping[str, Matrix], scores: Matrix) -> floa
 
 
 def spearman(first: Matrix, second: Matrix) -> float:
-    """0 if either is constant."""
+    """Spearman's rank correlation, or 0 if either side is constant."""
     one, other = _centred_ranks(first), _centred_ranks(second)
     return float(one @ other / (np.sqrt((one @ one) * (other @ other)) or 1.0))
 

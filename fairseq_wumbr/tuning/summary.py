@@ -7,24 +7,23 @@ from typing import Any
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.evaluation.options import AIM_TITLES
 from fairseq_wumbr.evaluation.table import format_table
-from fairseq_wumbr.tuning.ascent import Goal, spreads
-from fairseq_wumbr.tuning.candidates import Candidates
-from fairseq_wumbr.tuning.choices import Baselines
-from fairseq_wumbr.tuning.tuner import Tuned
-from fairseq_wumbr.tuning.validation import AIM, FOLDS, corpus_scores
+from fairseq_wumbr.tuning.baselines import Baselines
+from fairseq_wumbr.tuning.candidates import FOLDS, Candidates
+from fairseq_wumbr.tuning.cross_validation import AIM, ChosenWeights, corpus_scores
+from fairseq_wumbr.tuning.weights import Goal, spreads
 
 HELD_OUT = "fitted weights, held out"
 RULE = "the rule, on all of the dev set"
 
 
 def fit_facts(
-    dev: Candidates, tuned: Tuned, baselines: Baselines, goal: Goal, reference_words: float
+    dev: Candidates, chosen: ChosenWeights, baselines: Baselines, goal: Goal, reference_words: float
 ) -> dict[str, Any]:
-    """Lengths are in words, as shares of the references' and of the baseline's."""
+    """The `fit` of the rule file. `reference_words` is the total length of the references."""
     systems = {name: dev.winners(weights) for name, weights in baselines.weights.items()}
-    if tuned.held_out is not None:
-        systems[HELD_OUT] = tuned.held_out
-    systems[RULE] = dev.winners(tuned.weights)
+    if chosen.held_out is not None:
+        systems[HELD_OUT] = chosen.held_out
+    systems[RULE] = dev.winners(chosen.weights)
     words = {name: float(dev.features["length"][rows].sum()) for name, rows in systems.items()}
     scores = {
         name: _short(corpus_scores(dev, rows, goal), 2)
@@ -39,11 +38,11 @@ def fit_facts(
         "aim": _short(goal.aim, 4),
         "length": "fit" if goal.length_of is None else "keep",
         "length_baseline": baselines.for_length,
-        "fallback": tuned.fallback,
+        "fallback": chosen.fallback,
         "scores": scores,
         "gains": {
             baseline: {metric: _short(asdict(gain), 2) for metric, gain in found.items()}
-            for baseline, found in tuned.gains.items()
+            for baseline, found in chosen.gains.items()
         },
     }
 
@@ -68,7 +67,7 @@ def describe_fit(rule: Rule, facts: Mapping[str, Any], dev: Candidates) -> str:
 
 
 def _weights(rule: Rule, dev: Candidates) -> str:
-    """A weight depends on its feature's unit. Times the feature's spread, it does not."""
+    """The last column shows how much each feature matters, whatever its unit."""
     sizes = spreads(dev, list(rule.weights))
     rows = [
         [name, f"{weight:.4g}", f"{weight * size:.2f}"]

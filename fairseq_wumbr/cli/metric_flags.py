@@ -1,4 +1,4 @@
-"""The flags that `wumbr evaluate` and `wumbr abstain` share."""
+"""The flags with which `wumbr evaluate` and `wumbr abstain` set up their metrics."""
 
 import argparse
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from fairseq_wumbr.cli.flags import (
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.evaluation.options import MetricOptions
 
-# The metrics that each option bears on.
+# The metrics that each option affects.
 _USED_BY = {
     "tokenize": {"bleu", "ter", "wer", "diversity"},
     "lowercase": {"bleu", "chrf", "chrf++", "wer", "cer", "diversity"},
@@ -60,11 +60,10 @@ def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> MetricOptions:
-    """The options, each of which must matter to one of the `metrics` that will be computed."""
+    """The options that the flags set. A flag that affects none of the `metrics` is refused."""
     for name, users in _USED_BY.items():
-        if getattr(args, name) not in (getattr(MetricOptions, name), "13a") and users.isdisjoint(
-            metrics
-        ):
+        is_default = getattr(args, name) in (getattr(MetricOptions, name), "13a")
+        if not is_default and users.isdisjoint(metrics):
             raise WumbrError(
                 f"{spelled(name)} applies only to {', '.join(sorted(users))}; "
                 "ask for such a metric, or drop the flag"

@@ -1,8 +1,8 @@
-"""Finds the weights: gradient ascent on the corpus metric of a soft choice of candidates.
+"""Fits a rule's weights by gradient ascent on the expected corpus score (minimum risk training).
 
 Each sentence takes its candidates in the proportions of a softmax over their scores, which makes
-the metric smooth in the weights. A penalty on the weights' size keeps the choice soft, so that no
-single sentence is worth fitting.
+the metric smooth in the weights. An L2 penalty keeps the softmax from sharpening, so that the
+weights do not overfit single sentences.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -18,19 +18,20 @@ Weights = dict[str, float]
 
 STEPS = 120
 RATE = 0.3
-# Metric points for a standardised weight's square, times the number of sentences.
+# The L2 penalty on standardised weights, in points of the metric. It is divided by the number of
+# sentences, so it matters less on a larger dev set.
 PENALTY = 5.0
+SIGNIFICANT_DIGITS = 6
 
 
 @dataclass(frozen=True)
 class Goal:
-    """`formulas` has each metric's corpus score of summed statistics.
-
-    If `length_of` is given, the winners must be as long in all as those of these weights.
-    """
+    """What the weights are fitted for."""
 
     aim: Aim
+    #: For each metric, the function from summed statistics to the corpus score.
     formulas: Mapping[str, Callable[[Matrix], Matrix]]
+    #: If given, the winners' total length must equal that of the winners under these weights.
     length_of: Weights | None
 
     def value(self, sums: Mapping[str, Matrix]) -> Matrix:
@@ -38,11 +39,12 @@ class Goal:
 
 
 def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
-    """Weights for `names`, which must vary, on the features' own scales."""
+    """A weight for each of the features `names`, which must vary, on that feature's own scale."""
     columns = np.stack([dev.tamed(dev.features[name]) for name in names], axis=1)
     scales = np.array([_root_mean_square(column) for column in columns.T])
-    scales[scales == 0] = 1  # in a fold that lacks the few sentences where a feature varies
+    scales[scales == 0] = 1  # a fold may lack the few sentences in which a feature varies
     columns /= scales
+    # The column of the length, if its weight is set by the constraint rather than by the gradient.
     held = names.index("length") if goal.length_of is not None and "length" in names else None
     if held is not None:
         assert goal.length_of is not None
@@ -54,7 +56,8 @@ def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
         shares = dev.softmax(columns @ weights)
         gradient = _slope(dev, columns, shares, _gains(dev, shares, goal))
         if held is not None:
-            # Move only in directions that keep the length, and mend its drift by Newton's step.
+            # Project the gradient onto the directions that keep the total length, and correct
+            # any drift of that length by one step of Newton's method.
             lengthening = _slope(dev, columns, shares, columns[:, held])
             steepness = max(lengthening[held], 1e-9)
             gradient -= gradient[held] / steepness * lengthening
@@ -76,7 +79,7 @@ def spreads(dev: Candidates, names: Sequence[str]) -> Matrix:
 
 
 def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weights:
-    """`weights` with that of `length` set, so that the winners are as long as `length_of`'s."""
+    """Adjust the weight of `length` until the winners are as long in all as under `length_of`."""
     lengths = dev.features["length"]
     target = lengths[dev.winners(length_of)].sum()
     scores = dev.scores(weights)
@@ -86,7 +89,8 @@ def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weight
 
     if excess(0) == 0:
         return weights
-    # Beyond this, one more word outweighs everything else. The total only rises with the weight.
+    # The total length rises with the weight, so bisect. At these bounds, one word outweighs all
+    # the other features.
     high = 2 * float(np.abs(dev.tamed(scores)).max()) + 1e-9
     low = -high
     for _ in range(20):
@@ -96,13 +100,18 @@ def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weight
     return {**weights, "length": weights.get("length", 0.0) + change}
 
 
+def rounded(weights: Mapping[str, float]) -> Weights:
+    """Rounded, so that they are readable and the same on every processor."""
+    return {name: float(f"{weight:.{SIGNIFICANT_DIGITS}g}") for name, weight in weights.items()}
+
+
 def _root_mean_square(values: Matrix) -> float:
     largest = np.abs(values).max()  # divided by this first, since the squares might overflow
     return float(largest * np.sqrt(np.mean((values / largest) ** 2))) if largest else 0.0
 
 
 def _gains(dev: Candidates, shares: Matrix, goal: Goal) -> Matrix:
-    """For each row, how fast the aim rises with its share."""
+    """The derivative of the aim by each row's share, from finite differences of the formulas."""
     gains = np.zeros(len(shares))
     for name, weight in goal.aim.items():
         statistics, formula = dev.statistics[name], goal.formulas[name]
@@ -114,5 +123,5 @@ def _gains(dev: Candidates, shares: Matrix, goal: Goal) -> Matrix:
 
 
 def _slope(dev: Candidates, columns: Matrix, shares: Matrix, values: Matrix) -> Matrix:
-    """The gradient in the weights of Σ shares × values."""
+    """The gradient of Σ shares × values by the weights, where `shares` is their softmax."""
     return (shares * (values - dev.spread(dev.sums(shares * values)))) @ columns
