@@ -1,10 +1,14 @@
-"""What the files of rules and thresholds share: one small JSON object with a version."""
+"""The files of a fitted rule and of a fitted threshold. See docs/formats.md.
+
+Each is one small JSON object with a version. The structs below declare their fields.
+"""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
@@ -13,13 +17,130 @@ from fairseq_wumbr.core.rule import VARYING, Predictor, Rule
 from fairseq_wumbr.core.signature import SIZES, parse_signature
 from fairseq_wumbr.core.threshold import SIGNS, Threshold
 from fairseq_wumbr.formats.lines import display_name, read_lines
+from fairseq_wumbr.formats.schema import FieldError, Number, Object, Text, is_number, validate
 
-# Such a file has a few lines for each feature or member. This stops early at a corpus.
+RULE_VERSION = 1
+THRESHOLD_VERSION = 1
+
+# These files are short. The limit keeps us from reading all of a corpus that was named by mistake.
 _MAX_LINES = 20_000
 
+_ScoreName = Annotated[
+    str, Meta(pattern=rf"\A({'|'.join(SIGNS)})\Z", description=f"one of {', '.join(SIGNS)}")
+]
 
-def read_versioned(path: StrPath, kind: str, newest: int, advice: str) -> dict[str, Any]:
-    """The object in a `kind` file of a version up to `newest`. `advice` ends each message."""
+
+class _StoredPredictor(Struct):
+    metric: Text
+    intercept: Number
+    weights: Object
+
+
+class _StoredRule(Struct):
+    weights: Object
+    confidence: Annotated[_StoredPredictor, Meta(description="an object")]
+    settings: Object
+    signature: Text
+    members: Annotated[tuple[str, ...], Meta(description="a list of names")] = ()
+    checkpoints: Any = None
+
+
+class _StoredThreshold(Struct):
+    score: _ScoreName
+    threshold: Number
+    signature: Text
+    checkpoints: Any = None
+
+
+def load_rule(path: StrPath) -> Rule:
+    name, advice = display_name(path), "make one with `wumbr tune`"
+    fields = _read_object(path, "rule", RULE_VERSION, advice)
+    try:
+        return parse_rule(fields, name)
+    except FieldError as error:
+        raise WumbrError(f"{name}: not a rule file, since {error}; {advice}") from None
+
+
+def rule_json(rule: Rule, fit: Mapping[str, object]) -> str:
+    """The text of a rule file. `fit` records how the rule did on its dev set, for people only."""
+    fields = {"version": RULE_VERSION, **rule_fields(rule)}
+    if rule.members:
+        fields["members"] = list(rule.members)
+    return _file_text(fields, rule.checkpoints, fit)
+
+
+def load_threshold(path: StrPath) -> Threshold:
+    name, advice = display_name(path), "make one with `wumbr abstain fit`"
+    fields = _read_object(path, "threshold", THRESHOLD_VERSION, advice)
+    try:
+        stored = validate(fields, _StoredThreshold)
+    except FieldError as error:
+        raise WumbrError(f"{name}: {error}; {advice}") from None
+    checkpoints = parse_checkpoints(stored.checkpoints)
+    return Threshold(stored.score, stored.threshold, stored.signature, checkpoints, name)
+
+
+def threshold_json(threshold: Threshold, fit: Mapping[str, object]) -> str:
+    """The text of a threshold file. `fit` records how the value was found, for people only."""
+    fields = {
+        "version": THRESHOLD_VERSION,
+        "score": threshold.score,
+        "threshold": threshold.value,
+        "signature": threshold.signature,
+    }
+    return _file_text(fields, threshold.checkpoints, fit)
+
+
+def rule_fields(rule: Rule) -> dict[str, object]:
+    """The JSON fields that are needed to apply a rule. The records of a pool file hold them too."""
+    return {
+        "weights": dict(rule.weights),
+        "confidence": {
+            "metric": rule.predictor.metric,
+            "intercept": rule.predictor.intercept,
+            "weights": dict(rule.predictor.weights),
+        },
+        "settings": dict(rule.settings),
+        "signature": rule.signature,
+    }
+
+
+def parse_rule(fields: Mapping[str, Any], origin: str, built_in: bool = False) -> Rule:
+    """The reverse of `rule_fields`. Raises a `FieldError` if they do not describe a rule."""
+    stored = validate(fields, _StoredRule)
+    weights, confidence = _weights(stored.weights), stored.confidence
+    if not any(weights.values()):
+        raise FieldError('"weights" must have a number that is not 0')
+    _check_sizes(stored.signature)
+    return Rule(
+        weights,
+        Predictor(confidence.metric, confidence.intercept, _weights(confidence.weights)),
+        _settings(stored.settings),
+        stored.signature,
+        parse_checkpoints(stored.checkpoints),
+        origin,
+        built_in,
+        stored.members,
+    )
+
+
+def checkpoints_json(checkpoints: Sequence[CheckpointId]) -> list[dict[str, str]]:
+    """The value of the key "checkpoints", in these files and in a pool file."""
+    return [{"name": each.name, "fingerprint": each.fingerprint} for each in checkpoints]
+
+
+def parse_checkpoints(entries: Any) -> tuple[CheckpointId, ...]:
+    """The reverse of `checkpoints_json`. Any other shape is another tool's, and is ignored."""
+    try:
+        return tuple(
+            CheckpointId(str(each["name"]), str(each["fingerprint"])) for each in entries or ()
+        )
+    except (KeyError, TypeError):
+        return ()
+
+
+def _read_object(path: StrPath, kind: str, newest: int, advice: str) -> dict[str, Any]:
+    """Read the JSON object in a file, and refuse a version above `newest`."""
     name = display_name(path)
     try:
         fields = json.loads("\n".join(islice(read_lines(path), _MAX_LINES)))
@@ -38,165 +159,43 @@ def read_versioned(path: StrPath, kind: str, newest: int, advice: str) -> dict[s
     return fields
 
 
-def is_number(value: object) -> bool:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return False
-    return abs(value) <= sys.float_info.max
+def _file_text(
+    fields: Mapping[str, object], checkpoints: Sequence[CheckpointId], fit: Mapping[str, object]
+) -> str:
+    whole = dict(fields)
+    if checkpoints:
+        whole["checkpoints"] = checkpoints_json(checkpoints)
+    whole["fit"] = dict(fit)
+    return json.dumps(whole, indent=2, allow_nan=False) + "\n"
 
 
-def checkpoints_json(checkpoints: Sequence[CheckpointId]) -> dict[str, object]:
-    """The key to add to a file or a record; none if the checkpoints are unknown."""
-    entries = [{"name": each.name, "fingerprint": each.fingerprint} for each in checkpoints]
-    return {"checkpoints": entries} if entries else {}
+# Users edit weights and settings by hand. We check them here because msgspec would not say which
+# key of an object has the wrong value.
 
 
-def parse_checkpoints(fields: Mapping[str, Any]) -> tuple[CheckpointId, ...]:
-    """Another tool's key of that name, in another shape, is ignored like any unknown key."""
-    try:
-        entries = fields.get("checkpoints", ())
-        return tuple(CheckpointId(str(each["name"]), str(each["fingerprint"])) for each in entries)
-    except (KeyError, TypeError):
-        return ()
-
-
-# The file of a fitted rule. See docs/formats.md.
-
-
-RULE_VERSION = 1
-
-_ADVICE = "make one with `wumbr tune`"
-
-
-def load_rule(path: StrPath) -> Rule:
-    name = display_name(path)
-    fields = read_versioned(path, "rule", RULE_VERSION, _ADVICE)
-    try:
-        return parse_rule(fields, name)
-    except TypeError as error:
-        raise WumbrError(f"{name}: not a rule file, since {error}; {_ADVICE}") from None
-
-
-def rule_json(rule: Rule, fit: Mapping[str, object]) -> str:
-    """The file's text. `fit` tells a reader how the rule did on its dev set; loading ignores it."""
-    fields = {
-        "version": RULE_VERSION,
-        **rule_fields(rule),
-        **({"members": list(rule.members)} if rule.members else {}),
-        **checkpoints_json(rule.checkpoints),
-        "fit": dict(fit),
-    }
-    return json.dumps(fields, indent=2, allow_nan=False) + "\n"
-
-
-def rule_fields(rule: Rule) -> dict[str, object]:
-    """What it takes to decide again. A pool file's records keep these too."""
-    return {
-        "weights": dict(rule.weights),
-        "confidence": {
-            "metric": rule.predictor.metric,
-            "intercept": rule.predictor.intercept,
-            "weights": dict(rule.predictor.weights),
-        },
-        "settings": dict(rule.settings),
-        "signature": rule.signature,
-    }
-
-
-def parse_rule(fields: Mapping[str, Any], origin: str) -> Rule:
-    """The reverse of `rule_fields`. A `TypeError` says what is wrong with them."""
-    weights = _weights(fields)
-    if not any(weights.values()):
-        raise TypeError('"weights" must have a number that is not 0')
-    return Rule(
-        weights,
-        _predictor(_object(fields, "confidence")),
-        _settings(_object(fields, "settings")),
-        _signature(fields.get("signature")),
-        parse_checkpoints(fields),
-        origin,
-        members=_members(fields.get("members", [])),
-    )
-
-
-def _members(names: object) -> tuple[str, ...]:
-    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-        raise TypeError('"members" must be a list of names')
-    return tuple(names)
-
-
-def _object(fields: Mapping[str, Any], key: str) -> dict[str, Any]:
-    value = fields.get(key)
-    if not isinstance(value, dict):
-        raise TypeError(f'"{key}" must be an object')
-    return value
-
-
-def _weights(fields: Mapping[str, Any]) -> dict[str, float]:
-    weights = _object(fields, "weights")
-    for name, weight in weights.items():
+def _weights(stored: Mapping[str, Any]) -> dict[str, float]:
+    for name, weight in stored.items():
         if not is_number(weight):
-            raise TypeError(f"the weight of {name} must be a finite number")
-    return {name: float(weight) for name, weight in weights.items()}
+            raise FieldError(f"the weight of {name} must be a finite number")
+    return {name: float(weight) for name, weight in stored.items()}
 
 
-def _predictor(fields: Mapping[str, Any]) -> Predictor:
-    if not (isinstance(fields.get("metric"), str) and is_number(fields.get("intercept"))):
-        raise TypeError('"confidence" must have a "metric" and an "intercept"')
-    return Predictor(fields["metric"], float(fields["intercept"]), _weights(fields))
-
-
-def _settings(fields: Mapping[str, Any]) -> dict[str, Any]:
-    settings = dict(fields)
-    for name, value in fields.items():
-        if name != "member_weights":
-            if not isinstance(value, str):
-                raise TypeError(f'the setting "{name}" must be a string')
-        elif isinstance(value, list) and all(map(is_number, value)):
+def _settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(stored)
+    for name, value in stored.items():
+        if name == "member_weights":
+            if not (isinstance(value, list) and all(map(is_number, value))):
+                raise FieldError('"member_weights" must be a list of numbers')
             settings[name] = tuple(value)
-        else:
-            raise TypeError('"member_weights" must be a list of numbers')
+        elif not isinstance(value, str):
+            raise FieldError(f'the setting "{name}" must be a string')
     return settings
 
 
-def _signature(signature: object) -> str:
-    if not isinstance(signature, str):
-        raise TypeError('"signature" must be a string')
+def _check_sizes(signature: str) -> None:
+    """`Rule.check_sizes` will read the signature's M, N and refs as numbers."""
     fields = parse_signature(signature)
     for key in SIZES:
         size = fields.get(key, VARYING)
         if size != VARYING and not (size.isascii() and size.isdigit() and len(size) < 10):
-            raise TypeError(f'{key} in "signature" must be a number')
-    return signature
-
-
-# The file of a fitted abstention threshold. See docs/abstain.md.
-
-
-THRESHOLD_VERSION = 1
-
-
-def load_threshold(path: StrPath) -> Threshold:
-    name = display_name(path)
-    advice = "make one with `wumbr abstain fit`"
-    fields = read_versioned(path, "threshold", THRESHOLD_VERSION, advice)
-    score, signature = fields.get("score"), fields.get("signature")
-    if not (isinstance(score, str) and score in SIGNS):
-        raise WumbrError(f'{name}: "score" must be one of {", ".join(SIGNS)}; {advice}')
-    if not is_number(fields.get("threshold")):
-        raise WumbrError(f'{name}: "threshold" must be a finite number; {advice}')
-    if not isinstance(signature, str):
-        raise WumbrError(f'{name}: "signature" must be a string; {advice}')
-    return Threshold(score, float(fields["threshold"]), signature, parse_checkpoints(fields), name)
-
-
-def threshold_json(threshold: Threshold, fit: Mapping[str, object]) -> str:
-    """The file's text. `fit` tells a reader how the value was found; loading ignores it."""
-    fields = {
-        "version": THRESHOLD_VERSION,
-        "score": threshold.score,
-        "threshold": threshold.value,
-        "signature": threshold.signature,
-        **checkpoints_json(threshold.checkpoints),
-        "fit": dict(fit),
-    }
-    return json.dumps(fields, indent=2, allow_nan=False) + "\n"
+            raise FieldError(f'{key} in "signature" must be a number')

@@ -8,10 +8,10 @@ from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
-from fairseq_wumbr.formats.fitted_files import is_number
 from fairseq_wumbr.formats.layout import is_log_message
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.rows import Row, oriented
+from fairseq_wumbr.formats.schema import HALF_A_CHARACTER, is_number, list_keys
 
 MAX_DOCUMENT_CHARACTERS = 256_000_000
 EACH = "[]"
@@ -119,13 +119,6 @@ def select(value: Any, steps: Sequence[str]) -> Any:
     raise LookupError(step)
 
 
-def list_keys(value: Any) -> str:
-    if not isinstance(value, dict):
-        return "it is no object"
-    keys = [key[:40] for key in value]
-    return f"its keys are {', '.join(keys[:20]) or 'none'}{', ...' if len(keys) > 20 else ''}"
-
-
 class _Fields:
     """Finds the user's fields in one record."""
 
@@ -153,9 +146,12 @@ class _Fields:
             advice = "mend it, or name another field"
             if option == "text_field" and not self._options.for_references:
                 advice += "; --keep-skipped leaves an empty line for a request that failed"
+            found = "it is not an object"
+            if isinstance(self._value, dict):
+                found = f"its keys are {list_keys(self._value)}"
             raise WumbrError(
                 f"{self._where}: the record has no {self._options.flag(option)} {path} "
-                f"({list_keys(self._value)}); {advice}"
+                f"({found}); {advice}"
             ) from None
 
     def _texts(self) -> list[str]:
@@ -197,9 +193,7 @@ class _Fields:
         try:
             text.encode()
         except UnicodeError:
-            raise WumbrError(
-                f"{self._where}: a \\u escape is half of a character; mend the text"
-            ) from None
+            raise WumbrError(f"{self._where}: {HALF_A_CHARACTER}; correct the text") from None
         return text
 
     def _misfit(self, option: str, expected: str) -> WumbrError:

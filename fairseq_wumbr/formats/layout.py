@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fairseq_wumbr.core.cleaning import Cleaner
 from fairseq_wumbr.formats.nbest import SEGMENT_MARK
+from fairseq_wumbr.formats.schema import list_keys
 
 # The share of lines that counts as nearly all. The rest may be a header, or a job's messages.
 NEARLY_ALL = 0.75
@@ -148,7 +149,7 @@ def _json_keys(lines: Sequence[str]) -> str | None:
     first = values[0][0] if isinstance(values[0], list) and values[0] else values[0]
     if not isinstance(first, dict):
         return " records"
-    return f" records with the keys {', '.join(key[:40] for key in list(first)[:20])}"
+    return f" records with the keys {list_keys(first)}"
 
 
 def _parsed(text: str) -> object:

@@ -16,6 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.lines import read_lines
@@ -23,6 +25,13 @@ from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS
 
 VERSION = 1
 _OPENING = b'{"format": "wumbr-resume"'
+
+
+class _Header(msgspec.Struct):
+    """The first line. `run` maps each flag and input file of the run to its value or checksum."""
+
+    version: int
+    run: dict[str, Any]
 
 
 class ResumeFile:
@@ -141,16 +150,16 @@ class ResumeFile:
 
     def _parse_header(self, line: bytes) -> dict[str, Any]:
         try:
-            fields = json.loads(line)
-            version, run = fields["version"], dict(fields["run"])
-        except (KeyError, TypeError, ValueError):
+            # Not msgspec's parser, which refuses the escapes in a file name that is not UTF-8.
+            header = msgspec.convert(json.loads(line), _Header)
+        except (msgspec.ValidationError, RecursionError, ValueError):
             raise self._damaged() from None
-        if version != VERSION:
+        if header.version != VERSION:
             raise WumbrError(
-                f"{self.path} has version {version}, and this release reads {VERSION}; finish with"
-                " the release that began it, or delete the file to start again"
+                f"{self.path} has version {header.version}, and this release reads {VERSION};"
+                " finish with the release that began it, or delete the file to start again"
             )
-        return run
+        return header.run
 
     def _refuse_other_run(self, earlier: Mapping[str, Any], run: Mapping[str, str]) -> None:
         # A program that calls fairseq has fewer flags than the command, and those change nothing.
