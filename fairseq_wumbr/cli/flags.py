@@ -8,6 +8,16 @@ from fairseq_wumbr.core.cleaning import SCHEMES
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.formats.read_options import ReadOptions
 
+FORMATS = ("pool", "fairseq", "nbest", "text", "columns", "json")
+
+# Each flag that describes the references, and the flag without which it has no effect.
+_REFERENCE_FLAG_NEEDS = {
+    "reference_format": "reference",
+    "reference_field": "reference",
+    "reference_id_field": "reference_field",
+    "reference_separator": "reference_field",
+}
+
 
 def count(text: str) -> int:
     if not (text.isascii() and text.isdigit() and 0 < int(text) <= 1_000_000):
@@ -81,18 +91,6 @@ def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-# The flags that say how another tool laid out its output. See docs/other-tools.md.
-
-
-FORMATS = ("pool", "fairseq", "nbest", "text", "columns", "json")
-_REFERENCE_FLAG_NEEDS = {
-    "reference_format": "reference",
-    "reference_field": "reference",
-    "reference_id_field": "reference_field",
-    "reference_separator": "reference_field",
-}
-
-
 def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -> None:
     """Without `scores`, for a command that reads only one text for each source."""
     add = parser.add_argument_group(
@@ -164,24 +162,11 @@ def add_force_argument(add: Callable[..., object]) -> None:
     )
 
 
-def check_reference_layout(args: argparse.Namespace) -> None:
-    for name, needed in _REFERENCE_FLAG_NEEDS.items():
-        if getattr(args, name) and not getattr(args, needed):
-            raise WumbrError(f"{spelled(name)} needs {spelled(needed)}; add it, or drop the flag")
-
-
-def read_options(args: argparse.Namespace) -> ReadOptions:
-    names = [field.name for field in fields(ReadOptions)]
-    return ReadOptions(**{name: getattr(args, name) for name in names if hasattr(args, name)})
-
-
-# The flags that `Settings` declares, for the commands that choose among hypotheses.
-
-
 def add_settings_arguments(
     group: argparse._ArgumentGroup, names: Iterable[str] | None = None
 ) -> None:
     """A flag that is not given stays None, since a rule may then set it."""
+    # Imported here, so that the commands without these flags start sooner.
     from fairseq_wumbr.mbr.settings import OPTIONS
 
     for name in OPTIONS if names is None else names:
@@ -194,16 +179,21 @@ def add_settings_arguments(
             )
 
 
-# The check that every command makes of its parsed flags.
+def check_reference_layout(args: argparse.Namespace) -> None:
+    for name, needed in _REFERENCE_FLAG_NEEDS.items():
+        if getattr(args, name) and not getattr(args, needed):
+            raise WumbrError(f"{spelled(name)} needs {spelled(needed)}; add it, or drop the flag")
+
+
+def read_options(args: argparse.Namespace) -> ReadOptions:
+    names = [field.name for field in fields(ReadOptions)]
+    return ReadOptions(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
 
 def refuse_empty_values(args: argparse.Namespace) -> None:
     """An unset shell variable must not pass for a flag that was not given."""
     for name, value in vars(args).items():
         if value == "" or (isinstance(value, list) and "" in value):
-            what = (
-                "a file's name"
-                if name in ("files", "file", "model", "shards", "pool")
-                else spelled(name)
-            )
+            is_positional = name in ("files", "file", "model", "shards", "pool")
+            what = "a file's name" if is_positional else spelled(name)
             raise WumbrError(f"{what} is empty; give it a value, or check the variable that has it")

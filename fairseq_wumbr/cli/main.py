@@ -9,7 +9,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from fairseq_wumbr.core.errors import exit_on_error, is_out_of_memory, printable
+from fairseq_wumbr.core.errors import (
+    discard_standard_output,
+    exit_on_error,
+    handle_stop_signals,
+    is_out_of_memory,
+    printable,
+)
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
@@ -49,16 +55,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
 
-    # A scheduler's SIGTERM or a closed terminal unwinds the stack, so temporary files are removed.
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-            signal.signal(stop, lambda number, _frame: sys.exit(128 + number))
+    handle_stop_signals()
     try:
         with exit_on_error():
             command.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
-        _discard_output()
+        discard_standard_output()
         sys.exit(128 + signal.SIGPIPE)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -68,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 f"error: wumbr {args.command} ran out of memory; give it more, or smaller inputs"
             )
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            _discard_output()
+            discard_standard_output()
             sys.exit(f"error: cannot write the output: {error.strerror}; make room for it")
         raise
 
@@ -76,8 +79,3 @@ def main(argv: Sequence[str] | None = None) -> None:
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record), keep="\n")
-
-
-def _discard_output() -> None:
-    """Python flushes standard output again at exit, and would complain there."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,9 +11,6 @@ from dataclasses import dataclass
 
 from fairseq_wumbr.core.pool import Hypothesis, Pool
 
-# Subword markers: noticing them, since utilities should see words, and removing them.
-
-
 # What `--remove-bpe` takes, as fairseq spells it.
 SCHEMES = ("subword_nmt", "@@ ", "@@", "sentencepiece")
 
@@ -33,6 +30,42 @@ _BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 _GPT2_BYTES = {256 + place: byte for place, byte in enumerate(_HIDDEN)}
+
+# Special tokens that models leave in their output.
+_TOKEN = (
+    r"(?i:</?(?:s|pad|eos|bos|sos|sos/eos|eot|sep|cls|blank|answer)>)"
+    r"|\[(?:PAD|CLS|SEP|EOS|BOS)\]|<[|｜][^<>\s]{1,40}[|｜]>|<(?:(?:extra_id_|unused)\d+|end_of_turn)>"
+)
+# As M2M-100, OPUS-MT, NLLB, mBART and MADLAD write them.
+_LANGUAGE_TAG = (
+    r"__[a-z]{2,3}(?:_[A-Za-z]{2,4})?__|>>[a-z]{2,3}(?:_[A-Z][a-z]{3})?<<|<2[a-z]{2,3}>"
+    r"|\[[a-z]{2}_[A-Z]{2}\]|<lang:\w+>|[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"
+)
+_THINKING = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
+
+_TOKENS = re.compile(rf" ?(?:(?:{_TOKEN}) ?)+")
+_LANGUAGE = re.compile(_LANGUAGE_TAG)
+_TAG_AT_AN_END = re.compile(rf"^(?:{_LANGUAGE_TAG}) ?|(?<![\w,:]) (?:{_LANGUAGE_TAG})$")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
+# In a chat model's text, what comes before the first of these is the prompt, and what comes after
+# the second is no part of the answer.
+_PROMPT_ENDS = re.compile(
+    r"(?:<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)(?:assistant|model)\b"
+    r"(?:<\|end_header_id\|>)?|<\|assistant\|>|\[/INST\]"
+)
+_ANSWER_ENDS = re.compile(r"(?<=[^>])(?:<\|(?:endoftext|im_end|eot_id)\|>|<end_of_turn>)")
+_REASONING_STARTS = re.compile(
+    rf"\s*(?:[<◁]{_THINKING}[>▷]|\[THINK\]|<\|channel\|>analysis|<\|begin_of_thought\|>)", re.I
+)
+_REASONING_ENDS = re.compile(
+    rf"(?<![a-z] )(?:[<◁]/{_THINKING}[>▷]|\[/THINK\])"
+    r"|<\|channel\|>final<\|message\|>|<\|end_of_thought\|>",
+    re.I,
+)
+# No sentence ends in one of these.
+_LAST_TOKENS = ("</s>", "<pad>", "<eos>", "<EOS>", "<PAD>", "<end_of_turn>", "|>", "｜>")
+# So many lines show what a job's text is like.
+_SAMPLE = 200
 
 
 def scheme_of_lines(lines: Sequence[str]) -> str | None:
@@ -96,42 +129,6 @@ def decode_byte_pieces(text: str) -> str:
         return bytes.fromhex(re.sub("<0x|>", "", match[0])).decode(errors="replace")
 
     return _BYTE_PIECES.sub(character, text)
-
-
-_TOKEN = (
-    r"(?i:</?(?:s|pad|eos|bos|sos|sos/eos|eot|sep|cls|blank|answer)>)"
-    r"|\[(?:PAD|CLS|SEP|EOS|BOS)\]|<[|｜][^<>\s]{1,40}[|｜]>|<(?:(?:extra_id_|unused)\d+|end_of_turn)>"
-)
-# As M2M-100, OPUS-MT, NLLB, mBART and MADLAD write them.
-_LANGUAGE_TAG = (
-    r"__[a-z]{2,3}(?:_[A-Za-z]{2,4})?__|>>[a-z]{2,3}(?:_[A-Z][a-z]{3})?<<|<2[a-z]{2,3}>"
-    r"|\[[a-z]{2}_[A-Z]{2}\]|<lang:\w+>|[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"
-)
-_THINKING = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
-
-_TOKENS = re.compile(rf" ?(?:(?:{_TOKEN}) ?)+")
-_LANGUAGE = re.compile(_LANGUAGE_TAG)
-_TAG_AT_AN_END = re.compile(rf"^(?:{_LANGUAGE_TAG}) ?|(?<![\w,:]) (?:{_LANGUAGE_TAG})$")
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
-# In a chat model's text, what comes before the first of these is the prompt, and what comes after
-# the second is no part of the answer.
-_PROMPT_ENDS = re.compile(
-    r"(?:<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)(?:assistant|model)\b"
-    r"(?:<\|end_header_id\|>)?|<\|assistant\|>|\[/INST\]"
-)
-_ANSWER_ENDS = re.compile(r"(?<=[^>])(?:<\|(?:endoftext|im_end|eot_id)\|>|<end_of_turn>)")
-_REASONING_STARTS = re.compile(
-    rf"\s*(?:[<◁]{_THINKING}[>▷]|\[THINK\]|<\|channel\|>analysis|<\|begin_of_thought\|>)", re.I
-)
-_REASONING_ENDS = re.compile(
-    rf"(?<![a-z] )(?:[<◁]/{_THINKING}[>▷]|\[/THINK\])"
-    r"|<\|channel\|>final<\|message\|>|<\|end_of_thought\|>",
-    re.I,
-)
-# No sentence ends in one of these.
-_LAST_TOKENS = ("</s>", "<pad>", "<eos>", "<EOS>", "<PAD>", "<end_of_turn>", "|>", "｜>")
-# So many lines show what a job's text is like.
-_SAMPLE = 200
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,6 @@ class Decision:
         return value
 
 
-# What `Translator` and the hub interface say about one source.
-
-
 @dataclass(frozen=True, slots=True)
 class Translation(Decision):
     """`abstained` tells whether the threshold rejects it. As in a pool file, `output` stays."""

@@ -1,13 +1,20 @@
 """The one exception that stands for a user's mistake."""
 
 import errno
+import os
 import re
-from collections.abc import Iterator
+import signal
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # A terminal would obey these, where it should show them: control characters, and those that turn
 # the direction of text around.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+# torch has no exception of its own for a lack of memory. It raises a RuntimeError with one of these
+# phrases: for a GPU, for the CPU, from C++, and for a file that it maps.
+_TORCH_PHRASES = ("out of memory", "can't allocate memory", "bad_alloc", "Cannot allocate memory")
 
 
 class WumbrError(Exception):
@@ -36,13 +43,6 @@ def exit_on_error() -> Iterator[None]:
         raise SystemExit(printable(f"error: {error}", keep="\n")) from None
 
 
-# Recognises a lack of memory, which Python, the system and torch each report in their own way.
-
-
-# torch raises a RuntimeError, for a GPU, for the CPU, from C++ and for a file that it maps.
-_TORCH_PHRASES = ("out of memory", "can't allocate memory", "bad_alloc", "Cannot allocate memory")
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, ImportError):  # a library as large as torch, under `ulimit -v`
         return "failed to map segment" in str(error)
@@ -51,3 +51,23 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):
         return any(phrase in str(error) for phrase in _TORCH_PHRASES)
     return isinstance(error, MemoryError)
+
+
+def handle_stop_signals(handler: Callable[[int, object], None] | None = None) -> None:
+    """Call `handler` on a scheduler's SIGTERM, and on the SIGHUP of a terminal that closes.
+
+    By default the process exits through `SystemExit`, which unwinds the stack and so removes our
+    temporary files. A signal that is being ignored, as SIGHUP is under nohup, stays ignored.
+    """
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler or _exit_by_signal)
+
+
+def _exit_by_signal(number: int, _frame: object) -> None:
+    sys.exit(128 + number)
+
+
+def discard_standard_output() -> None:
+    """Call this after a failed write. Otherwise Python flushes again at exit, and complains."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

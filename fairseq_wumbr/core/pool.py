@@ -6,17 +6,6 @@ from statistics import fmean, mean
 
 from fairseq_wumbr.core.errors import WumbrError
 
-# Which checkpoints made a pool, so that what was fitted on it can notice others.
-
-
-@dataclass(frozen=True, slots=True)
-class CheckpointId:
-    """`fingerprint` comes from the weights, so a copy under another `name` is the same."""
-
-    name: str = field(compare=False)
-    fingerprint: str
-
-
 # Together these keep a lexical utility within 2 GB.
 MAX_HYPOTHESES = 10_000
 MAX_MEMBERS = 1_024
@@ -48,6 +37,14 @@ class Pool:
     hypotheses: Sequence[Hypothesis]
     source: str | None = None
     references: Sequence[Hypothesis] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointId:
+    """`fingerprint` comes from the weights, so a copy under another `name` is the same."""
+
+    name: str = field(compare=False)
+    fingerprint: str
 
 
 def by_member(hypotheses: Sequence[Hypothesis]) -> dict[int, list[Hypothesis]]:

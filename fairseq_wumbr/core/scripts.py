@@ -24,6 +24,14 @@ _SPACED_WORD = regex.compile(rf"[^\W\d{UNSPACED}\p{{Hangul}}]+")
 _SPACE_AFTER_LETTER = regex.compile(f"(?<=[{UNSPACED}]) ")
 _UNSPACED_LETTER = regex.compile(f"[{UNSPACED}]")
 
+# A run of letters and digits, or else any one character with its accents.
+_WORD = regex.compile(rf"[^\W{UNSPACED}]+|(?=\S)\X")
+_SPACED_TOKEN = regex.compile(rf"[^\s{UNSPACED}]+|\S")
+_LONG_WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}|[{UNSPACED}]")
+_LONG_SPACED_TOKEN = regex.compile(rf"[^\W{UNSPACED}]{{4,}}")
+# Without spaces, a word is taken to be two Chinese characters, or four letters or syllables.
+_WORD_SIZED = regex.compile(rf"\p{{Han}}{{2}}|(?:(?!\p{{Han}})(?=[{UNSPACED}])\X){{4}}")
+
 
 class Script(Enum):
     """Each value is what a message calls it."""
@@ -143,18 +151,6 @@ def _is_segmented(lines: list[str], word_length: float) -> bool:
     lines = [line for line in lines if _UNSPACED_LETTER.search(line)]
     words = [word for line in lines for word in line.split() if _UNSPACED_LETTER.search(word)]
     return len(words) >= 2 * len(lines) and sum(map(len, words)) < word_length * len(words)
-
-
-# Splits text into words, also where a script puts no spaces between them.
-
-
-# A run of letters and digits, or else any one character with its accents.
-_WORD = regex.compile(rf"[^\W{UNSPACED}]+|(?=\S)\X")
-_SPACED_TOKEN = regex.compile(rf"[^\s{UNSPACED}]+|\S")
-_LONG_WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}|[{UNSPACED}]")
-_LONG_SPACED_TOKEN = regex.compile(rf"[^\W{UNSPACED}]{{4,}}")
-# Without spaces, a word is taken to be two Chinese characters, or four letters or syllables.
-_WORD_SIZED = regex.compile(rf"\p{{Han}}{{2}}|(?:(?!\p{{Han}})(?=[{UNSPACED}])\X){{4}}")
 
 
 def split_words(text: str) -> list[str]:

@@ -10,74 +10,9 @@ from functools import lru_cache
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import CheckpointId, Hypothesis, Pool, by_member, check_size
 from fairseq_wumbr.core.signature import provenance_of
-from fairseq_wumbr.formats.in_step import checked_rows
-from fairseq_wumbr.formats.inputs import InputOptions, side_by_side, source_text
+from fairseq_wumbr.formats.inputs import InputOptions, source_text
 from fairseq_wumbr.formats.record import Record
-
-# Gives the members of several files one numbering.
-
-
-class MemberNumbers:
-    """Numbers members across files. A file has as many as its first record shows."""
-
-    def __init__(self) -> None:
-        self._widths: list[int] = []
-
-    def renumber(self, records: Sequence[Record]) -> list[Pool]:
-        if len(records) == 1:
-            return [records[0].pool]
-        widths = [max(each.member for each in record.pool.hypotheses) + 1 for record in records]
-        self._widths = self._widths or widths
-        pools, offset = [], 0
-        for record, width, allowed in zip(records, widths, self._widths, strict=True):
-            if width > allowed:
-                raise WumbrError(
-                    f"{record.where}: member {width - 1} is not in the file's first record; to "
-                    "combine files, give each the same members throughout"
-                )
-            pool = record.pool
-            references = pool.references and _shifted(pool.references, offset)
-            pools.append(Pool(pool.id, _shifted(pool.hypotheses, offset), None, references))
-            offset += allowed
-        return pools
-
-
-def _shifted(hypotheses: Sequence[Hypothesis], offset: int) -> list[Hypothesis]:
-    # `dataclasses.replace` is several times slower, and this runs for every hypothesis.
-    return [
-        Hypothesis(each.text, each.member + offset, each.logprob, each.score, each.features)
-        for each in hypotheses
-    ]
-
-
-# The first N hypotheses of each member, without favouring the likely ones.
-
-
-def first_samples(
-    hypotheses: Sequence[Hypothesis],
-    count: int,
-    provenance: Mapping[str, str],
-    seed: int,
-    where: str,
-) -> list[Hypothesis]:
-    """At most `count` for each member. A smaller count gives a subset of a larger one.
-
-    Only a pool that we decoded keeps the order of drawing. Imported samples, whose provenance has
-    an `input`, usually come sorted by score, so they are shuffled. Beam lists keep their rank.
-    """
-    imported = "input" in provenance
-    if imported and provenance.get("search") not in ("beam", "sampling"):
-        raise WumbrError(
-            f"{where}: the file does not say how it was decoded, which --samples must know; add "
-            "--search beam to keep the order, or --search sampling to shuffle first"
-        )
-    kept = []
-    for member, group in by_member(hypotheses).items():
-        if imported and provenance["search"] == "sampling":
-            random.Random(f"{seed}:{member}").shuffle(group)
-        kept += group[:count]
-    return kept
-
+from fairseq_wumbr.formats.side_by_side import read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -115,10 +50,10 @@ class Sentence:
 def read_sentences(options: InputOptions) -> Iterator[Sentence]:
     """The pools in source order. Memory does not grow with their number."""
     count = len(options.files)
-    candidates, references = MemberNumbers(), MemberNumbers()
+    candidates, references = _MemberNumbers(), _MemberNumbers()
     sizes: Counter[int] = Counter()
     is_first = True
-    for row in checked_rows(side_by_side(options), options):
+    for row in read_rows(options):
         records, pseudo = row[:count], row[count : count + len(options.pseudo_references)]
         total = next((record.total for record in row if record.total is not None), None)
         if skipped := next((record for record in (*records, *pseudo) if record.skipped), None):
@@ -142,8 +77,8 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
             sizes.update(per_member.values())
             # Plain text and our own pools are even, so their first sentence speaks for all.
             even = (
-                r.signature and f.get("input", "text") == "text"
-                for r, f in zip(records, provenance, strict=True)
+                record.signature and facts.get("input", "text") == "text"
+                for record, facts in zip(records, provenance, strict=True)
             )
             if is_first and all(even):
                 _check_reached(sizes, options.samples)
@@ -163,10 +98,43 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
             logger.warning("%d of %d lists are shorter than --samples", short, sizes.total())
 
 
+class _MemberNumbers:
+    """Numbers members across files. A file has as many as its first record shows."""
+
+    def __init__(self) -> None:
+        self._widths: list[int] = []
+
+    def renumber(self, records: Sequence[Record]) -> list[Pool]:
+        if len(records) == 1:
+            return [records[0].pool]
+        widths = [max(each.member for each in record.pool.hypotheses) + 1 for record in records]
+        self._widths = self._widths or widths
+        pools, offset = [], 0
+        for record, width, allowed in zip(records, widths, self._widths, strict=True):
+            if width > allowed:
+                raise WumbrError(
+                    f"{record.where}: member {width - 1} is not in the file's first record; to "
+                    "combine files, give each the same members throughout"
+                )
+            pool = record.pool
+            references = pool.references and _shifted(pool.references, offset)
+            pools.append(Pool(pool.id, _shifted(pool.hypotheses, offset), None, references))
+            offset += allowed
+        return pools
+
+
+def _shifted(hypotheses: Sequence[Hypothesis], offset: int) -> list[Hypothesis]:
+    # `dataclasses.replace` is several times slower, and this runs for every hypothesis.
+    return [
+        Hypothesis(each.text, each.member + offset, each.logprob, each.score, each.features)
+        for each in hypotheses
+    ]
+
+
 def _gather(
     records: Sequence[Record],
     provenance: Sequence[Mapping[str, str]],
-    members: MemberNumbers,
+    members: _MemberNumbers,
     options: InputOptions,
 ) -> tuple[list[Hypothesis], list[Hypothesis] | None]:
     """The chosen hypotheses of all files, and the references that they store, if any."""
@@ -181,7 +149,7 @@ def _gather(
             )
         references += pool.references or ()
         if options.samples:
-            hypotheses += first_samples(
+            hypotheses += _first_samples(
                 pool.hypotheses, options.samples, known, pool.id, record.where
             )
         else:
@@ -195,6 +163,32 @@ def _gather(
         hypotheses = [each for each in hypotheses if each.member < options.members]
         references = [each for each in references if each.member < options.members]
     return hypotheses, None if records[0].pool.references is None else references
+
+
+def _first_samples(
+    hypotheses: Sequence[Hypothesis],
+    count: int,
+    provenance: Mapping[str, str],
+    seed: int,
+    where: str,
+) -> list[Hypothesis]:
+    """At most `count` for each member. A smaller count gives a subset of a larger one.
+
+    Only a pool that we decoded keeps the order of drawing. Imported samples, whose provenance has
+    an `input`, usually come sorted by score, so they are shuffled. Beam lists keep their rank.
+    """
+    imported = "input" in provenance
+    if imported and provenance.get("search") not in ("beam", "sampling"):
+        raise WumbrError(
+            f"{where}: the file does not say how it was decoded, which --samples must know; add "
+            "--search beam to keep the order, or --search sampling to shuffle first"
+        )
+    kept = []
+    for member, group in by_member(hypotheses).items():
+        if imported and provenance["search"] == "sampling":
+            random.Random(f"{seed}:{member}").shuffle(group)
+        kept += group[:count]
+    return kept
 
 
 _stored_provenance = lru_cache(maxsize=256)(provenance_of)

@@ -14,9 +14,31 @@ from fairseq_wumbr.core.scripts import UNSPACED
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record, skipped_record
 
-# What fairseq's own messages in a log say about the run.
+# The lines of a sentence: S- has the source, H- and D- a hypothesis before and after detokenising,
+# and P- the log-probability of each token.
+_TAG = r"([SHDP])-([0-9]{1,18})(?:\t|$)"
+_ENTRY = re.compile(_TAG)
+# With 2>&1, a progress bar leaves its unfinished line in front of the next one.
+_ENTRY_AFTER_BAR = re.compile(r"[\r\]]" + _TAG)
+_UNUSED_ENTRY = re.compile(r"[A-Z]-\d+\t")
 
+_MARK = re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq")
+# An entry that has a prefix, or spaces for its tabs. No score is above 0.
+_DAMAGED = re.compile(r"[HD]-(?<![\w-]..)[0-9]+(\t| +|\\t)(-[0-9]+\.|-?0\.0+\s)")
+_TWO_WORDS = regex.compile(rf"[^\W{UNSPACED}]{{2}}[,.]? \w|\w [^\W{UNSPACED}]{{2}}")
 
+MISSING_ID_ADVICE = (
+    "finish the run, or join the logs of all its shards with `cat`; if it ran with "
+    "--skip-invalid-size-inputs-valid-test, give --keep-skipped for an empty line in each gap"
+)
+# A log that does not say how many inputs it skipped may lack no more than these, or than it has.
+_MOST_UNANNOUNCED = 1000
+_MOST_SKIPPED = 1_000_000
+
+# After this many sentences of one size, a smaller last one is taken for a cut, not for chance.
+_EVEN_SENTENCES = 5
+
+# fairseq's own messages, which describe the run.
 _OPENING = re.compile(r"fairseq_cli\.(generate|interactive) \| loading model")
 _CLOSING = re.compile(r"fairseq_cli\.(generate \| Translated|interactive \| Total time)")
 _TOTAL = re.compile(r"(?:.{0,200} \| fairseq\.tasks\.translation )?\| .* ([0-9]{1,18}) examples$")
@@ -35,7 +57,7 @@ _NEW_MESSAGE = re.compile(r" \| (INFO|WARNING) \| fairseq")
 
 
 @dataclass
-class Run:
+class _Run:
     """Several shards' logs may follow one another. `base` is that of the scores: `2` or `e`."""
 
     signature: str = "input:fairseq"
@@ -66,29 +88,6 @@ class Run:
                 f"{key}:{value}" for key, value in found.items() if not value.startswith("-1")
             ]
             self.signature = "|".join(["input:fairseq", *provenance])
-
-
-_TAG = r"([SHDP])-([0-9]{1,18})(?:\t|$)"
-_ENTRY = re.compile(_TAG)
-# With 2>&1, a progress bar leaves its unfinished line in front of the next one.
-_ENTRY_AFTER_BAR = re.compile(r"[\r\]]" + _TAG)
-_UNUSED_ENTRY = re.compile(r"[A-Z]-\d+\t")
-
-_MARK = re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq")
-# An entry that has a prefix, or spaces for its tabs. No score is above 0.
-_DAMAGED = re.compile(r"[HD]-(?<![\w-]..)[0-9]+(\t| +|\\t)(-[0-9]+\.|-?0\.0+\s)")
-_TWO_WORDS = regex.compile(rf"[^\W{UNSPACED}]{{2}}[,.]? \w|\w [^\W{UNSPACED}]{{2}}")
-
-MISSING_ID_ADVICE = (
-    "finish the run, or join the logs of all its shards with `cat`; if it ran with "
-    "--skip-invalid-size-inputs-valid-test, give --keep-skipped for an empty line in each gap"
-)
-# A log that does not say how many inputs it skipped may lack no more than these, or than it has.
-_MOST_UNANNOUNCED = 1000
-_MOST_SKIPPED = 1_000_000
-
-# After this many sentences of one size, a smaller last one is taken for a cut, not for chance.
-_EVEN_SENTENCES = 5
 
 
 @dataclass
@@ -161,7 +160,7 @@ def parse_fairseq_log(lines: Iterable[str], file: str, options: ReadOptions) -> 
     tags: set[str] = set()  # the kinds of line that each hypothesis has
     sizes: set[int] = set()
     seen: set[int] = set()
-    run, base = Run(), options.log_base
+    run, base = _Run(), options.log_base
     for done, (sentence, is_last) in enumerate(_sentences(lines, file, run)):
         counts = sentence.counts()
         tags = tags or set(counts)
@@ -197,7 +196,7 @@ def parse_fairseq_log(lines: Iterable[str], file: str, options: ReadOptions) -> 
             yield skipped_record(identifier, file, run.skipped_line or sentence.line, run.total)
 
 
-def _skipped_ids(seen: set[int], run: Run, file: str) -> list[int]:
+def _skipped_ids(seen: set[int], run: _Run, file: str) -> list[int]:
     """fairseq names only the first ten, so they are told from the gaps."""
     total = run.total or max(max(seen) + 1, len(seen) + run.skipped)
     missing = total - len(seen)
@@ -211,7 +210,7 @@ def _skipped_ids(seen: set[int], run: Run, file: str) -> list[int]:
     return [identifier for identifier in range(total) if identifier not in seen]
 
 
-def _sentences(lines: Iterable[str], file: str, run: Run) -> Iterator[tuple[_Sentence, bool]]:
+def _sentences(lines: Iterable[str], file: str, run: _Run) -> Iterator[tuple[_Sentence, bool]]:
     """Each sentence, and whether it is the last. Other lines go to `run`."""
     sentence = None
     for number, line in enumerate(lines, 1):

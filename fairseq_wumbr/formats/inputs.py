@@ -1,90 +1,24 @@
 """Opens all the files that a command names, and reads them in step."""
 
 import logging
-import math
 import os
-import re
+import resource
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import cast
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_MEMBERS, check_count
-from fairseq_wumbr.formats.ids import matched_by_name
-from fairseq_wumbr.formats.lines import allow_open, check_spare, display_name, read_lines
+from fairseq_wumbr.formats.feature_file import parse_feature_files, with_feature
+from fairseq_wumbr.formats.lines import OPEN_FILES_ADVICE
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.reader import Input, is_live, is_pipe
 from fairseq_wumbr.formats.record import Record
 
-# `--feature-file NAME=FILE`: a user's own number for each hypothesis, one on each line.
-
-
-_SPECIFICATION = re.compile(r"([^\W\d][\w.-]*)=(.+)")
-
-
-def parse_feature_files(specifications: Sequence[str], inputs: int) -> dict[str, list[str]]:
-    """Each feature's files: one for each of the `inputs`, in their order."""
-    files: dict[str, list[str]] = {}
-    for specification in specifications:
-        match = _SPECIFICATION.fullmatch(specification)
-        if match is None:
-            raise WumbrError(
-                f"--feature-file takes NAME=FILE, such as lm=scores.txt, not {specification!r}"
-            )
-        files.setdefault(match[1], []).append(match[2])
-    for name, paths in files.items():
-        if len(paths) != inputs:
-            raise WumbrError(
-                f"--feature-file names {len(paths)} file(s) for {name}, and there are {inputs} of "
-                "hypotheses; repeat the flag once for each, in their order"
-            )
-    return files
-
-
-def with_feature(records: Iterator[Record], name: str, path: str) -> Iterator[Record]:
-    """The `records` of one file, in id order, with the feature `name` added from `path`."""
-    file = display_name(path)
-    lines = enumerate(read_lines(path), 1)
-    done, previous_line = 0, 0
-    for record in records:
-        if record.skipped:
-            yield record
-            continue
-        if record.line < previous_line:
-            # The numbers might follow either the ids or the file, and nothing would show which.
-            raise WumbrError(
-                f"{record.where}: the sentences are not in the order of their ids, so {file} "
-                "cannot be matched with them; sort them first with `wumbr rerank --output`"
-            )
-        previous_line, hypotheses = record.line, []
-        for hypothesis, (done, line) in zip(record.pool.hypotheses, lines, strict=False):
-            features = {**hypothesis.features, name: _number(line, f"{file}, line {done}")}
-            hypotheses.append(replace(hypothesis, features=features))
-        if len(hypotheses) < len(record.pool.hypotheses):
-            raise WumbrError(
-                f"{file} ends after {done} line(s), but the hypotheses go on in {record.where}; "
-                "give one number for each hypothesis, duplicates included"
-            )
-        yield replace(record, pool=replace(record.pool, hypotheses=tuple(hypotheses)))
-    for number, line in lines:
-        if line.strip():
-            raise WumbrError(
-                f"{file}, line {number}: the file goes on, but there are only {done} hypotheses; "
-                "give one number for each"
-            )
-
-
-def _number(line: str, where: str) -> float:
-    try:
-        value = float(line)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise WumbrError(f"{where}: expected one finite number, not {line[:40]!r}")
-    return value
-
-
 logger = logging.getLogger(__name__)
+
+# File descriptors that we keep free for imports, outputs and temporary files.
+_SPARE_DESCRIPTORS = 32
 
 
 @dataclass(frozen=True)
@@ -106,6 +40,8 @@ class InputOptions:
 
     @property
     def feature_files(self) -> dict[str, list[str]]:
+        if not self.feature_file:
+            return {}
         return parse_feature_files(self.feature_file, len(self.files))
 
     @property
@@ -119,19 +55,30 @@ class InputOptions:
         return any(is_live(path, self.layout) for path in self.files)
 
 
-def side_by_side(options: InputOptions) -> Iterator[Sequence[Record]]:
-    """For each source: a record of each file of candidates, then of references and sources."""
-    previous: Sequence[Record] = ()
-    done = 0
-    for row in matched_by_name(_open_all(options)):
-        if not all(row):
-            if done and all(record.is_blank_line for record in row if record):
-                continue  # empty lines at the end of some of the files
-            shorter = previous[next(i for i, record in enumerate(row) if record is None)]
-            raise _uneven(next(filter(None, row)), shorter, done)
-        previous, done = cast(list[Record], row), done + 1
-        if not previous[0].in_other_shard:
-            yield previous
+def open_all(options: InputOptions) -> list[Iterator[Record]]:
+    refuse_reading_stdin_twice(options.paths)
+    if max(len(options.files), len(options.pseudo_references)) > MAX_MEMBERS:
+        raise WumbrError(
+            f"there are more files than the limit of {MAX_MEMBERS:,} members; use fewer"
+        )
+    _raise_open_file_limit(len(options.paths))
+    files = [Input.open(path, options.layout) for path in options.files]
+    pseudo = [open_beside(path, options.layout) for path in options.pseudo_references]
+    _check_use(options, files, pseudo)
+    streams = [each.records(options.n or 1, "-n", options.named_scores) for each in files]
+    for name, paths in options.feature_files.items():
+        streams = [
+            with_feature(each, name, path) for each, path in zip(streams, paths, strict=True)
+        ]
+    for path, each in zip(options.pseudo_references, pseudo, strict=True):
+        size = options.pseudo_n
+        if size is None:
+            size = _references_per_source(path, options) if each.format == "text" else 1
+        streams.append(each.records(size, "--pseudo-n"))
+    if options.source:
+        streams.append(open_beside(options.source, options.layout).records())
+    _check_spare_descriptors()
+    return streams
 
 
 def open_beside(path: str | os.PathLike[str], layout: ReadOptions) -> Input:
@@ -154,32 +101,6 @@ def source_text(record: Record) -> str:
 def refuse_reading_stdin_twice(paths: Sequence[str | None]) -> None:
     if paths.count("-") > 1:
         raise WumbrError("standard input (-) can be read only once; name files for the others")
-
-
-def _open_all(options: InputOptions) -> list[Iterator[Record]]:
-    refuse_reading_stdin_twice(options.paths)
-    if max(len(options.files), len(options.pseudo_references)) > MAX_MEMBERS:
-        raise WumbrError(
-            f"there are more files than the limit of {MAX_MEMBERS:,} members; use fewer"
-        )
-    allow_open(len(options.paths))
-    files = [Input.open(path, options.layout) for path in options.files]
-    pseudo = [open_beside(path, options.layout) for path in options.pseudo_references]
-    _check_use(options, files, pseudo)
-    streams = [each.records(options.n or 1, "-n", options.named_scores) for each in files]
-    for name, paths in options.feature_files.items():
-        streams = [
-            with_feature(each, name, path) for each, path in zip(streams, paths, strict=True)
-        ]
-    for path, each in zip(options.pseudo_references, pseudo, strict=True):
-        size = options.pseudo_n
-        if size is None:
-            size = _references_per_source(path, options) if each.format == "text" else 1
-        streams.append(each.records(size, "--pseudo-n"))
-    if options.source:
-        streams.append(open_beside(options.source, options.layout).records())
-    check_spare()
-    return streams
 
 
 def _check_use(options: InputOptions, files: Sequence[Input], pseudo: Sequence[Input]) -> None:
@@ -222,9 +143,23 @@ def _references_per_source(path: str, options: InputOptions) -> int:
     return lines // sentences
 
 
-def _uneven(longer: Record, shorter: Record, done: int) -> WumbrError:
-    how = "" if longer.original_id is None else f" with the id {longer.original_id}"
-    return WumbrError(
-        f"{longer.where}: the file goes on{how}, but {shorter.file} ends after {done} "
-        f"sentences, the last from line {shorter.line}; all files need the same sentences"
-    )
+def _raise_open_file_limit(files: int) -> None:
+    """Raise the limit as far as is needed and allowed. Each input may use a temporary file too."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 2 * files + 2 * _SPARE_DESCRIPTORS
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        most = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def _check_spare_descriptors() -> None:
+    """With the inputs open. Otherwise the next import would fail, and say nothing of them."""
+    try:
+        with ExitStack() as stack:
+            for _ in range(_SPARE_DESCRIPTORS):
+                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        raise WumbrError(
+            f"cannot read all the inputs: {error.strerror}; {OPEN_FILES_ADVICE}"
+        ) from None

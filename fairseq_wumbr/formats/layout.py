@@ -5,7 +5,10 @@ import re
 from collections.abc import Sequence
 
 from fairseq_wumbr.core.cleaning import Cleaner
-from fairseq_wumbr.formats.nbest import SEGMENT_MARK
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.formats import fairseq_log, nbest
+from fairseq_wumbr.formats.pool_file import is_pool_record
+from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.schema import list_keys
 
 # The share of lines that counts as nearly all. The rest may be a header, or a job's messages.
@@ -30,9 +33,11 @@ _ID = (
 # A line of subtitles or of a web page may well be in one of these.
 _INLINE_TAG = r"(?:unk|UNK|i|b|u|em|strong|font|span|a|g|x)\b"
 
-_COLUMNS = "give {text_field} with the number or name of the text's column"
-_SEPARATED = _COLUMNS + ", and {separator}"
-_SPACED = "give {separator} space, and {text_field} with the range of the text's words, such as "
+_NAME_COLUMN = "give {text_field} with the number or name of the text's column"
+_NAME_SEPARATOR = _NAME_COLUMN + ", and {separator}"
+_NAME_RANGE = (
+    "give {separator} space, and {text_field} with the range of the text's words, such as "
+)
 _EXTRACT = "extract each text onto a line of its own"
 
 # What the lines look like: a pattern, the share of lines that must have it, how many different
@@ -53,20 +58,30 @@ _LAYOUTS: dict[str, tuple[str, float, int, str]] = {
         1,
         "write them as JSON",
     ),
-    "columns with tabs between them": (r"\S[ \t]*\t[ \t]*\S", 0.51, 1, _COLUMNS),
-    "columns with ||| between them": (r"\|\|\|", 0.75, 1, _COLUMNS),
-    "text with Moses's segment marks": (SEGMENT_MARK.pattern, 0.75, 1, "remove them"),
-    "columns with an arrow between them": (r"[.!?。] (=>|->|→) ", 0.6, 1, _SEPARATED),
+    "columns with tabs between them": (r"\S[ \t]*\t[ \t]*\S", 0.51, 1, _NAME_COLUMN),
+    "columns with ||| between them": (r"\|\|\|", 0.75, 1, _NAME_COLUMN),
+    "text with Moses's segment marks": (nbest.SEGMENT_MARK.pattern, 0.75, 1, "remove them"),
+    "columns with an arrow between them": (r"[.!?。] (=>|->|→) ", 0.6, 1, _NAME_SEPARATOR),
     "columns with commas, semicolons, colons or bars between them": (
         rf'^"[^"]*"[,;]"|^({_ID}|{_DECIMAL}|\d+)(?=[,;|:][^\s\d]|[,;|]\d+[,;|]| ?\| )',
         0.75,
         2,
-        _SEPARATED,
+        _NAME_SEPARATOR,
     ),
-    "scores before the text": (rf"^({_SCORE},? \S|{_DECIMAL},? [A-Z])", 0.75, 3, _SPACED + "2:"),
-    "scores after the text": (rf"(\S {_SCORE}|[.!?。] {_DECIMAL})$", 0.75, 3, _SPACED + "1:-2"),
-    "ids before the text": (rf"^{_ID} (?!{_ID} )", 0.75, 2, _SPACED + "2:, with {id_field} 1"),
-    "ids after the text": (rf" \({_ID}( \S+)?\)$", 0.75, 2, _SPACED + "1:-2, with {id_field} -1"),
+    "scores before the text": (
+        rf"^({_SCORE},? \S|{_DECIMAL},? [A-Z])",
+        0.75,
+        3,
+        _NAME_RANGE + "2:",
+    ),
+    "scores after the text": (rf"(\S {_SCORE}|[.!?。] {_DECIMAL})$", 0.75, 3, _NAME_RANGE + "1:-2"),
+    "ids before the text": (rf"^{_ID} (?!{_ID} )", 0.75, 2, _NAME_RANGE + "2:, with {id_field} 1"),
+    "ids after the text": (
+        rf" \({_ID}( \S+)?\)$",
+        0.75,
+        2,
+        _NAME_RANGE + "1:-2, with {id_field} -1",
+    ),
     "text after a label": (
         r"^(0|Translation|Output|Prediction|Hypothesis|[Aa]ssistant|\S+\.(txt|out|log|hyp)): ?\D",
         0.75,
@@ -79,9 +94,60 @@ _HEADER = re.compile(
     r"(?=.*(?i:\b|_)(?i:id|text|source|src|mt|hyp\w*|output|translation|prediction|ref\w*|score)\b)"
     r'"?\w{0,30}"?([,;])(?:"?\w{1,30}"?\1)*"?\w{1,30}"?'
 )
-OBJECT_START = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([\[{"]|$)|".*"\s*$)')
+_HAS_SEPARATOR = re.compile(r'\t|^"[^"]*"[,;]|\|\|\|.*[^\]}]$')
+_POOL_START = re.compile(r'\s*\{("version": ?\d+, ?"id"|"id": ?\d+,.*"hypotheses": ?\[\{)')
+_OBJECT_START = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 # The patterns need only a line's ends, and some would be slow on a very long one.
 _END_CHARACTERS = 500
+
+
+def detect_format(head: list[str], name: str, options: ReadOptions) -> str:
+    lines = [line for line in head if line.strip()]
+    data = [line for line in lines if not is_log_message(line)]
+    layout: tuple[str, str] | None
+    # A log's progress bars have carriage returns too, but only in some of its lines.
+    if is_nearly_all(sum("\r" in line.rstrip() for line in lines), lines):
+        layout = "text whose lines end in a bare carriage return", "save it with \\n or \\r\\n"
+    elif options.text_field is not None:
+        return "json" if _is_json(data) else "columns"
+    elif _is_pool_file(data):
+        return "pool"
+    elif fairseq_log.recognises(lines):
+        return "fairseq"
+    elif nbest.recognises(data):
+        if not is_nearly_all(sum(map(nbest.has_extra_field, data)), data):
+            return "nbest"
+        layout = (
+            "an n-best list with an extra field after the text",
+            "give {id_field} 1 and {text_field} 2",
+        )
+    else:
+        layout = find_layout(data) if data else None
+    if layout is None or options.takes_any_text:
+        return "text"
+    kind, advice = layout
+    raise WumbrError(
+        f"{name} looks like {kind}, as in {(data or lines)[0][:80]!r}; {options.spell(advice)}. "
+        f"To take each line as it stands, give {options.flag('format')} text"
+    )
+
+
+def _is_pool_file(lines: list[str]) -> bool:
+    """A damaged one too, whose reader says where."""
+    records = [line for line in lines if line.lstrip().startswith("{")]
+    if 2 * len(records) < len(lines):
+        return False
+    return any(is_pool_record(line) or _POOL_START.match(line) for line in records[:5])
+
+
+def _is_json(lines: list[str]) -> bool:
+    """A row of columns may begin with a quote or a bracket too, but then has a separator."""
+    if any(map(_OBJECT_START.match, lines[:3])):
+        return True
+    return any(
+        _JSON_START.match(line) and not _HAS_SEPARATOR.search(line.strip()) for line in lines[:1]
+    )
 
 
 def is_log_message(line: str) -> bool:
@@ -105,7 +171,7 @@ def find_layout(lines: Sequence[str]) -> tuple[str, str] | None:
     for place, line in enumerate(lines[:5]):
         header, rows = _HEADER.fullmatch(line[:_END_CHARACTERS]), lines[place + 1 :]
         if header and is_nearly_all(sum(header[1] in row for row in rows), rows):
-            return "columns under a header", f"{_SEPARATED} '{header[1]}'"
+            return "columns under a header", f"{_NAME_SEPARATOR} '{header[1]}'"
     # A model's own tokens are no tags.
     cleaner = Cleaner(tokens=True, reasoning=True)
     ends = [cleaner.without_tokens(_ends(line)) for line in lines]
@@ -158,6 +224,6 @@ def _parsed(text: str) -> object:
     try:
         value = json.loads(text)
     except (RecursionError, ValueError):
-        return [] if OBJECT_START.match(text) else None  # a record that is damaged
+        return [] if _OBJECT_START.match(text) else None  # a record that is damaged
     # A footnote's mark, such as [1], is valid JSON too.
     return value if '"' in text else None

@@ -5,11 +5,10 @@ import gzip
 import io
 import json
 import os
-import resource
 import sys
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -17,37 +16,9 @@ from fairseq_wumbr.core.atomic import StrPath, refuse_printing_to
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS
 
-# The limit on open files, which is usually 1,024 and so too low for 1,024 members.
-
-
-# For imports, outputs and temporary files.
-_SPARE = 32
-_ADVICE = "raise the limit with `ulimit -n`, or join some of the files with `wumbr rerank --output`"
-
-
-def allow_open(files: int) -> None:
-    """Raise the limit as far as is needed and allowed. Each input may use a temporary file too."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 2 * files + 2 * _SPARE
-    if soft != resource.RLIM_INFINITY and soft < needed:
-        most = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-
-
-def check_spare() -> None:
-    """With the inputs open. Otherwise the next import would fail, and say nothing of them."""
-    try:
-        with ExitStack() as stack:
-            for _ in range(_SPARE):
-                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-    except OSError as error:
-        raise WumbrError(f"cannot read all the inputs: {error.strerror}; {_ADVICE}") from None
-
-
-def advice_for(error: OSError, otherwise: str) -> str:
-    return _ADVICE if error.errno in (errno.EMFILE, errno.ENFILE) else otherwise
-
+OPEN_FILES_ADVICE = (
+    "raise the limit with `ulimit -n`, or join some of the files with `wumbr rerank --output`"
+)
 
 _GZIP_MAGIC = b"\x1f\x8b"
 # JSON allows these inside strings, but tools that split with `splitlines` would cut the record.
@@ -94,6 +65,13 @@ def read_lines(path: StrPath, limit: int = MAX_TEXT_CHARACTERS) -> Generator[str
     except OSError as error:
         advice = advice_for(error, "check the path")
         raise WumbrError(f"cannot read {name}: {error.strerror}; {advice}") from None
+
+
+def advice_for(error: OSError, otherwise: str) -> str:
+    """What to tell the user if `error` is about too many open files, and `otherwise` if not."""
+    if error.errno not in (errno.EMFILE, errno.ENFILE):
+        return otherwise
+    return OPEN_FILES_ADVICE
 
 
 def json_line(record: object) -> str:

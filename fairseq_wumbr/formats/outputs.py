@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
-from zipfile import ZipFile, ZipInfo
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from fairseq_wumbr.core.atomic import StrPath, atomic_path
 from fairseq_wumbr.core.decision import Decision
@@ -15,6 +13,9 @@ from fairseq_wumbr.core.errors import WumbrError, printable
 from fairseq_wumbr.core.threshold import required_score, shown_score
 from fairseq_wumbr.formats.lines import json_line, open_for_writing
 from fairseq_wumbr.formats.nbest import format_entry, needs_escape
+
+if TYPE_CHECKING:
+    import numpy as np
 
 logger = logging.getLogger(__name__)
 
@@ -133,31 +134,6 @@ def required_source(decision: Decision, flag: str, where: str) -> str:
     return decision.pool.source
 
 
-# The file of `--matrices`: NumPy's .npz, with one array for each sentence, named by its id.
-
-
-class MatrixWriter:
-    """Appends arrays one at a time, where `numpy.savez` would need them all in memory."""
-
-    def __init__(self, archive: ZipFile):
-        self._archive = archive
-
-    def write(self, id: int, matrix: np.ndarray) -> None:
-        # A bare ZipInfo has no time in it, so the same run gives the same bytes.
-        with self._archive.open(ZipInfo(f"{id}.npy"), "w") as stream:
-            np.save(stream, matrix, allow_pickle=False)
-
-
-@contextmanager
-def matrix_writer(path: StrPath) -> Iterator[MatrixWriter]:
-    """The file gets its name only if the block ends without an error."""
-    with atomic_path(path) as temporary, ZipFile(temporary, "w") as archive:
-        yield MatrixWriter(archive)
-
-
-# Sources and their outputs as two aligned files, as `fairseq-preprocess` reads them.
-
-
 @contextmanager
 def corpus_writer(sources: StrPath, outputs: StrPath) -> Iterator[Callable[[str, str], None]]:
     """Yields a function that adds a pair. The files get their names if the block ends well.
@@ -176,5 +152,27 @@ def corpus_writer(sources: StrPath, outputs: StrPath) -> Iterator[Callable[[str,
                 for file, text in zip(files, (source, output), strict=True):
                     # Any kind of line break would shift one side for some reader.
                     file.write(f"{' '.join(text.splitlines())}\n".encode())
+
+        yield add
+
+
+@contextmanager
+def matrix_writer(path: StrPath) -> Iterator[Callable[[int, "np.ndarray"], None]]:
+    """Yield a function that adds a sentence's utility matrix to a .npz file, under its id.
+
+    `numpy.savez` would need all the matrices in memory. The file gets its name only if the block
+    ends without an error.
+    """
+    # Imported here, so that `--help` and `wumbr merge` do not wait for them.
+    from zipfile import ZipFile, ZipInfo
+
+    import numpy as np
+
+    with atomic_path(path) as temporary, ZipFile(temporary, "w") as archive:
+
+        def add(id: int, matrix: np.ndarray) -> None:
+            # A bare ZipInfo has no time in it, so the same run gives the same bytes.
+            with archive.open(ZipInfo(f"{id}.npy"), "w") as stream:
+                np.save(stream, matrix, allow_pickle=False)
 
         yield add

@@ -1,7 +1,6 @@
 """Stored hypotheses in any format, as records in id order."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,98 +8,22 @@ from itertools import chain
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.cleaning import PoolCleaner
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.formats import fairseq_log, nbest
 from fairseq_wumbr.formats.columns import parse_columns
 from fairseq_wumbr.formats.fairseq_log import MISSING_ID_ADVICE, parse_fairseq_log
 from fairseq_wumbr.formats.ids import in_id_order
 from fairseq_wumbr.formats.json_records import parse_json
-from fairseq_wumbr.formats.layout import OBJECT_START, find_layout, is_log_message, is_nearly_all
+from fairseq_wumbr.formats.layout import detect_format
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.nbest import parse_nbest
 from fairseq_wumbr.formats.plain_text import parse_plain_text
-from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, is_pool_record, parse_pool_file
+from fairseq_wumbr.formats.pool_file import MAX_RECORD_CHARACTERS, parse_pool_file
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.rows import gather_rows
 
-# Tells a file's format from its first lines, reading it only once, as a pipe requires.
-
-
-_JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([\[{"]|$)|".*"\s*$)')
-_COLUMNS = re.compile(r'\t|^"[^"]*"[,;]|\|\|\|.*[^\]}]$')
-_POOL_START = re.compile(r'\s*\{("version": ?\d+, ?"id"|"id": ?\d+,.*"hypotheses": ?\[\{)')
-
 # A job's own messages may come first, so we look this far before settling on plain text.
 _LOOK_AHEAD_LINES = 1000
 _LOOK_AHEAD_CHARACTERS = 1_000_000
-
-
-def open_input(path: StrPath, options: ReadOptions) -> tuple[str, Iterator[str]]:
-    """The format, unless `options` give it, and all the lines.
-
-    The lines may be as long as a pool record; other readers check the length of their texts.
-    """
-    lines = read_lines(path, MAX_RECORD_CHARACTERS)
-    if options.format is not None:
-        return options.format, lines
-    head = _head(lines)
-    return _detect(head, display_name(path), options), chain(head, lines)
-
-
-def _head(lines: Iterator[str]) -> list[str]:
-    head, characters = [], 0
-    for line in lines:
-        head.append(line)
-        characters += len(line)
-        if len(head) == _LOOK_AHEAD_LINES or (characters > _LOOK_AHEAD_CHARACTERS and head[1:]):
-            break
-    return head
-
-
-def _detect(head: list[str], name: str, options: ReadOptions) -> str:
-    lines = [line for line in head if line.strip()]
-    data = [line for line in lines if not is_log_message(line)]
-    layout: tuple[str, str] | None
-    # A log's progress bars have carriage returns too, but only in some of its lines.
-    if is_nearly_all(sum("\r" in line.rstrip() for line in lines), lines):
-        layout = "text whose lines end in a bare carriage return", "save it with \\n or \\r\\n"
-    elif options.text_field is not None:
-        return "json" if _is_json(data) else "columns"
-    elif _is_pool_file(data):
-        return "pool"
-    elif fairseq_log.recognises(lines):
-        return "fairseq"
-    elif nbest.recognises(data):
-        if not is_nearly_all(sum(map(nbest.has_extra_field, data)), data):
-            return "nbest"
-        layout = (
-            "an n-best list with an extra field after the text",
-            "give {id_field} 1 and {text_field} 2",
-        )
-    else:
-        layout = find_layout(data) if data else None
-    if layout is None or options.takes_any_text:
-        return "text"
-    kind, advice = layout
-    raise WumbrError(
-        f"{name} looks like {kind}, as in {(data or lines)[0][:80]!r}; {options.spell(advice)}. "
-        f"To take each line as it stands, give {options.flag('format')} text"
-    )
-
-
-def _is_pool_file(lines: list[str]) -> bool:
-    """A damaged one too, whose reader says where."""
-    records = [line for line in lines if line.lstrip().startswith("{")]
-    if 2 * len(records) < len(lines):
-        return False
-    return any(is_pool_record(line) or _POOL_START.match(line) for line in records[:5])
-
-
-def _is_json(lines: list[str]) -> bool:
-    """A row of columns may begin with a quote or a bracket too, but then has a separator."""
-    if any(map(OBJECT_START.match, lines[:3])):
-        return True
-    return any(_JSON_START.match(line) and not _COLUMNS.search(line.strip()) for line in lines[:1])
 
 
 # So many hypotheses at a time show which marks a file's text has.
@@ -123,8 +46,14 @@ class Input:
     @classmethod
     def open(cls, path: StrPath, options: ReadOptions | None = None) -> "Input":
         options = options or ReadOptions()
-        format, lines = open_input(path, options)
-        return cls(display_name(path), format, lines, options, is_live(path, options))
+        name, format = display_name(path), options.format
+        # A pool record is the longest line of any format. Each parser checks its own texts' length.
+        lines: Iterator[str] = read_lines(path, MAX_RECORD_CHARACTERS)
+        if format is None:
+            # The lines that show the format are kept, since a pipe can be read only once.
+            head = _head(lines)
+            format, lines = detect_format(head, name, options), chain(head, lines)
+        return cls(name, format, lines, options, is_live(path, options))
 
     @property
     def is_counted(self) -> bool:
@@ -187,6 +116,16 @@ def is_live(path: StrPath, options: ReadOptions) -> bool:
 
 def is_pipe(path: StrPath) -> bool:
     return path == "-" or not os.path.isfile(path)
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head, characters = [], 0
+    for line in lines:
+        head.append(line)
+        characters += len(line)
+        if len(head) == _LOOK_AHEAD_LINES or (characters > _LOOK_AHEAD_CHARACTERS and head[1:]):
+            break
+    return head
 
 
 def _blocks(records: Iterator[Record], hypotheses: int) -> Iterator[list[Record]]:

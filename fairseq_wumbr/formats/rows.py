@@ -1,13 +1,23 @@
 """Gathers the rows of columns, or of another tool's JSON, into one pool for each source."""
 
+import logging
+import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length, check_size
-from fairseq_wumbr.formats.ids import RANKED_ID, source_order
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record, skipped_record
+
+logger = logging.getLogger(__name__)
+
+# Kaldi's n-best lists end each id in a rank, and batches of API requests in a sample number.
+_RANKED_ID = re.compile(r"(.+?)(?:[-_](?:sample|hyp|rank)[-_]?|[-_])([0-9]+)")
+_NUMBER = re.compile("[0-9]{1,18}")
+_DIGITS = "0123456789"
 
 
 @dataclass(slots=True)
@@ -91,7 +101,7 @@ def _by_name(
                 f"{where}: the id is empty; mend it, or name another {options.flag('id_field')}"
             )
         if options.ranked_ids:
-            if not (ranked := RANKED_ID.fullmatch(row.name)):
+            if not (ranked := _RANKED_ID.fullmatch(row.name)):
                 raise WumbrError(f"{where}: the id {row.name} ends in no rank; drop --ranked-ids")
             row.name = ranked[1]
         if (pool := pools.setdefault(row.name, row)) is not row:
@@ -113,3 +123,56 @@ def _by_name(
     if are_samples or all(name == str(number) for number, name in enumerate(names)):
         ordered = [replace(row, name=None) for row in ordered]
     yield from _by_count(ordered, file, size) if are_samples else ordered
+
+
+def source_order(
+    names: list[str], file: str, options: ReadOptions, are_utterances: bool
+) -> list[str]:
+    """Ids that differ in one number, as `request-7` does, by that number; others as they came.
+
+    Those that differ in several numbers go by them too, unless they `are_utterances` of a speech
+    corpus, whose files have an order of their own.
+    With `keep_skipped`, the result also has those that are missing from a count from 0 or 1.
+    """
+    prefix = _shared_start(names)
+    suffix = _shared_start([name[len(prefix) :][::-1] for name in names])[::-1]
+    digits = [name[len(prefix) : len(name) - len(suffix)] for name in names]
+    if not all(map(_NUMBER.fullmatch, digits)):
+        if not are_utterances and len({_NUMBER.sub("0", name) for name in names}) == 1:
+            return _by_numbers(names, file)
+        if names != sorted(names):
+            logger.info("%s: the ids are no count, so its sources keep the file's order", file)
+        return names
+    numbered = dict(zip(map(int, digits), names, strict=True))
+    if len(numbered) < len(names) or not names:
+        return names
+    ordered, numbers = _by_numbers(names, file), sorted(numbered)
+
+    def spelled(number: int) -> str:
+        return f"{prefix}{number:0{min(map(len, digits))}}{suffix}"
+
+    missing = next((low + 1 for low, high in pairwise(numbers) if high > low + 1), None)
+    # Numbers that start late or lie far apart are keys, and no count.
+    if missing is not None and numbers[0] <= 1 and numbers[-1] <= 2 * len(numbers) + 1:
+        if options.keep_skipped:
+            return [numbered.get(i) or spelled(i) for i in range(numbers[0], numbers[-1] + 1)]
+        if not (are_utterances and options.force):
+            advice = "add it"
+            if not options.for_references:
+                advice += ", or give --keep-skipped for an empty line in its place"
+            if are_utterances:
+                advice += "; if the corpus has no such utterance, give --force"
+            raise WumbrError(f"{file}: the id {spelled(missing)} is missing; {advice}")
+    return ordered
+
+
+def _by_numbers(names: list[str], file: str) -> list[str]:
+    ordered = sorted(names, key=lambda name: list(map(int, _NUMBER.findall(name))))
+    if ordered != names:
+        logger.info("%s: the sources are put in the order of their ids", file)
+    return ordered
+
+
+def _shared_start(names: list[str]) -> str:
+    """Up to the number in which they differ."""
+    return os.path.commonprefix(names).rstrip(_DIGITS)  # noqa: RUF071 (these are no paths)

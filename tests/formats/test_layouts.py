@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.formats.ids import source_order
 from fairseq_wumbr.formats.nbest import format_entry, parse_nbest
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.reader import Input
+from fairseq_wumbr.formats.rows import source_order
 
 CELLS = [
     "",
