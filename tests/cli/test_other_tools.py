@@ -589,7 +589,7 @@ def test_real_text_is_never_refused(data_dir):
 
 
 def test_the_manuals_example():
-    page = (ROOT / "docs" / "other-tools.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "inputs.md").read_text(encoding="utf-8")
     shown, *steps = page.split("```console\n$ ")[1].split("```")[0].split("\n$ ")
     write("out.txt", shown.splitlines()[1:])
     assert len(steps) == 2

@@ -1,47 +1,126 @@
-"""Commands and files of each release keep working. release_rig.py made the records."""
+"""Every kind of file that an earlier release stored still opens whole.
+
+The files in release_1 and release_2 were written by those releases, and never change. Checkpoints
+are too large to keep, so `write_checkpoints` spells out their format instead.
+"""
 
 import json
-import re
 import shutil
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
-import release_rig
 import sacrebleu
-from command_rig import wumbr
+import torch
+from command_rig import read_records, wumbr
 from decoding_rig import Run, generate
 from harness import run
-from training_rig import logs, write_corpus  # noqa: F401
+from training_rig import ADAM, logs, train, write_corpus  # noqa: F401
 
 from fairseq_wumbr import load_posterior
+from fairseq_wumbr.core.signature import format_signature, parse_signature
+from fairseq_wumbr.formats.fitted_files import load_rule, load_threshold, rule_json, threshold_json
 
 RELEASE = Path(__file__).parent / "release_1"
 SECOND = Path(__file__).parent / "release_2"
-NUMBER = re.compile(r"-?\d+\.\d{7,}(?:e-?\d+)?")
+POOLS = [
+    RELEASE / "seq.jsonl",
+    RELEASE / "tok.jsonl",
+    SECOND / "ruled.jsonl",
+    SECOND / "imported.jsonl",
+]
+# The flags with which release 1 decoded its two pool files.
+DECODES = {
+    "seq": "--mbr-aggregation seq --sampling --beam 3 --nbest 3 --posterior-samples 2",
+    "tok": "--mbr-aggregation tok --beam 3 --mbr-reference-samples 4 --mbr-utility chrf --seed 2",
+}
+
+
+def write_checkpoints(corpus, folder):
+    """An IVON checkpoint and a slim posterior of version 1, written out key by key."""
+    state = torch.load(train(corpus, folder, f"{ADAM} --max-update 1"), weights_only=True)
+    tied = dict.fromkeys(
+        ("decoder.embed_tokens.weight", "decoder.output_projection.weight"),
+        "encoder.embed_tokens.weight",
+    )
+    model, hess = state["model"], {}
+    for name in sorted(model):
+        if name.endswith((".weight", ".bias")) and name not in tied:
+            rng = np.random.RandomState(zlib.crc32(name.encode()))
+            mean = rng.normal(name.endswith("norm.weight"), 0.2, model[name].shape)
+            model[name].copy_(torch.from_numpy(mean))
+            hess[name] = torch.from_numpy(rng.uniform(0.5, 2, model[name].shape)).float()
+    heads = torch.cat([model[name].flatten()[:256] for name in hess])
+    common = {
+        "tied": tied,
+        "initial_share": 0.1,
+        "fingerprint": zlib.crc32(heads.numpy().tobytes()),
+    }
+    optimizer = {
+        "ivon_version": 1,
+        "hess": hess,
+        "momentum": {name: torch.zeros_like(each) for name, each in hess.items()},
+        "settings": {"ess": 1e3, "weight_decay": 0.01, "beta1": 0.9, "clip_radius": 0.01},
+        "steps": 5000,
+    }
+    torch.save(state | {"last_optimizer_state": optimizer | common}, folder / "ivon.pt")
+    log_sigma = {name: -0.5 * torch.log(1e3 * (each + 0.01)) for name, each in hess.items()}
+    slim = {"version": 1, "log_sigma": log_sigma, "edited": False}
+    del state["last_optimizer_state"]
+    torch.save(state | {"wumbr_posterior": slim | common}, folder / "slim.pt")
+    return folder / "ivon.pt", folder / "slim.pt"
 
 
 @pytest.fixture(scope="module")
 def released_model(tmp_path_factory):
     """The corpus and the IVON checkpoint."""
     folder = tmp_path_factory.mktemp("released")
-    return write_corpus(folder), release_rig.write_checkpoints(folder, folder)[0]
+    return write_corpus(folder), write_checkpoints(folder, folder)[0]
 
 
-@pytest.mark.parametrize("name", release_rig.RUNS)
-def test_commands_print_and_write_what_they_did(name, tmp_path):
-    released = json.loads((RELEASE / "outputs.json").read_text())[name]
-    today = release_rig.wumbr(release_rig.RUNS[name], RELEASE, tmp_path)
-    # The last digits of a sum depend on the processor.
-    assert NUMBER.sub("", today) == NUMBER.sub("", released)
-    numbers = [list(map(float, NUMBER.findall(text))) for text in (today, released)]
-    assert numbers[0] == pytest.approx(numbers[1], rel=1e-9)
+@pytest.mark.parametrize("pool", POOLS, ids=lambda path: path.stem)
+def test_a_released_pool_file_is_written_back_whole(pool, tmp_path):
+    released = sorted(read_records(pool), key=lambda record: record["id"])
+    copy = tmp_path / "copy.jsonl"
+    flags = ["--word-confidence"] if "words" in released[0] else []
+    printed = wumbr("rerank", pool, "--output", copy, *flags).lines
+    assert printed == [record["output"] for record in released]
+    assert sorted(copy.read_bytes().splitlines()) == sorted(pool.read_bytes().splitlines())
+
+
+@pytest.mark.parametrize("pool", POOLS, ids=lambda path: path.stem)
+def test_a_released_signature_is_written_back_whole(pool):
+    signature = read_records(pool)[0]["signature"]
+    assert format_signature(parse_signature(signature)) == signature
+
+
+@pytest.mark.parametrize(
+    ("path", "load", "dump"),
+    [
+        (SECOND / "rule.json", load_rule, rule_json),
+        (RELEASE / "threshold.json", load_threshold, threshold_json),
+    ],
+    ids=["rule", "threshold"],
+)
+def test_a_released_rule_or_threshold_is_written_back_whole(path, load, dump):
+    text = path.read_text()
+    assert dump(load(path), json.loads(text)["fit"]) == text
+
+
+def test_a_released_threshold_keeps_the_half_that_it_was_fitted_to_keep():
+    pool, threshold = RELEASE / "seq.jsonl", RELEASE / "threshold.json"
+    lines = wumbr("rerank", pool, "--abstain", threshold).lines
+    surest = sorted(read_records(pool), key=lambda record: record["confidence"]["mean"])[4:]
+    kept = {number: line for number, line in enumerate(lines) if line}
+    assert kept == {record["id"]: record["output"] for record in surest}
 
 
 def test_released_checkpoints_give_the_released_pools(released_model, tmp_path):
     corpus, ivon = released_model
     for checkpoint, name in ((ivon, "seq"), (ivon.with_name("slim.pt"), "tok")):
         assert not load_posterior(checkpoint).edited
-        today = generate(corpus, checkpoint, release_rig.DECODES[name], tmp_path / "pool.jsonl")
+        today = generate(corpus, checkpoint, DECODES[name], tmp_path / "pool.jsonl")
         released = Run("", RELEASE / f"{name}.jsonl")
         assert today.hypotheses() == released.hypotheses()
         for now, then in zip(today.records, released.records, strict=True):

@@ -3,12 +3,14 @@ import json
 import math
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool
+from fairseq_wumbr.formats.fitted_files import load_threshold
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.formats.nbest import parse_nbest
 from fairseq_wumbr.formats.pool_file import pool_writer, read_pool_file
@@ -155,6 +157,12 @@ MISTAKES = [
     ('{"id": 0, "hypotheses": [{"text": "", "member": 1024}]}', "limit of 1,024"),
     ('{"id": 0, "hypotheses": [{"text": ""}], "source": "' + "a" * 20_001 + '"}', "of 20,000"),
     ('{"id": 0, "hypotheses": [{"text": "\\ud83d"}]}', "line 1: a \\u escape is half"),
+    ('{"id": 0, "hypotheses": [{"text": ""}], "note": "\\ud83d"}', "1: a \\u escape is half"),
+    (stored(0, "a", confidence={"best": 10**400}), "finite number (at confidence.best)"),
+    (stored(0, "a", references=["a"]), 'each with a "text" (at references[0])'),
+    (stored(0, "a") + stored(True, "a"), 'line 2: "id" must be a whole number, 0 or more'),
+    (stored(0, "a") + '{"x": ' + "[" * 100_000, "line 2: not a whole JSON object"),
+    (stored(0, "a") + '{"version": 2, "id": "new"}', "line 2: pool format version 2 is newer"),
 ]
 
 
@@ -162,6 +170,35 @@ MISTAKES = [
 def test_bad_input_names_the_file_and_line(read, content, message):
     with pytest.raises(WumbrError, match=f"/input.*{re.escape(message)}"):
         read(content)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [math.nan, 10**400, "😀", [{"text": 1}], {"a": [math.inf]}],
+    ids=lambda value: type(value).__name__,
+)
+def test_another_tools_keys_are_ignored_whatever_they_hold(read, value):
+    keys = dict.fromkeys(("note", "words", "rule", "checkpoints", "skipped"), value)
+    hypothesis = {"text": "a", "logprob": -1, "features": {"lm": 2, "other": value}}
+    (record,) = read(json.dumps({"id": 0, "hypotheses": [hypothesis], **keys}))
+    assert record.pool.hypotheses == (Hypothesis("a", logprob=-1),)
+    assert record.pool.hypotheses[0].features == {"lm": 2}
+    assert (record.words, record.rule, record.checkpoints) == (None, None, ())
+
+
+def test_half_a_character_in_place_of_a_number_is_refused_in_words(tmp_path):
+    path = tmp_path / "threshold.json"
+    path.write_text('{"version": 1, "score": "mean", "threshold": "\\ud83d", "signature": ""}')
+    with pytest.raises(WumbrError, match=r"threshold\.json: a .u escape is half"):
+        load_threshold(path)
+
+
+def test_numpy_scalars_are_written_as_plain_values(tmp_path):
+    hypothesis = Hypothesis(np.str_("a"), logprob=np.float64(-1.5))
+    (decision,) = Reranker(Settings()).decide([Pool(0, [hypothesis])])
+    with pool_writer(tmp_path / "pool") as writer:
+        writer.write(decision, signature="s")
+    assert '{"text": "a", "member": 0, "logprob": -1.5, ' in (tmp_path / "pool").read_text()
 
 
 def test_line_limit_counts_characters_and_stops_early(tmp_path):
