@@ -1,1 +1,1 @@
-"""One file for each `wumbr` command."""
+"""The `wumbr` command: one file for each subcommand, and a few modules that they share."""

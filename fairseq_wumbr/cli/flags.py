@@ -1,10 +1,9 @@
-"""The flags that `wumbr rerank`, `tune` and `explain` share: what to read, and on what hardware."""
+"""The flags that several commands share, and the checks of their values."""
 
 import argparse
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 
-from fairseq_wumbr.core.cleaning import SCHEMES
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.formats.read_options import ReadOptions
 
@@ -20,12 +19,16 @@ _REFERENCE_FLAG_NEEDS = {
 
 
 def count(text: str) -> int:
+    """The argparse type of a flag that takes a positive whole number."""
     if not (text.isascii() and text.isdigit() and 0 < int(text) <= 1_000_000):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1000000, not {text!r}")
     return int(text)
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    # Imported here, so that the commands without these flags start sooner.
+    from fairseq_wumbr.core.cleaning import SCHEMES
+
     add = parser.add_argument_group("input").add_argument
     add(
         "files",
@@ -34,22 +37,30 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         help="a pool file, fairseq log, n-best list, plain text, columns or JSON, gzipped or "
         "not; - is standard input. Each file is one member, but a pool file names its own",
     )
-    add("-n", type=count, help="lines for each source in plain text (default: 1)")
     add(
-        "--source", metavar="FILE", help="the source text, one line each; scorers and COMET need it"
+        "-n",
+        type=count,
+        help="the number of consecutive lines for each source, in plain text (default: 1)",
+    )
+    add(
+        "--source",
+        metavar="FILE",
+        help="the source sentences, one on each line; scorers and COMET need them",
     )
     add(
         "--pseudo-references",
         action="append",
         default=[],
         metavar="FILE",
-        help="compare the candidates with these, not with each other; repeat for several members",
+        help="compare the candidates with the hypotheses in FILE, instead of with each other; "
+        "repeat the flag for several members",
     )
     add(
         "--pseudo-n",
         type=count,
         metavar="N",
-        help="the same as -n for the pseudo-references (default: counted)",
+        help="like -n, for the pseudo-references (default: their lines divided by the number of "
+        "sources)",
     )
     add(
         "--remove-bpe",
@@ -57,15 +68,16 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         const="subword_nmt",
         choices=(*SCHEMES, "none"),
         metavar="SCHEME",
-        help="subwords are joined wherever their marks show; none keeps them, and subword_nmt or "
-        "sentencepiece joins a text that has too few marks to tell",
+        help="subwords are detected and joined by default. Give none to keep them, or subword_nmt "
+        "or sentencepiece for a text that has too few marks to detect",
     )
     add("--members", type=count, metavar="M", help="use only the first M members")
     add("--samples", type=count, metavar="N", help="use only N hypotheses of each member")
     add(
         "--search",
         choices=("beam", "sampling"),
-        help="how the input was decoded, where it does not say; --samples needs to know",
+        help="how the input was decoded, if the file does not say; --samples keeps the top of a "
+        "beam, but a random subset of samples",
     )
     add(
         "--feature-file",
@@ -84,15 +96,16 @@ def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--threads",
         type=count,
-        help="for lexical utilities (default: OMP_NUM_THREADS, or all cores)",
+        help="CPU threads for lexical utilities (default: OMP_NUM_THREADS, or all cores)",
     )
     add(
-        "--device", help="for neural models, such as cpu or cuda:1 (default: a GPU if there is one)"
+        "--device",
+        help="where neural models run, such as cpu or cuda:1 (default: a GPU if there is one)",
     )
 
 
 def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -> None:
-    """Without `scores`, for a command that reads only one text for each source."""
+    """Add the flags that describe another tool's output. `scores=False` omits those for scores."""
     add = parser.add_argument_group(
         "other tools' output",
         "A FIELD is a column's number or name, or a JSON path such as choices[].message.content.",
@@ -100,72 +113,99 @@ def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -
     add(
         "--format",
         choices=FORMATS,
-        help="the format of each FILE (default: told from its content); text takes every line as "
-        "it stands",
+        help="the format of each FILE (default: detected from its content); text takes every "
+        "line as it stands",
     )
-    add("--text-field", metavar="FIELD", help="the text; 2: is column 2 and all after it")
-    add("--id-field", metavar="FIELD", help="the source's id, by which files are matched")
-    add("--source-field", metavar="FIELD", help="the source text")
+    add(
+        "--text-field",
+        metavar="FIELD",
+        help="the field with the text; 2: means column 2 and all after it",
+    )
+    add(
+        "--id-field",
+        metavar="FIELD",
+        help="the field with the source's id, by which files are matched",
+    )
+    add("--source-field", metavar="FIELD", help="the field with the source text")
     add(
         "--records-field",
         metavar="PATH",
-        help="the JSON list of records, or the object that holds them by id; . is the top",
+        help="the path to the JSON list of records, or to an object of them by id; . is "
+        "the top level",
     )
     add(
         "--separator",
         metavar="TEXT",
-        help="between columns: tab, space, or the text itself, such as , (default: tab or |||)",
+        help="what separates the columns: tab, space, or any text, such as , (default: tab or |||)",
     )
     add(
         "--keep-skipped",
         action="store_true",
-        help="take an input that fairseq skipped, or a request that failed, as an empty line",
+        help="give an empty line for an input that fairseq skipped, or a request that failed",
     )
     if not scores:
         return
-    add("--score-field", metavar="FIELD", help="the model score")
-    add("--logprob-field", metavar="FIELD", help="the natural log of the sequence's probability")
+    add("--score-field", metavar="FIELD", help="the field with the model's score")
+    add(
+        "--logprob-field",
+        metavar="FIELD",
+        help="the field with the natural log of the sequence's probability",
+    )
     add(
         "--better-scores",
         choices=("higher", "lower"),
-        help="lower if the scores are costs, as Sockeye's and Nematus's are",
+        help="which scores are better; give lower for costs, such as Sockeye's and Nematus's",
     )
-    add("--ranked-ids", action="store_true", help="ids end in a rank, as Kaldi's utt7-2 does")
+    add(
+        "--ranked-ids",
+        action="store_true",
+        help="each id ends in the hypothesis's rank, as in Kaldi's utt7-2",
+    )
     add(
         "--log-base",
         choices=("2", "e"),
-        help="of a fairseq log's scores (default: told from its messages; e up to fairseq 0.9)",
+        help="the base of the scores in a fairseq log, which is e up to fairseq 0.9 and 2 since "
+        "(default: detected from its messages)",
     )
 
 
 def add_reference_layout_arguments(add: Callable[..., object]) -> None:
-    """`add` is `add_argument` of the group that has `--reference`."""
+    """Add the same for references. `add` is `add_argument` of the group that has `--reference`."""
     add(
         "--reference-format",
         choices=FORMATS,
-        help="their format (default: told from the content); text takes every line as it stands",
+        help="the references' format (default: detected from the content); text takes every "
+        "line as it stands",
     )
     add(
         "--reference-field",
         metavar="FIELD",
         help="the column or JSON path that holds the references; A,B names several",
     )
-    add("--reference-id-field", metavar="FIELD", help="their id, by which files are matched")
-    add("--reference-separator", metavar="TEXT", help="between their columns (default: tab or |||)")
+    add(
+        "--reference-id-field",
+        metavar="FIELD",
+        help="the field with a reference's id, by which files are matched",
+    )
+    add(
+        "--reference-separator",
+        metavar="TEXT",
+        help="what separates the references' columns (default: tab or |||)",
+    )
 
 
 def add_force_argument(add: Callable[..., object]) -> None:
     add(
         "--force",
         action="store_true",
-        help="go on with files that seem not to belong together, or to be out of step",
+        help="continue even if the files seem not to belong together, or not to be aligned",
     )
 
 
 def add_settings_arguments(
     group: argparse._ArgumentGroup, names: Iterable[str] | None = None
 ) -> None:
-    """A flag that is not given stays None, since a rule may then set it."""
+    """Add a flag for each option of `Settings`. It defaults to None, so that a rule may set it."""
     # Imported here, so that the commands without these flags start sooner.
     from fairseq_wumbr.mbr.settings import OPTIONS
 
@@ -191,7 +231,7 @@ def read_options(args: argparse.Namespace) -> ReadOptions:
 
 
 def refuse_empty_values(args: argparse.Namespace) -> None:
-    """An unset shell variable must not pass for a flag that was not given."""
+    """Refuse an empty value, which is usually an unset shell variable."""
     for name, value in vars(args).items():
         if value == "" or (isinstance(value, list) and "" in value):
             is_positional = name in ("files", "file", "model", "shards", "pool")

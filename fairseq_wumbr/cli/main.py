@@ -77,5 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 class _Formatter(logging.Formatter):
+    """Escapes control characters, since messages quote the user's text."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record), keep="\n")

@@ -1,4 +1,4 @@
-"""`wumbr merge`: the pool files of a sharded run as one, in id order."""
+"""`wumbr merge`: join the pool files of a sharded run into one, in id order."""
 
 import argparse
 import logging
@@ -26,18 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output",
         metavar="FILE",
-        help="write here instead of printing, and only if nothing is missing; .gz is compressed",
+        help="write to FILE instead of printing; it is created only if no sentence is missing, and "
+        "gzipped if its name ends in .gz",
     )
 
 
 def run(args: argparse.Namespace) -> None:
     refuse_empty_values(args)
     refuse_replacing_input(args.output, "--output", args.shards)
-    count, sized, skipped = 0, False, []
+    count, has_total, skipped = 0, False, []
     with pool_writer(args.output) if args.output else nullcontext() as writer:
         # Lines are passed on as they are, so that keys we do not know survive.
         for record, line in with_extras_in_id_order(_of_one_run(args.shards)):
-            count, sized = count + 1, sized or record.total is not None
+            count, has_total = count + 1, has_total or record.total is not None
             if record.skipped:
                 skipped.append(record.where)
             if writer:
@@ -47,11 +48,12 @@ def run(args: argparse.Namespace) -> None:
         if count == 0:
             raise WumbrError(f"no records in {', '.join(args.shards)}; give the shards' pool files")
     warn_of_skipped(skipped, "their records hold their places")
-    if not sized:
+    if not has_total:
         logger.warning('no record has a "total", so any ids after %d would go unnoticed', count - 1)
 
 
 def _of_one_run(shards: Sequence[str]) -> Iterator[tuple[Record, str]]:
+    """Yield each shard's records with their lines, and refuse shards from different runs."""
     first = None
     skipped: set[int] = set()
     for path in shards:
@@ -72,11 +74,13 @@ def _of_one_run(shards: Sequence[str]) -> Iterator[tuple[Record, str]]:
                         f"{first.where} by {listed(first.checkpoints)}; merge only the shards of "
                         "one run"
                     )
-            # The line holds the hypotheses already, so they need not wait on disk twice.
+            # Drop the hypotheses, which the line holds too, so that sorting does not write them
+            # twice.
             yield replace(record, pool=Pool(record.pool.id, ()), utilities=None), line
 
 
 def _check_settings(record: Record, first: Record) -> None:
+    """Refuse different signatures. Only pools imported from another tool may differ in size."""
     ours, theirs = (parse_signature(each.signature or "") for each in (record, first))
     decoded_by_us = "input" not in theirs
     for key in ours | theirs:

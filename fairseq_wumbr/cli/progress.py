@@ -1,4 +1,4 @@
-"""Progress lines at growing intervals, which suit a terminal and a job's log alike."""
+"""Prints progress lines at growing intervals, which suits both a terminal and a job's log."""
 
 import sys
 import time

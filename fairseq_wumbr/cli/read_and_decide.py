@@ -1,7 +1,11 @@
-"""Decides a stream of sentences, for `wumbr rerank` and `wumbr explain`.
+"""Reads the input that a command's flags name, and decides each sentence.
 
-One pool file keeps the decisions that it holds, until a flag asks for others. The settings that no
-flag names are then the file's, unless `--utility` or `--rule` starts afresh.
+The functions at the top read and check the sentences, for `wumbr rerank`, `explain` and `tune`.
+`Decider` then runs MBR on them in batches, for `rerank` and `explain`.
+
+If the input is a single pool file, its stored decisions are kept unless a flag asks for new ones.
+Settings that no flag names are then taken from the file, unless `--utility` or `--rule` is given,
+which starts from the defaults.
 """
 
 import argparse
@@ -44,13 +48,14 @@ from fairseq_wumbr.mbr.stored_decision import (
 HEAD_SENTENCES = 1000
 HEAD_CHARACTERS = 2_000_000
 
-# A batch stops growing at either: enough for many threads, and little to keep in memory.
+# A batch stops growing at either limit. That is enough work for many threads, and little memory.
 BATCH_HYPOTHESES = 10_000
 BATCH_SECONDS = 1.0
-# So many lists show whether a search was as wide as a rule's, even if some are short.
+# With a rule, the first batch is larger. Some n-best lists come out short, so it takes several to
+# show whether the search was as wide as the rule's.
 FIRST_BATCH_OF_A_RULE = 32
 
-# Beside the settings, these flags ask for more than a pool file holds.
+# Like the settings, these flags ask for something that a pool file's stored decisions cannot give.
 _FLAGS_THAT_DECIDE_AGAIN = (
     "samples",
     "members",
@@ -64,6 +69,7 @@ _FLAGS_THAT_DECIDE_AGAIN = (
 def input_options(
     args: argparse.Namespace, named_scores: bool, one_shard: bool = False
 ) -> InputOptions:
+    """Collect the input flags. With `one_shard`, a single input may be one shard of a job."""
     refuse_empty_values(args)
     # Other files of hypotheses or of features would have to be cut into the same shard.
     one_shard = one_shard and len(args.files) == 1 and not args.feature_file
@@ -79,9 +85,9 @@ def input_options(
 
 
 def _in_order_of_rule(options: InputOptions, rule: Rule) -> InputOptions | None:
-    """With the files in the order of the rule's members. None if their names do not tell it."""
+    """Put the files in the order of the rule's members. None if their names do not match."""
     order = order_of_systems(rule.members, options.files)
-    # The name of a pipe tells only its place in the command.
+    # A pipe's name, such as /dev/fd/63, does not say which system it is.
     if order is None or not all(map(os.path.isfile, options.files)):
         return None
 
@@ -109,7 +115,7 @@ def _unknown_systems(options: InputOptions, rule: Rule) -> WumbrError:
 def read_head(
     sentences: Iterator[Sentence], options: InputOptions
 ) -> tuple[list[Sentence], Iterator[Sentence]]:
-    """The first sentences that were translated, and all the sentences."""
+    """Look ahead: return the first translated sentences, and an iterator over all sentences."""
     read, head, characters = [], [], 0
     most = 1 if options.is_live else HEAD_SENTENCES
     for sentence in sentences:
@@ -124,7 +130,7 @@ def read_head(
 
 
 def settings_for(settings: Settings, head: Sequence[Sentence], options: InputOptions) -> Settings:
-    """With the script of the job's text, and the weights that its members were decoded with."""
+    """Complete the settings from the input: its script, and any member weights that it stores."""
     if not head:
         return settings
     lists = [sentence.pool.hypotheses for sentence in head]
@@ -140,7 +146,7 @@ def settings_for(settings: Settings, head: Sequence[Sentence], options: InputOpt
 
 
 def checked_sentences(sentences: Iterator[Sentence], settings: Settings) -> Iterator[Sentence]:
-    """Those that are `skipped` too, which keep the rest aligned with references and output."""
+    """Check the sentences against the settings. Skipped ones stay, to keep the lines aligned."""
     sentences = _with_skips_counted(_with_weights_checked(sentences, settings))
     return without_stale_values(sentences, settings)
 
@@ -182,7 +188,7 @@ def _with_weights_checked(sentences: Iterator[Sentence], settings: Settings) -> 
 
 @dataclass(frozen=True)
 class Outcome:
-    """For a skipped sentence, `decision` only holds its empty output."""
+    """A sentence and its decision. For a skipped sentence, the decision is an empty output."""
 
     sentence: Sentence
     decision: Decision
@@ -191,7 +197,7 @@ class Outcome:
 
     @property
     def is_ranked(self) -> bool:
-        """False if a pool file has only a rule's winner, and not how it ranked the rest."""
+        """False if a pool file stored a rule's winner, but not how the rule ranked the others."""
         return self.decision.rule is not None or "rule" not in parse_signature(self.signature)
 
     def require_ranking(self) -> None:
@@ -203,10 +209,10 @@ class Outcome:
 
 
 class Decider:
-    """Reads the flags, the rule and the threshold. The input is opened by `sentences`.
+    """Turns a command's flags into decisions: call `sentences`, and pass them to `decide`.
 
-    With `one_shard`, a single input may be one shard of a job. Unless the command needs
-    `only_outputs`, a stored decision must come with its numbers.
+    With `one_shard`, a single input may be one shard of a job. With `only_outputs`, a stored
+    decision is accepted even if it lacks its confidence and utilities.
     """
 
     def __init__(self, args: argparse.Namespace, *, one_shard: bool, only_outputs: bool = False):
@@ -214,7 +220,8 @@ class Decider:
         self._args, self._only_outputs = args, only_outputs
         self._flags = {name: getattr(args, name) for name in OPTIONS if getattr(args, name)}
         starts_afresh = "utility" in self._flags or "rule" in self._flags
-        # None while the input may still have a say, and for good if its decisions are kept.
+        # None until `sentences` has seen the settings that the input stores. It stays None if the
+        # stored decisions are kept.
         self._settings = Settings.from_flags(self._flags, "--") if starts_afresh else None
         self.options = input_options(args, bool(args.rule or args.features), one_shard)
         self.threshold = None if args.abstain is None else load_threshold(args.abstain)
@@ -223,12 +230,12 @@ class Decider:
 
     @property
     def inputs(self) -> list[str | None]:
-        """Every file that is read, for an output not to replace."""
+        """Every file that is read, so that the command can refuse to overwrite one."""
         return [*self.options.paths, self._args.abstain, self._args.rule]
 
     @property
     def signature(self) -> str:
-        """Of the sentences decided so far."""
+        """The signature of the sentences decided so far."""
         return self._signatures.summary(self._settings or Settings())
 
     @property
@@ -237,21 +244,23 @@ class Decider:
         return FIRST_BATCH_OF_A_RULE if self._settings and self._settings.fitted_rule else 1
 
     def sentences(self) -> Iterator[Sentence]:
+        """Open the input, and settle the settings from its first sentences."""
         head, sentences = self._read()
         record = head[0].records[0] if head and len(head[0].records) == 1 else None
         asked = self._flags.keys() - {"word_confidence"}
         asked |= {name for name in _FLAGS_THAT_DECIDE_AGAIN if getattr(self._args, name, None)}
         is_decided = record is not None and record.output is not None
-        # These two compute the decisions again, but change none.
+        # These two flags repeat the computation without changing a decision, so abstentions stay.
         self._keeps_abstentions = is_decided and asked <= {"features", "matrices"}
         if is_decided and not asked:
             return _with_skips_counted(sentences)
-        settings = self._settings or self._settings_over(record)
+        settings = self._settings or self._stored_settings_with_flags(record)
         self._settings = settings = settings_for(settings, head, self.options)
         self._refuse_unused_input(settings)
         if head and not self.options.layout.force and self._chooses:
             self._refuse_forgotten_count(head, settings)
-            # Two members of one pool file are a small search, as in the paper's Figure 3.
+            # Two files of one line each give MBR little to go on. Two members within one pool file
+            # are allowed, since that is just a small search, as in the paper's Figure 3.
             if len(files := self.options.files) == 2:
                 advice = "--pseudo-references, --member-weights or --force"
                 check_choice(head[0].pool, settings, " and ".join(files), advice)
@@ -260,7 +269,7 @@ class Decider:
     def decide(
         self, sentences: Iterator[Sentence], matrices: bool = False
     ) -> Iterator[list[Outcome]]:
-        """In batches, in order."""
+        """Yield the outcomes in batches, in the order of the sentences."""
         settings, args = self._settings, self._args
         reranker = None
         if settings is not None:
@@ -277,14 +286,14 @@ class Decider:
             yield [self._skipped(each) if each.skipped else next(outcomes) for each in batch]
 
     def _read(self) -> tuple[list[Sentence], Iterator[Sentence]]:
-        """The first sentences and all of them, with each system where a rule expects it."""
+        """Call `read_head`, with the files in the order of the rule's members if it weighs them."""
         rule = None if self._settings is None else self._settings.fitted_rule
         if not (rule and rule.members and rule.weighs_members):
             return read_head(read_sentences(self.options), self.options)
         ordered = _in_order_of_rule(self.options, rule)
         self.options = ordered or self.options
         head, sentences = read_head(read_sentences(self.options), self.options)
-        # Pool files may be told by their checkpoints instead.
+        # If the names do not match, pool files can still be identified by their checkpoints.
         if head and not (
             ordered or self.options.layout.force or (rule.checkpoints and head[0].checkpoints)
         ):
@@ -296,7 +305,11 @@ class Decider:
         return getattr(self._args, "print", None) != "hypotheses"
 
     def _refuse_forgotten_count(self, head: Sequence[Sentence], settings: Settings) -> None:
-        """One text for each source is worth converting or scoring, but not echoing."""
+        """Refuse an input with one hypothesis for each source, where -n was probably forgotten.
+
+        It is allowed if the command scores or converts the lines, and does not just print them
+        back.
+        """
         kind = head[0].provenance.get("input")
         is_counted = kind in ("text", "columns", "json") and head[0].records[0].output is None
         if self.options.n or not is_counted or any(len(s.pool.hypotheses) > 1 for s in head):
@@ -311,8 +324,8 @@ class Decider:
                 "files"
             )
 
-    def _settings_over(self, record: Record | None) -> Settings:
-        """The flags, over the settings of the only input, whose first `record` this is."""
+    def _stored_settings_with_flags(self, record: Record | None) -> Settings:
+        """The settings stored in `record`, the input's first, overridden by the flags."""
         if record is None:
             return Settings.from_flags(self._flags, "--")
         wants_plain_mbr = any(name in self._flags for name in PLAIN_MBR_OPTIONS)
@@ -357,9 +370,10 @@ class Decider:
 
 
 def _batches(sentences: Iterator[Sentence], first: int) -> Iterator[list[Sentence]]:
-    """Batches that double while they are quick, so a slow utility still shows progress.
+    """Yield batches that double in size while they are quick, so a slow utility shows progress.
 
-    Skipped sentences ride along uncounted, so the first batch shows the search if any does.
+    Skipped sentences do not count towards the size, so the first batch always has a translated
+    sentence if the input has one.
     """
     batch: list[Sentence] = []
     count, size, wanted = 0, 0, first
@@ -380,7 +394,10 @@ def _batches(sentences: Iterator[Sentence], first: int) -> Iterator[list[Sentenc
 
 
 class _Signatures:
-    """Each pool's signature, checked against the rule and threshold. Ragged pools have several."""
+    """Builds each pool's signature, and checks it against the rule and the threshold.
+
+    A job has several signatures if its pools differ in size.
+    """
 
     def __init__(self, threshold: Threshold | None):
         self._threshold = threshold
@@ -388,7 +405,7 @@ class _Signatures:
         self._checkpoints: tuple[CheckpointId, ...] = ()
 
     def of(self, sentence: Sentence, settings: Settings | None) -> str:
-        """Without `settings`, the stored one."""
+        """The sentence's signature under `settings`, or its stored one if they are None."""
         references = sentence.pool.references and len(sentence.pool.references)
         stored = sentence.records[0].signature or ""
         sizes = sentence.members, sentence.samples, references
@@ -416,7 +433,7 @@ class _Signatures:
         return signature
 
     def first(self, settings: Settings) -> str:
-        """Of the first pool; with sizes of 0 if every source was skipped."""
+        """The first pool's signature. Its sizes are 0 if every source was skipped."""
         if not self._seen:
             return build_signature(settings, members=0, samples=0)
         return next(iter(self._seen.values()))

@@ -1,4 +1,4 @@
-"""`wumbr rerank`: the flags. The work is imported only when it runs, so `--help` is quick."""
+"""`wumbr rerank`: choose among stored hypotheses with MBR, and print or write the results."""
 
 from __future__ import annotations
 
@@ -51,18 +51,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--print",
         choices=STYLES,
-        help="K lines for each source (text, the default); id, confidence and output (tsv); a "
-        "Moses n-best list with utilities; the best and the worst candidate as JSON Lines for TRL "
-        "(pairs); or all hypotheses, the same number for each source",
+        help="text (the default): K lines for each source; tsv: id, confidence and output; nbest: "
+        "a Moses n-best list with utilities; pairs: the best and worst candidates, as JSON Lines "
+        "for TRL; hypotheses: all of them, the same number for each source",
     )
     add(
         "--corpus",
         nargs=2,
         metavar=("SOURCES", "OUTPUTS"),
-        help="write the lines that --abstain lets pass as a parallel corpus, and print nothing",
+        help="write the sources and outputs as a parallel corpus instead of printing, leaving out "
+        "those that --abstain rejects",
     )
-    add("--output", metavar="FILE", help="also write a pool file; .gz is compressed")
-    add("--matrices", metavar="FILE", help="also write each pool's utilities of pairs, as .npz")
+    add("--output", metavar="FILE", help="also write a pool file, gzipped if its name ends in .gz")
+    add("--matrices", metavar="FILE", help="also write each pool's utility matrix to a .npz file")
     add("--json", metavar="FILE", help="also write the summary as JSON, for scripts")
     add_hardware_arguments(parser)
 
@@ -95,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
             for outcome in batch:
                 sentence, decision = outcome.sentence, outcome.decision
                 if (add_pair or style == "pairs") and args.source is None:
-                    _refuse_restored_source(outcome)
+                    _refuse_unk_in_source(outcome)
                 if layout is not None:
                     lines += _lines(outcome, layout, ranked=args.nbest > 1 or style == "pairs")
                 if add_pair and not (sentence.skipped or outcome.abstained):
@@ -115,7 +116,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _lines(outcome: Outcome, layout: Layout, ranked: bool) -> list[str]:
-    """`ranked` says that they show more of the ranking than its winner."""
+    """The lines to print for one sentence. `ranked` means that they show more than the winner."""
     sentence = outcome.sentence
     if sentence.skipped:
         return layout.blank_lines(sentence.pool.id)
@@ -124,8 +125,8 @@ def _lines(outcome: Outcome, layout: Layout, ranked: bool) -> list[str]:
     return layout.lines(outcome.decision, outcome.abstained, sentence.where)
 
 
-def _refuse_restored_source(outcome: Outcome) -> None:
-    """fairseq's commands have only the tokens, and a model must not be trained on their gaps."""
+def _refuse_unk_in_source(outcome: Outcome) -> None:
+    """Keep <unk> out of training data. A source that fairseq rebuilt from tokens may have it."""
     if "<unk>" in (outcome.sentence.pool.source or "") and not outcome.abstained:
         raise WumbrError(
             f"{outcome.sentence.where}: the source has <unk> for a word that the model lacks; give "
@@ -134,7 +135,7 @@ def _refuse_restored_source(outcome: Outcome) -> None:
 
 
 def _pool_size(batch: list[Outcome], samples: int | None) -> int:
-    """The hypotheses that each source should have, going by the first that was translated."""
+    """How many hypotheses to print for each source: as many as the first translated one has."""
     first = next((each for each in batch if not each.sentence.skipped), batch[0]).sentence
     return samples * first.members if samples else len(first.pool.hypotheses)
 
@@ -166,7 +167,8 @@ def _check_flags(args: argparse.Namespace, decider: Decider) -> None:
         refuse_replacing_input(path, flag, decider.inputs)
         if path and (first := written.setdefault(os.path.realpath(path), flag)) != flag:
             raise WumbrError(f"{flag} and {first} both name {path}; name two files")
-    # Beside a rule, --features may only vouch for its functions.
+    # With --rule, --features may be there only to allow importing the functions that the rule
+    # names. It then adds nothing to the output.
     features = args.features and not (
         args.rule and all(map(is_function_name, args.features.split(",")))
     )
@@ -179,7 +181,7 @@ def _check_flags(args: argparse.Namespace, decider: Decider) -> None:
 
 
 class _Tally:
-    """Counts, with progress on standard error."""
+    """Keeps the counts and mean confidences for the summary, and shows progress."""
 
     def __init__(self) -> None:
         self._progress = Progress()

@@ -1,7 +1,8 @@
-"""Whether two texts belong together line by line, where no id or name can tell.
+"""Statistical checks that two plain texts are aligned line by line.
 
-These checks are statistical. Each stops only on evidence that the lines fit somewhere else, so a
-weak system, whose lines fit nowhere, passes. benchmarks/false_alarms.py counts their false alarms.
+They are for files that have no ids to match. A check stops the command only on evidence that the
+lines fit somewhere else, so a weak system, whose lines fit nowhere, passes. The benchmark
+false_alarms.py counts how often they stop good files.
 """
 
 import re
@@ -20,18 +21,21 @@ from fairseq_wumbr.core.scripts import UNSPACED
 
 INSIST = "If the files are right, give --force"
 
-# Texts in one language are compared in blocks of so many lines, for a shift of up to so many.
+# Two texts in one language are compared in blocks of BLOCK lines, looking for a shift of up to
+# MOST_SHIFT lines.
 BLOCK, MOST_SHIFT = 20, 10
-# Lengths say less than words do, so they are compared in longer runs.
+# Texts in two languages are compared by line length. That is weaker evidence than shared words, so
+# it takes longer runs of lines.
 RUN = 100
-# A sentence and its translation are long or short together; two other sentences are not.
+# The lengths of sentences and of their translations correlate. A correlation below UNRELATED means
+# that the lines are not aligned, and one above RELATED means that they are.
 UNRELATED, RELATED = 0.3, 0.7
-# So many lines that fit badly are looked for in the whole of the other file.
+# How many of the badly fitting lines we search for in the whole of the other file.
 PROBES = 40
-# Among fewer lists, the ends might fall at even steps by chance.
+# The fewest n-best lists from which we infer their length. With fewer, the pattern may be chance.
 FEWEST_LISTS = 8
 
-# Outside these scripts, Python's own and much quicker patterns find the words.
+# Text without Asian letters is split with `re`, which is much quicker than `regex`.
 _ASIAN_LETTER = re.compile("[\u0900-\u1cff\u2e80-\U0010ffff]")
 _PLAIN_WORD = re.compile(r"\w{4,}|\d+")
 _WORD = regex.compile(rf"[^\W{UNSPACED}]{{4,}}|\p{{Hangul}}{{2,}}|\d+")
@@ -44,7 +48,7 @@ _RAW = re.compile(r"\w(?:, |\.$)")
 
 @dataclass(frozen=True)
 class Lines:
-    """One text for each sentence, from sentence number `first` on. Messages call it `name`."""
+    """One text for each sentence, starting at sentence number `first`. `name` is for messages."""
 
     name: str
     texts: Sequence[str]
@@ -55,7 +59,8 @@ def check_references(
     systems: Sequence[Lines], references: Lines, sources: Sequence[str] | None, ignores_case: bool
 ) -> None:
     """Refuse references against which the scores of the `systems` would mean nothing."""
-    # One system in the references' language clears them. Another may be a copy of the source.
+    # The references are in the right language if any system matches them, since a single system may
+    # just copy the source.
     if all(_in_other_language(outputs, references, sources) for outputs in systems):
         raise _other_language(systems[0], references)
     for outputs in systems:
@@ -64,12 +69,13 @@ def check_references(
 
 
 def check_same_language(outputs: Lines, references: Lines) -> None:
+    """Refuse references that are in another language than the outputs."""
     if _in_other_language(outputs, references, None):
         raise _other_language(outputs, references)
 
 
 def check_in_step(one: Lines, other: Lines) -> None:
-    """Of two translations of one text."""
+    """Refuse two translations of one text whose lines are shifted or in different orders."""
     misfits: list[int] = []
     for block in covering_runs(len(one.texts), BLOCK):
         if _fits(one, other, block):
@@ -86,7 +92,7 @@ def check_in_step(one: Lines, other: Lines) -> None:
 
 
 def check_lengths_in_step(sources: Lines, translations: Lines) -> None:
-    """Of texts in two languages."""
+    """Refuse sources and translations whose line lengths show that they are shifted."""
     lengths = [[len(text) for text in each.texts] for each in (sources, translations)]
     count = len(lengths[0])
     if count < RUN // 2:
@@ -116,7 +122,11 @@ def check_same_form(outputs: Lines, references: Lines, ignores_case: bool) -> No
 
 
 def find_lists(texts: Sequence[str]) -> tuple[int, int] | None:
-    """If it is clear that consecutive lines translate one source: how many, and from which on."""
+    """Detect n-best lists in plain text, where runs of consecutive lines translate one source.
+
+    Returns the length of the lists and the index of a line at which one starts, or None if the text
+    shows no clear pattern.
+    """
     words = list(map(_words, texts))
     # How much each line shares with the next, which is little at the end of a list.
     links = np.array(list(map(_overlap, words, words[1:])))
@@ -135,13 +145,13 @@ def find_lists(texts: Sequence[str]) -> tuple[int, int] | None:
 
 
 def covering_runs(count: int, size: int) -> list[range]:
-    """Runs of `size` that cover `count` lines. The last one overlaps, so as not to be shorter."""
+    """Cover `count` lines with ranges of `size`. The last overlaps, so that it is not shorter."""
     starts = [*range(0, count - size, size), max(0, count - size)]
     return [range(start, min(start + size, count)) for start in starts]
 
 
 def shift_by_lengths(first: ArrayLike, second: ArrayLike) -> int:
-    """How many lines later the second side has the translations of a run of lines."""
+    """By how many lines `second` lags `first`, judging by their lengths. 0 if no shift shows."""
     one, other = np.asarray(first), np.asarray(second)
     if not length_correlation(one, other) < UNRELATED:
         return 0
@@ -154,7 +164,7 @@ def shift_by_lengths(first: ArrayLike, second: ArrayLike) -> int:
 
 
 def length_correlation(first: ArrayLike, second: ArrayLike) -> float:
-    """Of the logs of the lines' lengths. NaN if all the lines of one side are equally long."""
+    """The correlation of log line lengths, or NaN if one side's lines are all equally long."""
     one, other = (np.log1p(np.asarray(side, float)) for side in (first, second))
     if np.ptp(one) == 0 or np.ptp(other) == 0:
         return np.nan
@@ -162,7 +172,10 @@ def length_correlation(first: ArrayLike, second: ArrayLike) -> float:
 
 
 def _words(text: str) -> set[str]:
-    """Less the short ones, which all sentences share. Without spaces, pairs of characters."""
+    """A line's words of four letters or more, or its character pairs if it has no spaces.
+
+    Short words are left out because unrelated sentences share them too.
+    """
     text = text.lower()
     if not _ASIAN_LETTER.search(text):
         return set(_PLAIN_WORD.findall(text))
@@ -184,7 +197,7 @@ def _fits(one: Lines, other: Lines, block: range) -> bool:
 
 
 def _shift_by_words(one: Lines, other: Lines, block: range) -> int:
-    """The distance at which half of the block's lines find their best partner, or 0."""
+    """The shift at which at least half of the block's lines find their best match, or 0."""
     near = range(max(0, block.start - MOST_SHIFT), min(len(other.texts), block.stop + MOST_SHIFT))
     theirs = {j: _words(other.texts[j]) for j in near}
     votes: Counter[int] = Counter()
@@ -201,7 +214,10 @@ def _shift_by_words(one: Lines, other: Lines, block: range) -> int:
 
 
 def _found_elsewhere(one: Lines, other: Lines, probes: Sequence[int]) -> tuple[int, int] | None:
-    """A line and its partner's place, if many `probes` each have one clear partner elsewhere."""
+    """Look for the lines numbered `probes` anywhere in the other text.
+
+    If a quarter of them have one clear match elsewhere, return the places of one such pair.
+    """
     if len(probes) < BLOCK:
         return None
     ours = {i: _words(one.texts[i]) for i in probes}
@@ -243,7 +259,7 @@ def _in_other_language(outputs: Lines, references: Lines, sources: Sequence[str]
         # In a task such as correcting grammar, the outputs have the sources' words too.
         if fmean(copies) > 0.8 and _known_share(ours, theirs) < 0.7:
             return True
-    # Otherwise it takes lines that are long and short together, but have other words.
+    # Otherwise the sign of another language is that lengths correlate but common words differ.
     if len(ours) < BLOCK or not length_correlation([*map(len, ours)], [*map(len, theirs)]) > 0.6:
         return False
     return max(_shared_usage(ours, theirs), _shared_usage(theirs, ours)) < 0.25
@@ -260,11 +276,14 @@ def _shared_usage(texts: Sequence[str], others: Sequence[str]) -> float:
     ours, theirs = (Counter(_ANY_WORD.findall(" ".join(side).lower())) for side in (texts, others))
     scale = theirs.total() / (ours.total() or 1)
     shared = [3 * theirs[word] >= scale * count for word, count in ours.most_common(30)]
-    return fmean(shared) if len(shared) == 30 else 1  # so few words are no language
+    return fmean(shared) if len(shared) == 30 else 1  # too few words to judge by
 
 
 def _share(form: re.Pattern[str], rival: re.Pattern[str], texts: Sequence[str]) -> float:
-    """Of the lines that show either form. 0 unless a third of the lines, and 3, show this one."""
+    """The share of lines that match `form`, among those that match just one of the two patterns.
+
+    It is 0 unless at least a third of all lines, and at least 3, match `form`.
+    """
     sample = texts[:: max(1, len(texts) // 1000)]
     count = sum(bool(form.search(text)) and not rival.search(text) for text in sample)
     rivals = sum(bool(rival.search(text)) and not form.search(text) for text in sample)
@@ -281,5 +300,5 @@ def _has_capitals(texts: Sequence[str]) -> bool:
 
 
 def _count_cases(texts: Sequence[str]) -> tuple[int, int]:
-    """The lines whose letters are all small, and those that have a capital."""
+    """Count the lines that are all lower case, and those that have a capital."""
     return sum(map(str.islower, texts)), sum(text != text.lower() for text in texts)

@@ -1,4 +1,4 @@
-"""Files that appear under their final name only when they are whole, and replace no input."""
+"""Safe output files: each gets its name only once it is complete, and none replaces an input."""
 
 import os
 import re
@@ -37,15 +37,15 @@ def atomic_path(path: StrPath, owner: str | None = None) -> Iterator[Path]:
 
     # Through a symbolic link we replace the file that it points to, as a plain write would.
     final = Path(os.path.realpath(path))
-    # Not the process id, which jobs on two machines or in two containers may share.
+    # A random suffix, because jobs on two machines or in two containers may share a process id.
     temporary = final.with_name(f".{final.name}.{owner or os.urandom(4).hex()}.tmp")
     try:
-        with _explaining(path, "name a file in a folder that you can write to"):
+        with _reporting_errors(path, "name a file in a folder that you can write to"):
             temporary.unlink(missing_ok=True)
-            # What replaces a private file must not be readable while it is written, either.
+            # The file that we replace may be private, so keep the new one private until it is done.
             temporary.touch(0o600 if earlier else 0o666)
         yield temporary
-        with _explaining(path, "check that its disk has room and that you may replace it"):
+        with _reporting_errors(path, "check that its disk has room and that you may replace it"):
             with temporary.open("rb") as written:
                 os.fsync(written.fileno())
             if earlier:
@@ -57,7 +57,7 @@ def atomic_path(path: StrPath, owner: str | None = None) -> Iterator[Path]:
 
 
 def check_output_name(path: StrPath, flag: str = "an output") -> None:
-    """Refuse the names of files and folders that nobody means as such."""
+    """Refuse an empty name and `-`, neither of which a user means as a file or folder."""
     if os.fspath(path) == "":
         raise WumbrError(
             f"the name of {flag} is empty; give one, or check the variable that has it"
@@ -91,7 +91,7 @@ def refuse_printing_to(path: StrPath) -> None:
     """Refuse an input that standard output goes to, as after `>> FILE`. `-` is standard input."""
     file, name = (_STDIN, "standard input") if path == "-" else (path, os.fspath(path))
     printed = _status(_STDOUT)
-    # A terminal is rightly both.
+    # Only a regular file is a problem: a terminal is normally both input and output.
     if printed and stat.S_ISREG(printed.st_mode) and _same_file(file, _STDOUT):
         raise WumbrError(f"{name} is both an input and standard output; print to another file")
 
@@ -118,7 +118,7 @@ def _copy_permissions(earlier: os.stat_result, path: Path) -> None:
 
 
 @contextmanager
-def _explaining(path: StrPath, advice: str) -> Iterator[None]:
+def _reporting_errors(path: StrPath, advice: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

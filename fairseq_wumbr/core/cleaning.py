@@ -1,7 +1,8 @@
-"""Turns a model's output into the text that metrics see: whole words, and none of its own tokens.
+"""Turns a model's raw output into the text that metrics should see.
 
-Ordinary text can hold any of these marks, so the doubtful ones are judged by the share of a job's
-lines that have them.
+It joins subwords, and removes special tokens, language tags, and a chat model's prompt and
+reasoning. Ordinary text can contain any of these marks, so an ambiguous one is removed only if a
+large enough share of the job's lines has it.
 """
 
 import re
@@ -14,10 +15,11 @@ from fairseq_wumbr.core.pool import Hypothesis, Pool
 # What `--remove-bpe` takes, as fairseq spells it.
 SCHEMES = ("subword_nmt", "@@ ", "@@", "sentencepiece")
 
-# So many of a dictionary's first symbols, which are its most frequent, show its scheme.
+# How many of a dictionary's first, most frequent symbols we look at to tell its subword scheme.
 COMMON_SYMBOLS = 2000
 
-# Each scheme's mark, and the share of lines that shows it. Some mark only the rarer words.
+# Each scheme's mark, and the share of lines that must have it. The share is low for schemes that
+# mark only the words that they split.
 _MARKS = {
     "sentencepiece": (re.compile(r"^▁(?![▁-█])\S*| ▁\w\S*(?= .*▁\w)"), 0.2),
     "subword_nmt": (re.compile(r"[^\s@]@@ \S+"), 0.05),
@@ -48,7 +50,7 @@ _LANGUAGE = re.compile(_LANGUAGE_TAG)
 _TAG_AT_AN_END = re.compile(rf"^(?:{_LANGUAGE_TAG}) ?|(?<![\w,:]) (?:{_LANGUAGE_TAG})$")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 # In a chat model's text, what comes before the first of these is the prompt, and what comes after
-# the second is no part of the answer.
+# the second is not part of the answer.
 _PROMPT_ENDS = re.compile(
     r"(?:<\|im_start\|>|<start_of_turn>|<\|start_header_id\|>)(?:assistant|model)\b"
     r"(?:<\|end_header_id\|>)?|<\|assistant\|>|\[/INST\]"
@@ -62,17 +64,17 @@ _REASONING_ENDS = re.compile(
     r"|<\|channel\|>final<\|message\|>|<\|end_of_thought\|>",
     re.I,
 )
-# No sentence ends in one of these.
+# Ordinary text never ends in one of these, so they are removed even from a single line.
 _LAST_TOKENS = ("</s>", "<pad>", "<eos>", "<EOS>", "<PAD>", "<end_of_turn>", "|>", "｜>")
-# So many lines show what a job's text is like.
+# How many lines we sample to find out which marks a job's text has.
 _SAMPLE = 200
 
 
 def scheme_of_lines(lines: Sequence[str]) -> str | None:
-    """The subword scheme whose marks are left in these lines, if any. None of them is blank."""
+    """The subword scheme whose marks are left in these non-blank lines, if any."""
     for scheme, (mark, share) in _MARKS.items():
         found = [pieces for pieces in map(mark.findall, lines) if pieces]
-        # One line among several may be about such marks, and one word may be a hashtag.
+        # A single line may merely talk about such marks, and a single ##word may be a hashtag.
         kinds = len({piece for pieces in found for piece in pieces})
         is_rare = (len(found) < 2 and len(lines) > 3) or (scheme == "wordpiece" and kinds < 2)
         if len(found) > share * len(lines) and not is_rare:
@@ -94,7 +96,7 @@ def scheme_of(symbols: Sequence[str]) -> str | None:
 
 
 def is_gpt2_dictionary(symbols: Sequence[str]) -> bool:
-    """fairseq writes GPT-2's pieces as their numbers."""
+    """Whether a dictionary is for GPT-2's BPE, whose pieces fairseq writes as numbers."""
     common = symbols[:COMMON_SYMBOLS]
     return 2 * sum(map(str.isdecimal, common)) > len(common)
 
@@ -133,7 +135,11 @@ def decode_byte_pieces(text: str) -> str:
 
 @dataclass(frozen=True)
 class Cleaner:
-    """What a job's lines have: the subword marks of `scheme`, and what else the fields say."""
+    """Removes from hypotheses the kinds of marks that a job's text was found to have.
+
+    These are the subword marks of `scheme`, special `tokens` such as </s>, `language_tags`, and the
+    `reasoning` that a chat model writes before its answer.
+    """
 
     scheme: str | None = None
     tokens: bool = False
@@ -142,12 +148,12 @@ class Cleaner:
 
     @classmethod
     def for_lines(cls, texts: Sequence[str], remove_bpe: str | None = None) -> "Cleaner":
-        """`remove_bpe` is the user's flag."""
+        """Find out which marks these lines have. `remove_bpe` is the value of `--remove-bpe`."""
         sample = texts[:: len(texts) // _SAMPLE + 1]
         lines = [text for text in dict.fromkeys(sample) if text.strip()]
 
         def is_common(count: int, share: float) -> bool:
-            """One line among several may be about such marks."""
+            """A single line among several does not count, since it may talk about the mark."""
             return count > share * len(lines) and (count > 1 or len(lines) < 3)
 
         marked = list(filter(_may_have_tokens, lines))
@@ -158,7 +164,8 @@ class Cleaner:
         lines = list(map(cls(tokens=tokens, reasoning=reasoning).without_tokens, lines))
         language_tags = is_common(sum(bool(_TAG_AT_AN_END.search(line)) for line in lines), 0.75)
         lines = list(map(cls(language_tags=language_tags).without_tokens, lines))
-        # The text knows its marks better than a flag that is missing or mixed up.
+        # The marks found in the text take precedence over the flag, which may name the wrong
+        # scheme.
         scheme = None if remove_bpe == "none" else scheme_of_lines(lines) or remove_bpe
         return cls(scheme, tokens, language_tags, reasoning)
 
@@ -178,12 +185,12 @@ class Cleaner:
         return _TAG_AT_AN_END.sub("", text) if self.language_tags else text
 
     def clean(self, hypotheses: Sequence[Hypothesis]) -> Sequence[Hypothesis]:
-        """The same object if nothing changes, which is nearly always, and quick to see."""
+        """The cleaned hypotheses, or the same object if nothing changes, as is usual."""
         texts = [each.text for each in hypotheses]
         if not (self.scheme or self.language_tags or _may_have_tokens("".join(texts))):
             return hypotheses
         in_pieces = {each.member for each in hypotheses if _is_in_pieces(each.text, self.scheme)}
-        # These members' prompt had the tag that opens their reasoning.
+        # These members only close their reasoning, because the opening tag was in their prompt.
         prompted = {each.member for each in hypotheses if self._only_ends_reasoning(each.text)}
         cleaned = []
         for each in hypotheses:
@@ -196,7 +203,7 @@ class Cleaner:
         return hypotheses if [each.text for each in cleaned] == texts else cleaned
 
     def _answer(self, text: str) -> str:
-        """Without the prompt and the reasoning before it."""
+        """Remove the prompt and the reasoning that precede a chat model's answer."""
         if self.tokens:
             text = _after_last(_PROMPT_ENDS, text)
         opens = _REASONING_STARTS.match(_TOKENS.sub("", text, 1)) or _REASONING_STARTS.match(text)
@@ -212,9 +219,9 @@ class Cleaner:
 
 @dataclass(frozen=True)
 class PoolCleaner:
-    """Hypotheses, references and sources each have a cleaner, since they may be written apart.
+    """One `Cleaner` each for hypotheses, references and sources, which different tools may write.
 
-    `remove_bpe` is the user's flag.
+    `remove_bpe` is the value of `--remove-bpe`.
     """
 
     remove_bpe: str | None = None
@@ -223,7 +230,7 @@ class PoolCleaner:
     sources: Cleaner = Cleaner()
 
     def seeing(self, pools: Sequence[Pool]) -> "PoolCleaner":
-        """For a job that goes on with these pools. What its earlier ones showed still holds."""
+        """A cleaner that removes the marks found so far, and also those found in these pools."""
         sides = (
             (self.hypotheses, [each.text for pool in pools for each in pool.hypotheses]),
             (self.references, [each.text for pool in pools for each in pool.references or ()]),
@@ -233,7 +240,7 @@ class PoolCleaner:
         return PoolCleaner(self.remove_bpe, *cleaners)
 
     def may_change(self, pools: Sequence[Pool]) -> bool:
-        """False if these later pools of a job have nothing to take out, as most do."""
+        """A quick test that is False if these pools certainly have nothing to remove."""
         if any(each != Cleaner() for each in (self.hypotheses, self.references, self.sources)):
             return True
         lists = [pool.hypotheses for pool in pools] + [pool.references or () for pool in pools]
@@ -241,7 +248,10 @@ class PoolCleaner:
         return any(mark in text for mark in ("<", "\x1b", "◁", "[/", "@@", "▁", " ##", " Ġ", "￭"))
 
     def clean(self, pool: Pool) -> Pool:
-        """The same object if nothing changes. A source keeps its tokens, which a user may want."""
+        """The cleaned pool, or the same object if nothing changes.
+
+        A source only has its subwords joined. It keeps its special tokens, which a user may want.
+        """
         hypotheses = self.hypotheses.clean(pool.hypotheses)
         references = pool.references and self.references.clean(pool.references)
         source, scheme = pool.source, self.sources.scheme
@@ -254,12 +264,13 @@ class PoolCleaner:
 
 
 def model_tokens(symbols: Sequence[str], counts: Sequence[int]) -> set[int]:
-    """The places in a dictionary of what stands for no text: language tags, and GPT-2's fillers."""
+    """The indices of the dictionary symbols that are not text: language tags and GPT-2 fillers."""
     # The other symbols of GPT-2's BPE are numbers, and its decoder fails on a filler.
     has_fillers = is_gpt2_dictionary(symbols)
     found = set()
     for place, (symbol, count) in enumerate(zip(symbols, counts, strict=True)):
-        # A tag is in every sentence, or was added uncounted. A word such as __eq__ is neither.
+        # A language tag is either very frequent or was added to the dictionary without a count. A
+        # real word such as __eq__ is neither.
         may_be_tag = (place < 200 or count <= 1) and ("_" in symbol or symbol[:1] in "<>")
         is_filler = has_fillers and symbol.startswith("madeupword")
         if is_filler or (may_be_tag and _LANGUAGE.fullmatch(symbol)):
@@ -278,12 +289,12 @@ def _is_in_pieces(text: str, scheme: str | None) -> bool:
 
 
 def _may_have_tokens(text: str) -> bool:
-    """Many times quicker than any of the patterns."""
+    """A quick test that spares most lines the slow patterns."""
     return "<" in text or "[" in text or "◁" in text
 
 
 def _shows_tokens(text: str) -> bool:
-    """A token inside a line may be a word of a text about models, but hardly one at its end."""
+    """Whether a line starts or ends with a special token. One in the middle may be real text."""
     if _PROMPT_ENDS.search(text) or _ANSWER_ENDS.search(text):
         return True
     text = _TAG_AT_AN_END.sub("", text.strip())
@@ -292,7 +303,7 @@ def _shows_tokens(text: str) -> bool:
 
 
 def _is_markup(text: str) -> bool:
-    """HTML strikes a part of a line through with <s> and </s>."""
+    """Whether <s> and </s> are HTML's strike-through tags here, and not special tokens."""
     before, opening, rest = text.partition("<s>")
     struck, closing, after = rest.partition("</s>")
     if not (opening and closing and struck.strip()):
@@ -301,7 +312,7 @@ def _is_markup(text: str) -> bool:
 
 
 def _without_tokens(text: str) -> str:
-    """The spaces beside a token go with it. Others stay, since they may indent code."""
+    """Remove special tokens and the spaces next to them. Other spaces may indent code, and stay."""
     first, *others = _TOKENS.split(_ANSWER_ENDS.split(text, 1)[0])
     kept = " ".join(part for part in (first, *others) if part.strip())
     return text if kept == text else kept.rstrip().lstrip("\n")

@@ -1,4 +1,4 @@
-"""What MBR says about one pool."""
+"""The result of MBR for one pool: the ranking, the winner and the confidence in it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -70,7 +70,7 @@ class Decision:
 
     @property
     def output(self) -> str:
-        """The winner."""
+        """The text of the winning hypothesis."""
         return self.pool.hypotheses[self.ranking[0]].text
 
     def confidence_score(self, name: str) -> float | None:
@@ -83,6 +83,10 @@ class Decision:
 
 @dataclass(frozen=True, slots=True)
 class Translation(Decision):
-    """`abstained` tells whether the threshold rejects it. As in a pool file, `output` stays."""
+    """The decision that `Translator` and the hub interface return for one source.
+
+    `abstained` is true if the threshold rejected it. `output` still holds the winner then, as it
+    does in a pool file.
+    """
 
     abstained: bool = False

@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The exception for a user's mistake, and how a command ends on an error or a signal."""
 
 import errno
 import os
@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# A terminal would obey these, where it should show them: control characters, and those that turn
-# the direction of text around.
+# Control characters, and the characters that reverse the direction of text. A terminal would act on
+# them instead of showing them.
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 # torch has no exception of its own for a lack of memory. It raises a RuntimeError with one of these
@@ -22,7 +22,7 @@ class WumbrError(Exception):
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With its control characters escaped, but for those in `keep`."""
+    """Escape the control characters in `text`, except those in `keep`."""
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else repr(match[0])[1:-1], text)
 
 
@@ -44,6 +44,7 @@ def exit_on_error() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Python, the operating system and torch each report a lack of memory in their own way."""
     if isinstance(error, ImportError):  # a library as large as torch, under `ulimit -v`
         return "failed to map segment" in str(error)
     if isinstance(error, OSError):

@@ -1,6 +1,6 @@
-"""Whether sources, members, rules and thresholds belong together, by what their files record.
+"""Checks that files belong together, using the sources, checkpoints and names that they record.
 
-alignment.py judges the texts that record nothing.
+For plain text, which records none of these, alignment.py has statistical checks.
 """
 
 import logging
@@ -23,7 +23,10 @@ _NAME_PART = re.compile(r"[0-9]+|[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+")
 
 
 def is_same_source(one: str, other: str) -> bool:
-    """A model's copy may be tokenised, lower-cased, cut short, in a prompt or partly unknown."""
+    """Whether two texts are the same source sentence, allowing for what a model does to it.
+
+    One may be tokenised, lower-cased, cut short, wrapped in a prompt, or have <unk> for some words.
+    """
     if one == other:
         return True
     first, second = _letters(one), _letters(other)
@@ -32,6 +35,7 @@ def is_same_source(one: str, other: str) -> bool:
 
 
 def other_source(where: str, source: str, other_where: str, other: str) -> WumbrError:
+    """The error for two files that have different sources for the same sentence."""
     return WumbrError(
         f"{where} has the source {source[:60]!r}, but {other_where} has {other[:60]!r}; give "
         "files of one data set, in one order. If they are right, give --force"
@@ -41,7 +45,10 @@ def other_source(where: str, source: str, other_where: str, other: str) -> Wumbr
 def check_checkpoints(
     rule: Rule | None, threshold: Threshold | None, current: Sequence[CheckpointId]
 ) -> None:
-    """Nothing is said where either side's checkpoints are unknown."""
+    """Refuse, or warn of, a rule or threshold that was fitted with other checkpoints.
+
+    Nothing is checked if either side does not name its checkpoints.
+    """
     if not current:
         return
     if threshold and threshold.checkpoints and set(threshold.checkpoints) != set(current):
@@ -68,11 +75,16 @@ def check_checkpoints(
 
 
 def listed(checkpoints: Sequence[CheckpointId]) -> str:
+    """The checkpoints' names and fingerprints, for a message."""
     return " + ".join(f"{each.name} [{each.fingerprint}]" for each in checkpoints) or "none"
 
 
 def system_names(paths: Sequence[str]) -> list[str]:
-    """What tells the files apart: `dev/a.en` and `dev/b.en` are `a` and `b`, as in `test/`."""
+    """Name each system by the parts of its path that the other paths do not share.
+
+    `dev/a.en` and `dev/b.en` give `a` and `b`, and so do `test/a.en` and `test/b.en`. That is how a
+    rule finds the systems that it was fitted on.
+    """
     parts = [_NAME_PART.findall(os.path.abspath(path).removesuffix(".gz")) for path in paths]
     shared = set(parts[0]).intersection(*parts)
     return ["-".join(part for part in each if part not in shared) for each in parts]
@@ -90,9 +102,9 @@ def order_of_systems(fitted: Sequence[str], paths: Sequence[str]) -> list[int] |
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:
-    """Less the letters that all begin or end with, as in `deva` and `devb`."""
-    for _ in range(2):
-        shared = len(os.path.commonprefix(names))  # noqa: RUF071 (these are no paths)
+    """Remove the prefix and suffix that all names share: `deva` and `devb` become `a` and `b`."""
+    for _ in range(2):  # each pass removes the shared prefix and reverses the names
+        shared = len(os.path.commonprefix(names))  # noqa: RUF071 (these are not paths)
         names = [name[shared:][::-1] for name in names]
     return list(names)
 

@@ -1,12 +1,12 @@
 """The hypotheses of one source sentence, and how large a pool may be."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, mean
 
 from fairseq_wumbr.core.errors import WumbrError
 
-# Together these keep a lexical utility within 2 GB.
+# Together these limits keep the memory of a lexical utility, such as BLEU, within 2 GB.
 MAX_HYPOTHESES = 10_000
 MAX_MEMBERS = 1_024
 MAX_TEXT_CHARACTERS = 20_000
@@ -41,14 +41,17 @@ class Pool:
 
 @dataclass(frozen=True, slots=True)
 class CheckpointId:
-    """`fingerprint` comes from the weights, so a copy under another `name` is the same."""
+    """Identifies a checkpoint that made a pool, so that a rule or threshold can notice others.
+
+    `fingerprint` comes from the weights, so a copy under another `name` compares equal.
+    """
 
     name: str = field(compare=False)
     fingerprint: str
 
 
 def by_member(hypotheses: Sequence[Hypothesis]) -> dict[int, list[Hypothesis]]:
-    """Each member's hypotheses in their order, by rising member number."""
+    """Group hypotheses by member, in order of member number. Each group keeps its order."""
     groups: dict[int, list[Hypothesis]] = {}
     for hypothesis in hypotheses:
         groups.setdefault(hypothesis.member, []).append(hypothesis)
@@ -56,26 +59,32 @@ def by_member(hypotheses: Sequence[Hypothesis]) -> dict[int, list[Hypothesis]]:
 
 
 def is_blank(source: str | None, output: str) -> bool:
-    """An empty line and its empty output, which is certain and says nothing of a model."""
+    """Whether both the source and the output are empty. Such a line tells nothing about a model."""
     return source is not None and not (source + output).strip()
 
 
 def may_win(pool: Pool, text: str) -> bool:
-    """Under a rule, an empty hypothesis is a failure, unless at least half of them are empty."""
+    """Whether a rule may choose `text`. An empty text may win only if half the pool is empty."""
     if text.strip():
         return True
     return 2 * sum(not each.text.strip() for each in pool.hypotheses) >= len(pool.hypotheses)
 
 
 def mean_logprob(pool: Pool, text: str) -> float | None:
-    """Over the copies of `text`, which each member scores on its own. None if none has one."""
+    """The mean log-probability of the copies of `text` in a pool, or None if none has one.
+
+    Copies differ because each member scores the text under its own weights.
+    """
     values = [h.logprob for h in pool.hypotheses if h.text == text and h.logprob is not None]
     if not values:
         return None
     try:
-        return fmean(values)
+        return math.fsum(values) / len(values)
     except OverflowError:
-        return float(mean(values))  # slow, but exact
+        # Slow, but exact. Imported here because it would add to every command's start-up time.
+        from statistics import mean
+
+        return float(mean(values))
 
 
 def check_count(count: int, where: str) -> None:

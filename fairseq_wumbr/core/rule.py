@@ -1,4 +1,4 @@
-"""A decision rule: fitted by `wumbr tune`, or built in. See docs/tune.md."""
+"""A decision rule: fitted by `wumbr tune`, or built in."""
 
 import hashlib
 import json
@@ -29,18 +29,20 @@ class Predictor:
         )
 
     def predict(self, features: Mapping[str, float]) -> float:
-        """On the metric's scale of 0 to 100."""
+        """The predicted score, clipped to the metric's range of 0 to 100."""
         return min(max(self.total(features), 0.0), 100.0)
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """The candidate with the highest Σ weights[name] × feature[name] wins.
+    """A linear reranker: the candidate with the highest Σ weights[name] × feature[name] wins.
 
     `settings` holds the fields of `Settings` under which the features were computed. `signature`
-    and `checkpoints` are the dev pool's. `origin` is what messages call this rule.
-    The rule that is `built_in` had no dev set, so it serves any search that has references.
-    `members` names the systems that it was fitted on, if each was a file.
+    and `checkpoints` are those of the dev set. `origin` is the rule's name in messages. `members`
+    names the systems that it was fitted on, if each was a file.
+
+    The `built_in` rule is not tied to a dev set, and applies to any search that has separate
+    pseudo-references.
     """
 
     weights: Mapping[str, float]
@@ -54,38 +56,42 @@ class Rule:
 
     @property
     def weighs_members(self) -> bool:
-        """Whether it matters which member is which."""
+        """Whether the rule treats members differently, so that their order matters."""
         names = [*self.weights, *self.predictor.weights]
         has_feature = any(name.removeprefix("member").isdecimal() for name in names)
         return has_feature or len(set(self.settings.get("member_weights", ()))) > 1
 
     def predict(self, features: Mapping[str, float]) -> float:
-        """The winner's score, from its `features`."""
+        """Predict the winner's sentence score from its `features`."""
         total = self.predictor.total(features)
         if not math.isfinite(total):
             raise WumbrError(
                 f'{self.origin}: the weights under "confidence" are too large to add up; correct '
                 "them, or make the rule again with `wumbr tune`"
             )
-        # Paragraphs and very weak models fall below the built-in rule's scale. They keep their
-        # order between 0 and 1, so that a threshold can still tell them apart.
+        # For paragraphs and very weak models, the built-in rule predicts below 0. Clipping would
+        # make those outputs tie, so we squeeze them between 0 and 1, where a threshold can still
+        # tell them apart.
         if self.built_in and total < 1:
             return 1 / (2 - total)
         return self.predictor.predict(features)
 
     @property
     def digest(self) -> str:
-        """Names the rule in a signature. It changes with any number that changes a result."""
+        """A hash of the rule's numbers, which identifies it in a signature."""
         content = [dict(self.weights), self.predictor.intercept, dict(self.predictor.weights)]
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
         return f"builtin-{digest}" if self.built_in else digest
 
     def check_search(self, signature: str) -> None:
-        """Refuse hypotheses that were made in another way than the dev pool's."""
+        """Refuse hypotheses that were decoded with other settings than the dev set was."""
         self._refuse(search_differences(self.signature, signature))
 
     def check_sizes(self, sizes: Mapping[str, int | None], allow_smaller: bool = False) -> None:
-        """`sizes` has the signature's M, N and refs; the last is None without references."""
+        """Refuse a pool whose sizes differ from the dev set's.
+
+        `sizes` has the signature's M, N and refs. refs is None without separate pseudo-references.
+        """
         if self.built_in:
             if sizes["refs"] is None:
                 raise WumbrError(

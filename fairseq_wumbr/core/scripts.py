@@ -1,4 +1,7 @@
-"""The script of a job's text, which decides how metrics split it into words."""
+"""Detects a text's writing system, and splits text into words with or without spaces.
+
+The writing system, or script, decides which tokenizer a metric needs.
+"""
 
 import re
 from collections import Counter
@@ -34,7 +37,7 @@ _WORD_SIZED = regex.compile(rf"\p{{Han}}{{2}}|(?:(?!\p{{Han}})(?=[{UNSPACED}])\X
 
 
 class Script(Enum):
-    """Each value is what a message calls it."""
+    """The groups of scripts that need different tokenizers. The values are used in messages."""
 
     SPACED = "a script with spaces"
     CHINESE = "Chinese"
@@ -44,7 +47,7 @@ class Script(Enum):
 
     @property
     def tokenizer(self) -> str:
-        """sacreBLEU's own choice, and characters where it has none."""
+        """The tokenizer that sacreBLEU picks for the language, or `char` if it has none."""
         return _TOKENIZERS[self]
 
     @property
@@ -75,9 +78,10 @@ _LANGUAGES = {
 
 
 def script_of(texts: Iterable[str], share: float = 0.15) -> Script:
-    """Of a job's lines. A small `share` suffices, since the other tokenizers split Latin too.
+    """The script of a job's lines.
 
-    Text that someone has already segmented into words counts as spaced.
+    A script with a special tokenizer wins if only `share` of the lines have it, because those
+    tokenizers split Latin text too. Text that is already segmented into words counts as spaced.
     """
     lines = [text for text in texts if _LETTER.search(text)]
     found = Counter(map(_script_of_line, lines))
@@ -94,7 +98,10 @@ def script_of(texts: Iterable[str], share: float = 0.15) -> Script:
 
 
 def script_of_scored(references: Iterable[str], outputs: Iterable[str]) -> Script:
-    """That of the references. They count as segmented into words only if the outputs are too."""
+    """The script to evaluate with, which is that of the references.
+
+    References that are segmented into words count as spaced only if the outputs are too.
+    """
     references = list(references)
     script = script_of(references)
     if script is Script.SPACED and script_of(outputs).is_unspaced:
@@ -103,7 +110,7 @@ def script_of_scored(references: Iterable[str], outputs: Iterable[str]) -> Scrip
 
 
 def script_of_language(code: str) -> Script | None:
-    """Of a code such as `zh`, `ja_XX` or `tha_Thai`. None unless it needs a special tokenizer."""
+    """The script of a code such as `zh`, `ja_XX` or `tha_Thai`, if it needs its own tokenizer."""
     language = re.split("[-_]", code.lower())[0]
     return next((each for each, codes in _LANGUAGES.items() if language in codes.split()), None)
 
@@ -119,7 +126,7 @@ def script_of_dictionary(symbols: Iterable[str], counts: Iterable[int]) -> Scrip
         return Script.SPACED
     if 4 * special < 3 * found.total():
         return None
-    # A tenth of Japanese with its own letters shows it, since the rest are Chinese characters.
+    # Many Japanese symbols are Chinese characters. If a tenth have kana, count those as Japanese.
     if 10 * found[Script.JAPANESE] > special and found[Script.CHINESE] < 4 * found[Script.JAPANESE]:
         found[Script.JAPANESE] += found.pop(Script.CHINESE, 0)
     script, count = found.most_common(1)[0]
@@ -138,7 +145,8 @@ def _script_of_line(text: str) -> Script:
     if text.isascii() or not _ANY.search(text):
         return Script.SPACED
     han, kana, hangul, other = (len(each.findall(text)) for each in (_HAN, _KANA, _HANGUL, _OTHER))
-    # One such character is about as much as a word of another script, or a quarter of one.
+    # A mixed line goes to the script with more words. We count a Chinese, Japanese or Korean
+    # character as one word, and a letter of Thai and the like as a quarter of one.
     if han + kana + hangul + other / 4 < len(_SPACED_WORD.findall(text)):
         return Script.SPACED
     if max(hangul, other) > han + kana:
@@ -154,7 +162,7 @@ def _is_segmented(lines: list[str], word_length: float) -> bool:
 
 
 def split_words(text: str) -> list[str]:
-    """Each punctuation mark is a word, and so is each character of Chinese, Japanese or Thai."""
+    """Split into words. Each punctuation mark and each character of an unspaced script is one."""
     return _WORD.findall(text)
 
 
@@ -169,18 +177,19 @@ def count_words(text: str) -> int:
 
 
 def count_repeats(text: str) -> int:
-    """How often a word comes again, in any case. Short ones such as "the" do so rightly.
+    """Count the repeated words in a text, ignoring case.
 
-    A word counts from four letters on, and so does each character of a script without spaces.
+    Only words of four letters or more count, since short ones such as "the" repeat normally. In a
+    script without spaces, each character counts as a word.
     """
     words = _LONG_WORD.findall(text.lower())
     return len(words) - len(set(words))
 
 
 def count_word_repeats(text: str) -> int:
-    """As `count_repeats`, but without spaces it takes a stretch as long as a word to count.
+    """Like `count_repeats`, but in a script without spaces only word-sized runs count.
 
-    Single characters come again all the time, so counting them would favour short outputs.
+    Single characters repeat all the time, so counting them would favour short outputs.
     """
     words = _LONG_SPACED_TOKEN.findall(text.lower())
     repeats = len(words) - len(set(words))

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from urllib.parse import unquote
 
-# Raised when the same fields come to mean different scores.
+# Increase this when the same fields come to mean different scores.
 VERSION = 1
 
-# These follow each pool's size, so they vary within one run over ragged lists.
+# The fields that give a pool's sizes. They vary within a run if its n-best lists differ in length.
 SIZES = ("M", "N", "refs")
 
-# The fields that reranking sets. Any other is provenance: how the hypotheses were made.
+# The fields that reranking sets. All other fields are "provenance": they say how the hypotheses
+# were decoded.
 _MODELS = ("tok", "asian", "comet", "embedding", "bertscore", "cometqe", "mbrs", "neural")
 _SETTINGS = ("utility", *_MODELS, "estimator", "weighting", "weights", "approximate", "rule")
 _RERANKING = (*_SETTINGS, *SIZES, "v")
@@ -17,18 +18,19 @@ _RERANKING = (*_SETTINGS, *SIZES, "v")
 # Fields that do not change how confidence is distributed.
 _INCIDENTAL = ("seed", "input", "precision")
 
-# What our decoder leaves out of a signature, and fairseq's log states.
+# Our decoder leaves these settings out of a signature when they have their default value, whereas a
+# fairseq log always states them.
 _DEFAULTS = {"temperature": "1", "lenpen": "1"}
 
 
 def format_signature(fields: Mapping[str, object]) -> str:
-    """Fields that are None are left out."""
+    """Join the fields into a signature, leaving out those that are None."""
     present = {key: value for key, value in {**fields, "v": VERSION}.items() if value is not None}
     return "|".join(f"{key}:{_spell(value)}" for key, value in present.items())
 
 
 def parse_signature(signature: str) -> dict[str, str]:
-    """The fields by name. Text that is no `key:value`, as another tool may write, is skipped."""
+    """The fields by name. Parts that are not `key:value`, as other tools write, are skipped."""
     fields = (field.partition(":") for field in signature.split("|"))
     return {key: unquote(value) for key, colon, value in fields if colon}
 
@@ -50,10 +52,11 @@ def differences(first: str, second: str) -> dict[str, tuple[str | None, str | No
 
 
 def search_differences(first: str, second: str) -> dict[str, tuple[str | None, str | None]]:
-    """How the making of two runs' hypotheses differs, as far as both signatures tell.
+    """The decoding settings, with both values, in which two runs are known to differ.
 
-    Our own decoder names every setting that is not at its default. Another tool's file, whose
-    signature has an `input`, tells only some, and in its own spelling.
+    Our own decoder names every setting that is not at its default, so two of our signatures are
+    compared in full. A signature with an `input` field comes from another tool's file, which states
+    only some settings, so only those that both sides state are compared.
     """
     one, other = provenance_of(first), provenance_of(second)
     both_ours = all(each and "input" not in each for each in (one, other))
@@ -62,19 +65,19 @@ def search_differences(first: str, second: str) -> dict[str, tuple[str | None, s
         if key in _INCIDENTAL:
             continue
         then, now = one.get(key, _DEFAULTS.get(key)), other.get(key, _DEFAULTS.get(key))
-        told = _tells(one, key) and _tells(other, key)
-        if (both_ours or told) and _canonical(then) != _canonical(now):
+        both_state_it = _states(one, key) and _states(other, key)
+        if (both_ours or both_state_it) and _canonical(then) != _canonical(now):
             changed[key] = then, now
     return changed
 
 
-def _tells(provenance: Mapping[str, str], key: str) -> bool:
+def _states(provenance: Mapping[str, str], key: str) -> bool:
     ours = bool(provenance) and "input" not in provenance
     return key in provenance or (ours and key in _DEFAULTS)
 
 
 def _canonical(value: str | None) -> float | str | None:
-    """A log says `1.0` where we say `1`."""
+    """Compare numbers by value, since a fairseq log says `1.0` where we say `1`."""
     try:
         return float(value or "")
     except ValueError:
@@ -82,7 +85,7 @@ def _canonical(value: str | None) -> float | str | None:
 
 
 def describe(changed: Mapping[str, tuple[str | None, str | None]]) -> str:
-    """What `differences` found, for a message."""
+    """Put the result of `differences` into words, for a message."""
     return "; ".join(
         f"{key} was {then or 'not set'} and is now {now or 'not set'}"
         for key, (then, now) in changed.items()

@@ -1,4 +1,4 @@
-"""Which confidence score to go by, and a threshold on it. See docs/abstain.md."""
+"""Selective prediction: which confidence score to use, and a threshold on it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from fairseq_wumbr.core.signature import describe, differences, parse_signature
 
 # Each score of `Decision.confidence_score`, and the sign that makes a higher value the safer one.
 SIGNS = {"best": 1, "mean": 1, "disagreement": -1, "predicted": 1, "logprob": 1}
-# Why a pool may lack a score.
+# What a pool needs in order to have each optional score, for error messages.
 NEEDS = {
     "disagreement": "several members in every pool, and the pooled estimator",
     "predicted": "a pool that a rule decided",
@@ -19,10 +19,11 @@ NEEDS = {
 
 
 def best_signal(signature: str, available: Collection[str], agreement: str) -> str:
-    """The score that best tells good outputs from bad ones, among those that a pool has.
+    """Choose the `available` confidence score that best tells good outputs from bad ones.
 
-    `agreement` is `best` or `mean`, which do about equally well where samples are the references.
-    The lines of a beam list agree even when they are wrong, so there the log-probability is better.
+    `agreement` is `best` or `mean`, which do about equally well when the pseudo-references are
+    samples. The hypotheses of a beam agree with each other even when they are wrong, so when a beam
+    is compared with itself, the log-probability is the better score.
     """
     if "predicted" in available:
         return "predicted"
@@ -34,7 +35,7 @@ def best_signal(signature: str, available: Collection[str], agreement: str) -> s
 
 
 def shown_score(decision: Decision, signature: str) -> str:
-    """The one score to show beside each output of a job, going by its first decision."""
+    """The name of the score to show beside each output, chosen from a job's first decision."""
     available = [name for name in SIGNS if decision.confidence_score(name) is not None]
     return best_signal(signature, available, agreement="best")
 

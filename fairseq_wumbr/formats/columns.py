@@ -1,4 +1,4 @@
-"""Lines of columns, of which the user names the text, the id and the score."""
+"""Reads columns, such as TSV or CSV. The user's flags say which hold the text, id and score."""
 
 import csv
 import math
@@ -27,7 +27,7 @@ _USUAL_HEADING = re.compile(
     r"|reference|label|score)s?[_ ]?\w?",
     re.IGNORECASE,
 )
-# So many lines show the separator and the header.
+# How many lines we look at to find the separator and the header.
 _HEAD = 20
 
 
@@ -40,9 +40,9 @@ def parse_columns(lines: Iterable[str], file: str, options: ReadOptions) -> Iter
     first = list(islice(rows, _HEAD))
     if not first:
         return
-    layout = _Layout(options, separator, first, f"{file}, line {first[0][0]}")
-    for number, cells in chain(first[1:] if layout.has_header else first, rows):
-        yield layout.row(cells, f"{file}, line {number}", number)
+    columns = _Columns(options, separator, first, f"{file}, line {first[0][0]}")
+    for number, cells in chain(first[1:] if columns.has_header else first, rows):
+        yield columns.row(cells, f"{file}, line {number}", number)
 
 
 def _split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tuple[int, list[str]]]:
@@ -56,7 +56,7 @@ def _split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tup
             yield from ((reader.line_num, row) for row in reader if "".join(row).strip())
         except csv.Error as error:
             raise WumbrError(
-                f"{file}, line {reader.line_num}: not valid CSV ({error}); mend its quotes"
+                f"{file}, line {reader.line_num}: not valid CSV ({error}); fix its quotes"
             ) from None
         return
     for number, line in enumerate(lines, 1):
@@ -71,7 +71,7 @@ def _split_rows(lines: Iterable[str], separator: str, file: str) -> Iterator[tup
 
 
 def _trimmed(cells: list[str], separator: str) -> list[str]:
-    """Without the spaces around a separator such as |||. In CSV and TSV they belong to the cell."""
+    """Strip the spaces around a separator such as |||. In CSV and TSV they belong to the cell."""
     return cells if separator in (",", ";", "\t") else [cell.strip(" ") for cell in cells]
 
 
@@ -91,8 +91,8 @@ def _separator(head: list[str], file: str, options: ReadOptions) -> str:
     return max(counts, key=counts.__getitem__)
 
 
-class _Layout:
-    """Where in a row each field is. A place counts from 0, or from the end if negative."""
+class _Columns:
+    """Finds the user's fields in a row. A place is a list index, so it may be negative."""
 
     def __init__(
         self, options: ReadOptions, separator: str, head: list[tuple[int, list[str]]], where: str
@@ -138,7 +138,7 @@ class _Layout:
         if self._span is None and len(cells) != len(self._first):
             raise WumbrError(
                 f"{where}: this line has {len(cells)} column(s), and the first has "
-                f"{len(self._first)}; mend it, or, if the text holds the separator, give a range "
+                f"{len(self._first)}; fix it, or, if the text holds the separator, give a range "
                 f"such as {self._options.flag('text_field')} 2:"
             )
         if self.has_header and cells == self._first:
@@ -148,7 +148,7 @@ class _Layout:
             texts = [cells[place] for place in self._texts]
         except IndexError:
             raise WumbrError(
-                f"{where}: this line has only {len(cells)} column(s); mend it, or name others"
+                f"{where}: this line has only {len(cells)} column(s); fix it, or name others"
             ) from None
         if self._span is not None:
             texts = _trimmed([self._joined(untrimmed, self._span, where)], self._separator)
@@ -167,9 +167,9 @@ class _Layout:
         )
 
     def _joined(self, cells: list[str], span: slice, where: str) -> str:
-        # With spaces between the columns, an empty text leaves no trace.
+        # If spaces separate the columns, an empty text has no cell at all, which is not an error.
         if self._separator != " " and not cells[span]:
-            raise WumbrError(f"{where}: this line has only {len(cells)} column(s); mend it")
+            raise WumbrError(f"{where}: this line has only {len(cells)} column(s); fix it")
         return self._separator.join(cells[span])
 
 
@@ -182,14 +182,14 @@ def _number(named: dict[str, str], option: str, where: str) -> float | None:
         number = math.nan
     if math.isnan(number):
         raise WumbrError(
-            f"{where}: {spelled(option)} finds {named[option][:40]!r}, which is no number; mend "
+            f"{where}: {spelled(option)} finds {named[option][:40]!r}, which is not a number; fix "
             "the line, or name another column"
         )
     return number
 
 
 def _bare(cell: str) -> str:
-    """An id or a number without its name, the brackets around it, or the colon after it."""
+    """Strip the label, brackets or colon from an id or a number, as in `score=-1.5` or `(utt7)`."""
     cell = cell.strip().removesuffix(":").lstrip("([{").rstrip(")]}")
     return named[1] if (named := _NAMED_SCORE.fullmatch(cell)) else cell
 

@@ -1,4 +1,7 @@
-"""Several files side by side, as one pool for each sentence."""
+"""Combines the records of several files into one `Sentence` for each source.
+
+This numbers the members across files, and applies `--members` and `--samples`.
+"""
 
 import logging
 import random
@@ -19,11 +22,12 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sentence:
-    """A pool, with what its signature and its record in a pool file need to say.
+    """A pool to decide, with the facts that go into its signature and its record in a pool file.
 
-    `records` has what each file of candidates held, before any of the options applied.
-    A `skipped` sentence was not translated. It only keeps the lines aligned: its pool is one empty
-    hypothesis, and neither that nor its sizes say anything about the search.
+    `records` has what each file of candidates held, before any option was applied.
+
+    A `skipped` sentence was not translated, and only keeps the lines aligned. Its pool is one empty
+    hypothesis, and its sizes say nothing about the search.
     """
 
     pool: Pool
@@ -41,14 +45,14 @@ class Sentence:
 
     @property
     def checkpoints(self) -> tuple[CheckpointId, ...]:
-        """Those that made the candidates; none unless every file names its own."""
+        """The checkpoints that decoded the candidates. Empty unless every file names its own."""
         if not all(record.checkpoints for record in self.records):
             return ()
         return tuple(each for record in self.records for each in record.checkpoints)
 
 
 def read_sentences(options: InputOptions) -> Iterator[Sentence]:
-    """The pools in source order. Memory does not grow with their number."""
+    """Yield the sentences in id order, without holding them all in memory."""
     count = len(options.files)
     candidates, references = _MemberNumbers(), _MemberNumbers()
     sizes: Counter[int] = Counter()
@@ -75,7 +79,8 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
         per_member = Counter([each.member for each in hypotheses])
         if options.samples:
             sizes.update(per_member.values())
-            # Plain text and our own pools are even, so their first sentence speaks for all.
+            # In plain text and in our own pools all lists are equally long, so the first sentence
+            # already shows whether --samples asks for too many.
             even = (
                 record.signature and facts.get("input", "text") == "text"
                 for record, facts in zip(records, provenance, strict=True)
@@ -172,10 +177,11 @@ def _first_samples(
     seed: int,
     where: str,
 ) -> list[Hypothesis]:
-    """At most `count` for each member. A smaller count gives a subset of a larger one.
+    """Keep at most `count` hypotheses of each member, without favouring the likely ones.
 
-    Only a pool that we decoded keeps the order of drawing. Imported samples, whose provenance has
-    an `input`, usually come sorted by score, so they are shuffled. Beam lists keep their rank.
+    Only a pool that we decoded has its samples in the order drawn. Another tool's samples usually
+    come sorted by score, so they are shuffled first. Beam lists keep their rank. A smaller `count`
+    gives a subset of a larger one.
     """
     imported = "input" in provenance
     if imported and provenance.get("search") not in ("beam", "sampling"):
@@ -207,7 +213,7 @@ def _provenance(record: Record, search: str | None) -> Mapping[str, str]:
 
 
 def _merge_provenance(provenance: Sequence[Mapping[str, str]]) -> Mapping[str, str]:
-    """A fact on which the files differ lists each file's value."""
+    """Merge the files' decoding settings. Where they differ, list the value of each file."""
     merged = {}
     for key in {key: None for each in provenance for key in each}:
         values = [each.get(key, "") for each in provenance]

@@ -1,4 +1,4 @@
-"""What `fairseq-generate` and `fairseq-interactive` print, with or without their log lines."""
+"""Reads what `fairseq-generate` and `fairseq-interactive` print, with or without their messages."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _ENTRY_AFTER_BAR = re.compile(r"[\r\]]" + _TAG)
 _UNUSED_ENTRY = re.compile(r"[A-Z]-\d+\t")
 
 _MARK = re.compile(r"[SHD]-\d+\t|.{0,80} \| INFO \| fairseq")
-# An entry that has a prefix, or spaces for its tabs. No score is above 0.
+# An H- or D- line that has gained a prefix, or has spaces for its tabs. Its score is never above 0.
 _DAMAGED = re.compile(r"[HD]-(?<![\w-]..)[0-9]+(\t| +|\\t)(-[0-9]+\.|-?0\.0+\s)")
 _TWO_WORDS = regex.compile(rf"[^\W{UNSPACED}]{{2}}[,.]? \w|\w [^\W{UNSPACED}]{{2}}")
 
@@ -31,11 +31,13 @@ MISSING_ID_ADVICE = (
     "finish the run, or join the logs of all its shards with `cat`; if it ran with "
     "--skip-invalid-size-inputs-valid-test, give --keep-skipped for an empty line in each gap"
 )
-# A log that does not say how many inputs it skipped may lack no more than these, or than it has.
+# If a log does not say how many inputs were skipped, it may lack this many sentences, or as many as
+# it has if that is more.
 _MOST_UNANNOUNCED = 1000
 _MOST_SKIPPED = 1_000_000
 
-# After this many sentences of one size, a smaller last one is taken for a cut, not for chance.
+# If at least this many sentences all have the same number of hypotheses and the last has fewer, we
+# take the log to be cut short.
 _EVEN_SENTENCES = 5
 
 # fairseq's own messages, which describe the run.
@@ -58,7 +60,11 @@ _NEW_MESSAGE = re.compile(r" \| (INFO|WARNING) \| fairseq")
 
 @dataclass
 class _Run:
-    """Several shards' logs may follow one another. `base` is that of the scores: `2` or `e`."""
+    """What fairseq's messages say about the run. The logs of several shards may be joined.
+
+    `opened` and `closed` count the runs that started and finished. `base` is that of the logarithm
+    in the scores: `2` or `e`.
+    """
 
     signature: str = "input:fairseq"
     total: int | None = None
@@ -125,7 +131,7 @@ class _Sentence:
         return {tag: count for tag, count in counts.items() if count}
 
     def pool(self, base: str | None) -> Pool:
-        """If the `base` is not known, neither are the log-probabilities."""
+        """Convert the scores to base e. If their `base` is not known, leave `logprob` out."""
         nats = 1.0 if base == "e" else math.log(2)
         scored = self.scored["D"] or self.scored["H"]
         if self._was_joined_twice():
@@ -138,7 +144,7 @@ class _Sentence:
         return Pool(self.id, tuple(hypotheses), self.source)
 
     def _was_joined_twice(self) -> bool:
-        """Under `--bpe` with `--remove-bpe`, H- lines have words, and D- lines no spaces."""
+        """With both `--bpe` and `--remove-bpe`, D- lines lose their spaces, but H- lines do not."""
         pairs = list(zip(self.scored["H"], self.scored["D"], strict=False))
         if not all(printed == words.replace(" ", "") for (_, words), (_, printed) in pairs):
             return False
@@ -146,12 +152,13 @@ class _Sentence:
 
 
 def recognises(lines: Sequence[str]) -> bool:
-    """Damaged logs too, so that they get an error that says what happened to them."""
+    """Whether the lines are a fairseq log. Damaged logs count, so that they get a helpful error."""
     likely = [line for line in lines if "-" in line or "fairseq" in line]
     if any(map(_MARK.match, likely)):
         return True
     damaged = [match for match in map(_DAMAGED.search, likely) if match]
-    # With spaces, a sentence might hold the like of `D-1 -2.5`, but not one line in ten.
+    # Without the tab, ordinary text might have something like `D-1 -2.5`, but not in a tenth of its
+    # lines.
     return any(each[1] == "\t" for each in damaged) or 10 * len(damaged) > max(len(lines), 10)
 
 
@@ -182,7 +189,8 @@ def parse_fairseq_log(lines: Iterable[str], file: str, options: ReadOptions) -> 
             )
         if options.keep_skipped:
             seen.add(sentence.id)
-        # D- lines came after base 2 did. Without them, it may be a log of fairseq 0.9 or older.
+        # fairseq moved to base 2 before it added D- lines, so a log that has them is in base 2. One
+        # without them may be from fairseq 0.9 or older, in base e.
         base = base or run.base or ("2" if "D" in tags else None)
         if options.log_base is None and run.base not in (None, base):
             raise WumbrError(
@@ -197,7 +205,7 @@ def parse_fairseq_log(lines: Iterable[str], file: str, options: ReadOptions) -> 
 
 
 def _skipped_ids(seen: set[int], run: _Run, file: str) -> list[int]:
-    """fairseq names only the first ten, so they are told from the gaps."""
+    """The ids missing from `seen`. fairseq's own message names only the first ten."""
     total = run.total or max(max(seen) + 1, len(seen) + run.skipped)
     missing = total - len(seen)
     if missing > (run.skipped or max(len(seen), _MOST_UNANNOUNCED)):

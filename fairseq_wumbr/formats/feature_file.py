@@ -13,7 +13,7 @@ _SPECIFICATION = re.compile(r"([^\W\d][\w.-]*)=(.+)")
 
 
 def parse_feature_files(specifications: Sequence[str], inputs: int) -> dict[str, list[str]]:
-    """Each feature's files: one for each of the `inputs`, in their order."""
+    """Map each feature's name to its files, which must be one for each of the `inputs`."""
     files: dict[str, list[str]] = {}
     for specification in specifications:
         match = _SPECIFICATION.fullmatch(specification)

@@ -23,9 +23,10 @@ MAX_SHARDS = 10_000
 def in_id_order(
     records: Iterable[Record], advice: str = ADVICE, one_shard: bool = False
 ) -> Iterator[Record]:
-    """Records 0, 1, 2, … from records in any order. `advice` is for an id that is missing.
+    """Yield records in the order 0, 1, 2, … `advice` ends the error for a missing id.
 
-    With `one_shard`, they may be just those of one `--shard-id`. Stand-ins then fill the gaps.
+    With `one_shard`, the records may be just those of one `--shard-id`. Placeholders then fill the
+    gaps.
     """
     items = ((each, None) for each in records)
     return (record for record, _ in with_extras_in_id_order(items, advice, one_shard))
@@ -34,20 +35,20 @@ def in_id_order(
 def with_extras_in_id_order(
     items: Iterable[tuple[Record, Extra]], advice: str = ADVICE, one_shard: bool = False
 ) -> Iterator[tuple[Record, Extra]]:
-    """The same, for records that each carry something along.
+    """Like `in_id_order`, for pairs of a record and any other value.
 
-    Those that come early wait in a private temporary file, since fairseq's order by length
-    would otherwise keep nearly all of them in memory.
+    Records that come before their turn wait in a private temporary file. fairseq sorts by length,
+    so nearly all of them would otherwise wait in memory.
     """
     waiting: dict[int, tuple[int, str]] = {}  # id: offset in `spill`, place in the user's file
     wanted = 0
-    sized: Record | None = None  # the first record to state the total
+    with_total: Record | None = None  # the first record to state the total
     with tempfile.SpooledTemporaryFile(max_size=1_000_000) as spill:
         for item in items:
             record = item[0]
             if record.total is not None:
-                sized = sized or record
-            _check_total(record, sized)
+                with_total = with_total or record
+            _check_total(record, with_total)
             number = record.pool.id
             if number < wanted or number in waiting:
                 raise WumbrError(
@@ -63,7 +64,7 @@ def with_extras_in_id_order(
                 yield pickle.load(spill)
                 wanted += 1
 
-        total = None if sized is None else sized.total
+        total = None if with_total is None else with_total.total
         if one_shard and wanted <= 1 and (shards := _shards([0] * wanted + sorted(waiting), total)):
             shard = 0 if wanted else min(waiting)
             logger.info("%s is shard %d of %d", record.file, shard, shards)
@@ -83,15 +84,15 @@ def with_extras_in_id_order(
         raise WumbrError(
             f"{waiting[after][1]}: id {after} is here, but id {wanted} is missing; {advice}"
         )
-    if sized is not None and wanted != sized.total:
+    if with_total is not None and wanted != with_total.total:
         raise WumbrError(
             f"{record.where}: the input ends here, but id {wanted} is missing from a total of "
-            f"{sized.total}; {advice}"
+            f"{with_total.total}; {advice}"
         )
 
 
 def _shards(ids: list[int], total: int | None) -> int | None:
-    """The number of shards, if the rising `ids` are all of one shard. A file cut short is not."""
+    """The number of shards, if the sorted `ids` are exactly one whole shard, and otherwise None."""
     if not ids or (total is None and len(ids) < 3):
         return None
     end = total or ids[-1] + 1
@@ -118,16 +119,16 @@ def _set_aside(item: object, spill: IO[bytes]) -> int:
     return offset
 
 
-def _check_total(record: Record, sized: Record | None) -> None:
-    if sized is None or sized.total is None:
+def _check_total(record: Record, with_total: Record | None) -> None:
+    if with_total is None or with_total.total is None:
         return
-    if record.total not in (None, sized.total):
+    if record.total not in (None, with_total.total):
         raise WumbrError(
-            f"{record.where}: the total is {record.total}, but {sized.total} in {sized.where}; "
-            "use files from one data set"
+            f"{record.where}: the total is {record.total}, but {with_total.total} in "
+            f"{with_total.where}; use files from one data set"
         )
-    if record.pool.id >= sized.total:
+    if record.pool.id >= with_total.total:
         raise WumbrError(
-            f"{record.where}: id {record.pool.id} is past the total of {sized.total}; "
+            f"{record.where}: id {record.pool.id} is past the total of {with_total.total}; "
             "ids count from 0"
         )

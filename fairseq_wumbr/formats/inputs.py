@@ -1,4 +1,4 @@
-"""Opens all the files that a command names, and reads them in step."""
+"""The input files that a command names, and how to open them all."""
 
 import logging
 import os
@@ -35,7 +35,7 @@ class InputOptions:
     search: str | None = None
     feature_file: Sequence[str] = ()
     layout: ReadOptions = field(default_factory=ReadOptions)
-    # Set where a rule or features are in play, so that other runs do not parse them.
+    # Whether to parse an n-best list's named scores, which only rules and features need.
     named_scores: bool = False
 
     @property
@@ -56,6 +56,7 @@ class InputOptions:
 
 
 def open_all(options: InputOptions) -> list[Iterator[Record]]:
+    """One stream of records for each file: the candidates, then pseudo-references, then source."""
     refuse_reading_stdin_twice(options.paths)
     if max(len(options.files), len(options.pseudo_references)) > MAX_MEMBERS:
         raise WumbrError(
@@ -82,12 +83,12 @@ def open_all(options: InputOptions) -> list[Iterator[Record]]:
 
 
 def open_beside(path: str | os.PathLike[str], layout: ReadOptions) -> Input:
-    """A file that goes with the hypotheses, such as their source: plain text or a known format."""
+    """Open a file that goes with the hypotheses, such as their sources or pseudo-references."""
     return Input.open(path, layout.of_other_files)
 
 
 def source_text(record: Record) -> str:
-    """Of a file of sources. A pool file or a log may hold them beside its own hypotheses."""
+    """The source in a record of `--source`, which may be plain text, a pool file or a log."""
     if record.pool.source is not None:
         return record.pool.source
     if len(record.pool.hypotheses) > 1:
@@ -122,7 +123,7 @@ def _check_use(options: InputOptions, files: Sequence[Input], pseudo: Sequence[I
 
 
 def _references_per_source(path: str, options: InputOptions) -> int:
-    """Lines divided by sentences. Counting reads both files twice, which a pipe does not allow."""
+    """Divide the file's lines by the number of sentences. This reads both files an extra time."""
     first = options.files[0]
     if is_pipe(first) or is_pipe(path):
         raise WumbrError("with a pipe, give --pseudo-n, the pseudo-references for each source")
@@ -144,7 +145,10 @@ def _references_per_source(path: str, options: InputOptions) -> int:
 
 
 def _raise_open_file_limit(files: int) -> None:
-    """Raise the limit as far as is needed and allowed. Each input may use a temporary file too."""
+    """Raise the soft limit on open files, whose usual 1,024 is too low for 1,024 members.
+
+    Each input may need a temporary file as well.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = 2 * files + 2 * _SPARE_DESCRIPTORS
     if soft != resource.RLIM_INFINITY and soft < needed:
@@ -154,7 +158,7 @@ def _raise_open_file_limit(files: int) -> None:
 
 
 def _check_spare_descriptors() -> None:
-    """With the inputs open. Otherwise the next import would fail, and say nothing of them."""
+    """Stop if the inputs leave too few descriptors, since a later import would fail obscurely."""
     try:
         with ExitStack() as stack:
             for _ in range(_SPARE_DESCRIPTORS):

@@ -1,4 +1,4 @@
-"""Another tool's JSON, in which the user names the text, the id and the score by their paths."""
+"""Reads another tool's JSON. The user's flags give the paths to the text, id and score."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def parse_json(lines: Iterable[str], file: str, options: ReadOptions) -> Iterato
 
 
 def json_values(lines: Iterable[str], file: str) -> Iterator[tuple[int, Any]]:
-    """The values at the top, each with its first line. JSON Lines are read one by one."""
+    """Yield each top-level JSON value with its first line's number. JSON Lines are streamed."""
     numbered = enumerate(lines, 1)
     is_first = True
     for number, line in numbered:
@@ -49,7 +49,7 @@ def json_values(lines: Iterable[str], file: str) -> Iterator[tuple[int, Any]]:
 
 
 def _document(lines: Iterable[str], file: str, number: int) -> Iterator[tuple[int, Any]]:
-    """Values that are spread over lines, from line `number` on."""
+    """Parse JSON whose values span several lines. `number` is that of the first line."""
     kept, characters = [], 0
     for line in lines:
         kept.append(line)
@@ -74,14 +74,14 @@ def _not_json(file: str, number: int, error: Exception) -> WumbrError:
     reason = getattr(error, "msg", "too deep or too long")
     return WumbrError(
         f"{file}, line {number}: not valid JSON ({reason}); the file is cut short or mixed with "
-        "other output, so mend it"
+        "other output, so fix it"
     )
 
 
 def _records(
     values: Iterator[tuple[int, Any]], file: str, options: ReadOptions
 ) -> Iterator[tuple[int, str, str | None, Any]]:
-    """Each record's line, what to call it there, its key if an object holds it, and its value."""
+    """Yield each record's line, its label in messages, its key if it has one, and its value."""
     path = options.records_field
     head = [each for _, each in zip(range(2), values, strict=False)]
     if path is None and len(head) == 1 and isinstance(head[0][1], list):
@@ -97,12 +97,12 @@ def _records(
             yield from ((line, f", record {i}", None, each) for i, each in enumerate(found, 1))
         else:
             raise WumbrError(
-                f"{file}, line {line}: --records-field {path} is no list or object; name another"
+                f"{file}, line {line}: --records-field {path} must lead to a list or an object"
             )
 
 
 def select(value: Any, steps: Sequence[str]) -> Any:
-    """What the path leads to. A list on the way gives a list, unless the step is an index."""
+    """Follow a path into a JSON value. At a list, any step but an index applies to each item."""
     if not steps:
         return value
     step, rest = steps[0], steps[1:]
@@ -143,7 +143,7 @@ class _Fields:
         try:
             return select(self._value, _STEP.findall(path))
         except (LookupError, RecursionError):
-            advice = "mend it, or name another field"
+            advice = "fix it, or name another field"
             if option == "text_field" and not self._options.for_references:
                 advice += "; --keep-skipped leaves an empty line for a request that failed"
             found = "it is not an object"
@@ -167,7 +167,7 @@ class _Fields:
         if self._options.keep_skipped and all(text is None for text in texts):
             return []
         if not texts or not all(isinstance(text, str) for text in texts):
-            raise self._misfit("text_field", "a string, or a list of one source's strings")
+            raise self._wrong_type("text_field", "a string, or a list of one source's strings")
         return [self._checked(text) for text in texts]
 
     def _numbers(self, option: str, count: int) -> list[float | None]:
@@ -180,13 +180,15 @@ class _Fields:
             for each in (found if isinstance(found, list) else [found])
         ]
         if len(numbers) != count or not all(map(is_number, numbers)):
-            raise self._misfit(option, f"a finite number for each of the {count} text(s)")
+            raise self._wrong_type(option, f"a finite number for each of the {count} text(s)")
         return list(map(float, numbers))
 
     def _single(self, option: str, *kinds: type) -> Any:
         found = self.find(getattr(self._options, option), option)
         if type(found) not in kinds:
-            raise self._misfit(option, "one string or whole number" if int in kinds else "a string")
+            raise self._wrong_type(
+                option, "one string or whole number" if int in kinds else "a string"
+            )
         return self._checked(found) if isinstance(found, str) else found
 
     def _checked(self, text: str) -> str:
@@ -196,8 +198,8 @@ class _Fields:
             raise WumbrError(f"{self._where}: {HALF_A_CHARACTER}; correct the text") from None
         return text
 
-    def _misfit(self, option: str, expected: str) -> WumbrError:
+    def _wrong_type(self, option: str, expected: str) -> WumbrError:
         return WumbrError(
             f"{self._where}: {self._options.flag(option)} {getattr(self._options, option)} must "
-            f"lead to {expected}; mend the record, or name another field"
+            f"lead to {expected}; fix the record, or name another field"
         )

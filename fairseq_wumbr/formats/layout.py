@@ -1,4 +1,9 @@
-"""Notices that nearly all lines of a file share a layout, and so are no plain text."""
+"""Detects a file's format from its first lines.
+
+A file that is in none of our formats is plain text, unless nearly all its lines share a layout such
+as JSON, tags or columns. Then we stop and name the flags that describe it, because ids and scores
+would otherwise be taken for part of the translations.
+"""
 
 import json
 import re
@@ -20,7 +25,8 @@ _LOG_MESSAGE = re.compile(
     r"|\[?(INFO|WARNING|DEBUG|ERROR)(:[\w.]+[:\]]| \d\d-\d\d \d\d:)|(srun|slurmstepd): \w+:"
     r"|/\S{1,200}\.py:\d+: \w+Warning: |.{0,60}\d%\|.{0,200}\| \d+/\d+ \["
 )
-# A number that may be a score, and one that no sentence is likely to have.
+# _DECIMAL matches a number that may be a score. _SCORE matches one that is unlikely to be part of a
+# sentence.
 _DECIMAL = r"(?:-\d+\.\d+|0\.\d+|\d+\.\d{4,})(?:e-?\d+)?"
 _SCORE = (
     rf"(?:-\d+\.\d{{3,}}(?:e-?\d+)?|(?:\(?(?i:score|logprob|tensor)[=:(] ?|[(\[]){_DECIMAL}[)\]]?)"
@@ -30,7 +36,7 @@ _ID = (
     r"(?:[\w./\\:-]{0,99}(?:_\d|\d_|[A-Za-z-]0\d\d|\.(?:wav|flac|mp3))[\w./\\:-]{0,99}"
     r"|[a-z]{1,12}-?\d[\d-]*)"
 )
-# A line of subtitles or of a web page may well be in one of these.
+# Tags that may enclose a line of ordinary text, as in subtitles or web pages.
 _INLINE_TAG = r"(?:unk|UNK|i|b|u|em|strong|font|span|a|g|x)\b"
 
 _NAME_COLUMN = "give {text_field} with the number or name of the text's column"
@@ -40,8 +46,8 @@ _NAME_RANGE = (
 )
 _EXTRACT = "extract each text onto a line of its own"
 
-# What the lines look like: a pattern, the share of lines that must have it, how many different
-# numbers it must find, and what to do.
+# The layouts that we refuse to take for plain text. Each has a pattern, the share of lines that
+# must match it, how many different numbers the matches must contain, and advice for the user.
 _LAYOUTS: dict[str, tuple[str, float, int, str]] = {
     "SGML, XML or HTML tags": (
         rf"^\s*<(?!{_INLINE_TAG})[A-Za-z/!?][^<>]*>(.*>)?\s*$",
@@ -89,7 +95,7 @@ _LAYOUTS: dict[str, tuple[str, float, int, str]] = {
         "remove it",
     ),
 }
-# Names with commas or semicolons between them, of which one is usual for a column.
+# A CSV header: names between commas or semicolons, at least one of them a usual column name.
 _HEADER = re.compile(
     r"(?=.*(?i:\b|_)(?i:id|text|source|src|mt|hyp\w*|output|translation|prediction|ref\w*|score)\b)"
     r'"?\w{0,30}"?([,;])(?:"?\w{1,30}"?\1)*"?\w{1,30}"?'
@@ -103,6 +109,7 @@ _END_CHARACTERS = 500
 
 
 def detect_format(head: list[str], name: str, options: ReadOptions) -> str:
+    """The format of the file `name`, whose first lines are `head`."""
     lines = [line for line in head if line.strip()]
     data = [line for line in lines if not is_log_message(line)]
     layout: tuple[str, str] | None
@@ -134,7 +141,7 @@ def detect_format(head: list[str], name: str, options: ReadOptions) -> str:
 
 
 def _is_pool_file(lines: list[str]) -> bool:
-    """A damaged one too, whose reader says where."""
+    """Damaged pool files count too, so that the pool reader can report the bad line."""
     records = [line for line in lines if line.lstrip().startswith("{")]
     if 2 * len(records) < len(lines):
         return False
@@ -142,7 +149,7 @@ def _is_pool_file(lines: list[str]) -> bool:
 
 
 def _is_json(lines: list[str]) -> bool:
-    """A row of columns may begin with a quote or a bracket too, but then has a separator."""
+    """Tell JSON from columns, which may also begin with a quote or bracket but have a separator."""
     if any(map(_OBJECT_START.match, lines[:3])):
         return True
     return any(
@@ -159,9 +166,9 @@ def is_nearly_all(count: int, lines: Sequence[str]) -> bool:
 
 
 def find_layout(lines: Sequence[str]) -> tuple[str, str] | None:
-    """What `lines` look like and what to do, or None for plain text. None of them is blank.
+    """Describe the layout of these non-blank lines and give advice, or return None for plain text.
 
-    The advice names options in braces, which each command spells in its own way.
+    The advice names options in braces, for `ReadOptions.spell` to fill in.
     """
     if keys := _json_keys(lines):
         return (
@@ -172,7 +179,7 @@ def find_layout(lines: Sequence[str]) -> tuple[str, str] | None:
         header, rows = _HEADER.fullmatch(line[:_END_CHARACTERS]), lines[place + 1 :]
         if header and is_nearly_all(sum(header[1] in row for row in rows), rows):
             return "columns under a header", f"{_NAME_SEPARATOR} '{header[1]}'"
-    # A model's own tokens are no tags.
+    # Remove special tokens such as </s> first, so that they are not taken for XML tags.
     cleaner = Cleaner(tokens=True, reasoning=True)
     ends = [cleaner.without_tokens(_ends(line)) for line in lines]
     for name, (pattern, share, kinds, advice) in _LAYOUTS.items():
@@ -187,7 +194,7 @@ def find_layout(lines: Sequence[str]) -> tuple[str, str] | None:
 
 
 def _other_columns(line: str) -> str:
-    """What a message should say of the columns that are no text."""
+    """A remark for the message if some column holds scores or word alignments."""
     cells = [cell.strip() for cell in re.split(r"\t|\|+|[,;]", line)]
     if any(re.fullmatch(r"-?\d+\.\d+(e-?\d+)?", cell) for cell in cells):
         return ", one of them scores"

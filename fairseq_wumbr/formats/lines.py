@@ -1,4 +1,4 @@
-"""The one place that turns a user's file into lines of text, and lines into a file."""
+"""Reads a user's file as lines of text, and opens files for writing. Both handle gzip."""
 
 import errno
 import gzip
@@ -26,7 +26,7 @@ _LINE_BREAKS = "\x85\u2028\u2029"
 
 
 def display_name(path: StrPath) -> str:
-    """What messages call the file."""
+    """The file's name in messages."""
     return "standard input" if path == "-" else os.fspath(path)
 
 
@@ -75,7 +75,7 @@ def advice_for(error: OSError, otherwise: str) -> str:
 
 
 def json_line(record: object) -> str:
-    """One line of JSON Lines, without its end."""
+    """Encode one line of JSON Lines, without the newline."""
     line = json.dumps(record, ensure_ascii=False, allow_nan=False)
     for character in _LINE_BREAKS:
         line = line.replace(character, f"\\u{ord(character):04x}")
@@ -84,7 +84,7 @@ def json_line(record: object) -> str:
 
 @contextmanager
 def open_for_writing(temporary: Path, name: StrPath) -> Iterator[BinaryIO]:
-    """Compressed, if the `name` that it will get ends in `.gz`."""
+    """Open `temporary` for writing, through gzip if its final `name` ends in `.gz`."""
     with temporary.open("wb") as stream:
         if not os.fspath(name).endswith(".gz"):
             yield stream

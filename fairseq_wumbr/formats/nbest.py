@@ -25,16 +25,17 @@ _MARIAN_LOG = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]")
 # Marian puts these between the text and the features when asked for them.
 _MARIAN_EXTRA = re.compile(r"\s*(WordScores=|\d+-\d+(\s|$)|[\d.e-]+,[\d.e-]+)")
 # With one model, Marian's only feature is the log-probability, before length normalisation.
-# Anything else is a weighted mixture of features, which is no probability.
+# Anything else is a weighted mixture of features, and not a probability.
 _MARIAN_LOGPROB = re.compile(r"\s*F0= (\S+)\s*")
 
-# Our own lists escape, as HTML does, what other readers would cut the text at.
+# The lists that we write use HTML escapes for ||| and carriage returns, at which other readers
+# would cut the text.
 _OUR_FEATURES = " ||| utility= "
 _OUR_ENTRY = re.compile(r"([0-9]{1,18}) \|\|\| (.*) \|\|\| (utility= \S+) \|\|\| (\S+)")
 _TO_ESCAPE = re.compile(r"\|{3,}|\r(?!\n)|&(?=#x(7C|D|26);)")
 _ESCAPED = re.compile(r"&#x(7C|D|26);")
 
-# So many entries show whether a list's scores are costs.
+# How many entries we look at to tell whether the scores are costs.
 _HEAD = 1000
 
 
@@ -46,7 +47,11 @@ class _Entry(NamedTuple):
 
 
 def recognises(lines: Sequence[str]) -> bool:
-    """One line with named features is enough. Three fields, or fewer, might be a sentence."""
+    """Whether the lines are an n-best list.
+
+    One entry with named features is enough. An entry without them could be an ordinary sentence, so
+    then most lines must look like entries.
+    """
     opening = [line for line in lines if _OPENING.match(line)]
     is_most = 2 * len(opening) > len(lines)
     for line in opening[:20]:
@@ -73,9 +78,10 @@ def format_entry(id: int, text: str, utility: float, score: float) -> str:
 def parse_nbest(
     lines: Iterable[str], file: str, named_scores: bool = False, better: str | None = None
 ) -> Iterator[Record]:
-    """One record for each run of lines with the same id. `named_scores` become features.
+    """One record for each run of lines with the same id.
 
-    `better` says which scores are: `higher` or `lower`.
+    With `named_scores`, the list's named scores become features. `better` says whether `higher` or
+    `lower` scores are better; by default that is inferred.
     """
     entries = _entries(lines, file, named_scores)
     head = list(islice(entries, 1))
@@ -97,7 +103,7 @@ def parse_nbest(
 
 
 def _direction(entries: Sequence[_Entry], file: str) -> str:
-    """Which of a three-field list's scores are better, going by the best coming first."""
+    """Infer whether `higher` or `lower` scores are better, since each list starts with its best."""
     scores = [entry.hypothesis.score or 0 for entry in entries]
     if max(scores) <= 0:
         return "higher"
@@ -159,7 +165,7 @@ def _parse_line(line: str, number: int, named_scores: bool) -> _Entry | None:
             return None
         hypothesis = Hypothesis(fields[1].strip(" "), score=sum(filter(None, scores), 0.0))
         return _Entry(int(fields[0]), number, hypothesis, False)
-    # Marian does not escape the separator, so whatever is no extra field belongs to the text.
+    # Marian does not escape |||, so any field that is not one of its extras is part of the text.
     end = at - 1
     while end > 2 and (not fields[end - 1].strip() or _MARIAN_EXTRA.match(fields[end - 1])):
         end -= 1

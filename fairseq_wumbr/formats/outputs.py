@@ -1,4 +1,4 @@
-"""Decisions as lines on standard output, aligned with the sources unless they hold them."""
+"""Writes decisions as lines on standard output, as a parallel corpus, or as utility matrices."""
 
 import logging
 import sys
@@ -20,14 +20,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 STYLES = ("text", "tsv", "nbest", "pairs", "hypotheses")
-# Each line of these names its source or holds it, so they need not cover a whole data set.
+# In these styles each line has its source's id or text, so the output may cover just one shard.
 SELF_CONTAINED = ("tsv", "nbest", "pairs")
 
 
 def print_lines(lines: Iterable[str], styled: bool = False) -> None:
-    """Write UTF-8 and `\\n`, whatever the locale.
+    """Print lines as UTF-8 with `\\n`, whatever the locale.
 
-    A terminal is shown the control characters of a user's text, unless the lines are `styled`.
+    On a terminal, control characters are escaped, unless the lines are `styled` with our own
+    colours.
     """
     if sys.stdout.isatty() and not styled:
         lines = (printable(line, keep="\t\n") for line in lines)
@@ -43,7 +44,7 @@ def print_lines(lines: Iterable[str], styled: bool = False) -> None:
 
 
 class Layout:
-    """The lines for one sentence, in a style of `wumbr rerank --print`.
+    """Formats each decision as lines, in one of the styles of `wumbr rerank --print`.
 
     For `hypotheses`, `size` is their number for each source. For `tsv`, the `signature` helps to
     choose the confidence score.
@@ -92,7 +93,7 @@ class Layout:
         return lines
 
     def blank_lines(self, id: int) -> list[str]:
-        """For a source that was skipped."""
+        """The placeholder lines for a source that was skipped."""
         if self._style == "nbest":
             return [format_entry(id, "", 0, 0)]
         if self._style == "tsv":
@@ -118,7 +119,7 @@ class Layout:
 
 
 def _preference(decision: Decision, where: str) -> list[str]:
-    """The winner and the worst candidate as TRL reads them, or nothing if neither is better."""
+    """The best and worst candidates as a TRL preference pair, or nothing if they tie."""
     prompt = required_source(decision, "--print pairs", where)
     scores, hypotheses = decision.scores or decision.utilities, decision.pool.hypotheses
     best, worst = decision.ranking[0], decision.ranking[-1]
@@ -136,9 +137,10 @@ def required_source(decision: Decision, flag: str, where: str) -> str:
 
 @contextmanager
 def corpus_writer(sources: StrPath, outputs: StrPath) -> Iterator[Callable[[str, str], None]]:
-    """Yields a function that adds a pair. The files get their names if the block ends well.
+    """Yield a function that adds a sentence pair to two aligned files, for `fairseq-preprocess`.
 
-    A pair with an empty side teaches a model nothing, and is left out.
+    A pair with an empty side teaches a model nothing, and is left out. The files get their names
+    only if the block ends without an error.
     """
     with ExitStack() as stack:
         paths = [stack.enter_context(atomic_path(path)) for path in (sources, outputs)]

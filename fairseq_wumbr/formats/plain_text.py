@@ -12,10 +12,11 @@ from fairseq_wumbr.formats.layout import is_log_message, is_nearly_all
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 
-# So many lines show whether some of them are a header or stand between lists.
+# Lines are checked in blocks of _BLOCK. The slower check that the lists have the stated length runs
+# on the first block, the last, and every _STRIDE-th between.
 _BLOCK = 1000
 _STRIDE = 100
-# No letters, or a numbered heading such as `=== Sentence 7 ===`.
+# A line between two lists: one with no letters, or a numbered heading like `=== Sentence 7 ===`.
 _DIVIDER = re.compile(r"\W*|\W*[A-Za-z]+\W*0\W*")
 _HEADER = re.compile(
     r"(?i:hyp|hypothes[ie]s|prediction|output|translation|candidate|reference|source)s?[_\d]*"
@@ -26,9 +27,9 @@ _HEADER = re.compile(
 def parse_plain_text(
     lines: Iterable[str], file: str, size: int, flag: str, options: ReadOptions
 ) -> Iterator[Record]:
-    """Pools of `size` lines, as `flag` asked. An empty line is an empty hypothesis.
+    """One record for every `size` lines. Errors call that number `flag`.
 
-    Empty lines after the last whole list are ignored.
+    An empty line is an empty hypothesis, but empty lines after the last whole list are ignored.
     """
     if not options.is_verbatim:
         lines = chain.from_iterable(_checked_blocks(iter(lines), file, size, flag, options))
@@ -51,7 +52,7 @@ def parse_plain_text(
 def _checked_blocks(
     lines: Iterator[str], file: str, size: int, flag: str, options: ReadOptions
 ) -> Iterator[list[str]]:
-    """The lines, in blocks. Refuses those that are no hypotheses, and so would shift the rest."""
+    """Yield the lines in blocks. Refuse headers, dividers and log lines, which shift the rest."""
 
     def refusal(number: int, cause: str) -> WumbrError:
         return WumbrError(
@@ -64,10 +65,11 @@ def _checked_blocks(
         raise refusal(*fault)
     while block:
         following = list(islice(lines, _BLOCK))
-        # Lists that fall out of step stay so, and most blocks need no look.
+        # Once the lists are shifted they stay so, so a few blocks are enough to check.
         if size > 1 and not options.force and (first % (_BLOCK * _STRIDE) == 1 or not following):
             _check_lists(block, first, file, size, flag)
-        # Nearly every line lacks these characters, which is far quicker to see.
+        # A stray line has one of these characters. Testing for them is far quicker than the
+        # patterns.
         for line in [each for each in block if ":" in each or "|" in each or "<" in each]:
             if cause := _stray_line(line):
                 raise refusal(first + block.index(line), cause)
@@ -76,14 +78,14 @@ def _checked_blocks(
 
 
 def _check_lists(block: list[str], first: int, file: str, size: int, flag: str) -> None:
-    """Refuse lines, from number `first` on, that are alike in other runs than `size` makes."""
+    """Refuse a block, from line `first` on, whose runs of similar lines are not `size` long."""
     for skipped in dict.fromkeys((0, len(block) // 2)):
         found = find_lists(block[skipped:])
         if found is None:
             continue
         length, start = found
         start += first + skipped
-        # A longer run may be of several sources that are nearly the same.
+        # A multiple of `size` is accepted, since neighbouring sources may be nearly the same.
         if length % size:
             raise WumbrError(
                 f"{file} seems to have {length} lines for each source, and not {size}; give {flag} "
@@ -98,7 +100,7 @@ def _check_lists(block: list[str], first: int, file: str, size: int, flag: str) 
 
 
 def _header_or_divider(head: list[str], size: int, flag: str) -> tuple[int, str] | None:
-    """The number of such a line among the file's first, and what is wrong with it."""
+    """Find a header, or a divider between lists, and return its line number and a complaint."""
     sentences = sum(len(line) > 20 or " " in line for line in head[1:])
     if is_nearly_all(sentences, head[1:]) and _HEADER.fullmatch(head[0].strip()):
         return 1, f"{head[0]!r} looks like a header, which would count as text; remove it"
@@ -128,6 +130,6 @@ def _has_divider(head: list[str], step: int, place: int) -> bool:
     between = marks[place::step]
     if len(set(between)) != 1 or not _DIVIDER.fullmatch(between[0]):
         return False
-    # One such line shows it only if a whole list follows.
+    # A single divider counts only if a whole list follows it.
     is_repeated = len(between) > 1 or (place > 0 and len(marks) == 2 * step - 1 > 3)
     return is_repeated and marks.count(between[0]) == len(between)

@@ -51,6 +51,7 @@ VERSION = 1
 MAX_RECORD_CHARACTERS = 32_000_000
 
 _Version = Annotated[int, Meta(ge=0, le=VERSION, description="a whole number, 0 or more")]
+_Numbers = tuple[Number, ...]
 _Member = Annotated[
     int,
     Meta(ge=0, lt=MAX_MEMBERS, description=f"a whole number below the limit of {MAX_MEMBERS:,}"),
@@ -250,10 +251,13 @@ def _rule_and_features(
     rule = parse_rule(stored, f"the rule in {file}", built_in=stored.get("built_in") is True)
     features = {}
     for name in rule.weights:
-        values = stored["features"].get(name)
-        if not (isinstance(values, list) and len(values) == size and all(map(is_number, values))):
+        try:
+            values = msgspec.convert(stored["features"].get(name), _Numbers)
+        except msgspec.ValidationError:
+            values = ()
+        if len(values) != size:
             raise FieldError(f'the "features" of "rule" must have {name} for each hypothesis')
-        features[name] = tuple(values)
+        features[name] = values
     return rule, features
 
 

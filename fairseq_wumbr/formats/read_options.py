@@ -1,4 +1,4 @@
-"""What the user says about a file's layout, where its content does not tell."""
+"""The options that say how to read a file, for when its content does not show that."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from fairseq_wumbr.core.errors import WumbrError, spelled
 # What `--separator` takes by name. Anything else is the separator itself.
 SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
 
-# The options that references have, and their flags.
+# The options that have a separate flag for the references.
 REFERENCE_FLAGS = {
     "format": "--reference-format",
     "text_field": "--reference-field",
@@ -15,7 +15,7 @@ REFERENCE_FLAGS = {
     "separator": "--reference-separator",
 }
 
-# These say nothing without `text_field`.
+# These options have no effect without `text_field`.
 _WITH_TEXT_FIELD = (
     "id_field",
     "score_field",
@@ -29,7 +29,7 @@ _WITH_TEXT_FIELD = (
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The fields are flags, which errors name. A `…_field` is a column or a JSON path."""
+    """Most fields are flags of the same name. A `…_field` is a column or a JSON path."""
 
     format: str | None = None
     text_field: str | None = None
@@ -50,7 +50,7 @@ class ReadOptions:
     force: bool = False
     # Set for a file that goes with the hypotheses and has no flags of its own, such as the source.
     beside: bool = False
-    # Set where `--format text` was given for the hypotheses: no layout is refused here either.
+    # Set for such a file if the hypotheses have `--format text`, so that it is read verbatim too.
     takes_any_text: bool = False
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ class ReadOptions:
             raise WumbrError("--ranked-ids needs --id-field, to say where the ids are")
 
     def flag(self, name: str) -> str:
-        """An option as the user types it for this file."""
+        """The flag that sets the option `name` for this file."""
         return REFERENCE_FLAGS.get(name, spelled(name)) if self.for_references else spelled(name)
 
     def spell(self, advice: str) -> str:
@@ -90,7 +90,7 @@ class ReadOptions:
 
     @property
     def of_other_files(self) -> "ReadOptions":
-        """Those that also hold for the pseudo-references and the source."""
+        """The options for the files that go with the hypotheses: pseudo-references and sources."""
         return ReadOptions(
             log_base=self.log_base,
             keep_skipped=self.keep_skipped,

@@ -1,4 +1,4 @@
-"""Stored hypotheses in any format, as records in id order."""
+"""Opens one file of hypotheses in any format, and yields its cleaned records in id order."""
 
 import os
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.rows import gather_rows
 
-# A job's own messages may come first, so we look this far before settling on plain text.
+# How far we read to detect the format. A job's log messages may come before its output.
 _LOOK_AHEAD_LINES = 1000
 _LOOK_AHEAD_CHARACTERS = 1_000_000
 
 
-# So many hypotheses at a time show which marks a file's text has.
+# Subword marks and special tokens are detected in blocks of this many hypotheses.
 _BLOCK = 400
 
 
@@ -34,7 +34,8 @@ _BLOCK = 400
 class Input:
     """An open file whose format is known.
 
-    If it `is_live`, its next line may wait for our answer to this one, so we must not read ahead.
+    `is_live` means that another program may be waiting for our answer before it writes the next
+    line, so we must not read ahead.
     """
 
     name: str
@@ -57,18 +58,18 @@ class Input:
 
     @property
     def is_counted(self) -> bool:
-        """Whether the user may say how many hypotheses each source has."""
+        """Whether the format lets the user say, with `-n`, how many hypotheses each source has."""
         return self.format in ("text", "columns", "json")
 
     def records(
         self, size: int = 1, flag: str = "-n", named_scores: bool = False
     ) -> Iterator[Record]:
-        """Sentences 0, 1, 2, … once. Plain text has `size` lines for each, as set by `flag`.
+        """The records in id order, with subwords joined and special tokens removed.
 
-        Their text is as metrics should see it. With `named_scores`, those of an n-best list are
-        kept as features.
+        Plain text has `size` lines for each source, and errors call that number `flag`. With
+        `named_scores`, the named scores of an n-best list are kept as features.
         """
-        records = self._as_written(size, flag, named_scores)
+        records = self._parse(size, flag, named_scores)
         scheme = self.options.remove_bpe
         if self.format == "text" and self.options.is_verbatim and scheme is None:
             yield from records
@@ -82,7 +83,7 @@ class Input:
             else:
                 yield from block
 
-    def _as_written(self, size: int, flag: str, named_scores: bool) -> Iterator[Record]:
+    def _parse(self, size: int, flag: str, named_scores: bool) -> Iterator[Record]:
         lines, name, options = self.lines, self.name, self.options
         if self.format == "text":
             records = parse_plain_text(lines, name, size, flag, options)
@@ -110,7 +111,7 @@ class Input:
 
 
 def is_live(path: StrPath, options: ReadOptions) -> bool:
-    """Without a format, the first lines have been read already, to tell it."""
+    """Whether to answer a pipe line by line. That takes `--format`, as detection reads ahead."""
     return options.format is not None and is_pipe(path)
 
 

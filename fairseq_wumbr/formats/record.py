@@ -1,4 +1,4 @@
-"""A pool as it was found in a file."""
+"""A pool as read from a file, with its place in the file and what else the file says about it."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -16,11 +16,14 @@ class Record:
     """A pool, the file and line where it starts, and whatever else the file says about it.
 
     `total` is the size of the whole data set. `utilities` has one value for each hypothesis.
-    `original_id` is another tool's id, where that is no count from 0. A `skipped` record only
-    holds the place of a source that was not translated. If a `rule` decided, `features` has
-    the values that it weighed, one for each hypothesis. A record that is `in_other_shard` was not
-    in the file at all, and only keeps the file in step with those that are read beside it.
-    It `is_cleaned` if subword marks or a model's tokens were taken out of its text.
+    `original_id` is another tool's id, if its ids do not count from 0. If a `rule` decided,
+    `features` has the values that it weighed, one for each hypothesis.
+
+    A `skipped` record is a placeholder for a source that was not translated. One that is
+    `in_other_shard` was not in the file at all, and only keeps the file aligned with the others.
+
+    `is_cleaned` is true if subword marks or special tokens were removed from the text.
+    `lacks_log_base` is true for a fairseq log that does not show the base of its scores.
     """
 
     pool: Pool
@@ -61,7 +64,7 @@ def skipped_record(
 
 
 def warn_of_skipped(places: Sequence[str], consequence: str) -> None:
-    """`places` has the `where` of each skipped record."""
+    """Warn once about all the skipped records. `places` has the `where` of each."""
     if places:
         logger.warning(
             "%s: %d source(s) were skipped and not translated; %s",

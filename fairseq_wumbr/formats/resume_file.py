@@ -1,7 +1,7 @@
-"""The file in which `--mbr-resume` keeps finished batches. See docs/decode.md.
+"""The file in which `--mbr-resume` keeps finished batches.
 
-Its first line names the format, its version and the run. Each later line is one batch: a CRC-32
-and the JSON that it covers. Lines are only appended, so a kill can tear only the last one.
+Its first line names the format, its version and the run. Each later line is one batch: a CRC-32 and
+the JSON that it covers. Lines are only appended, so killing a run can damage only the last.
 """
 
 import errno
@@ -35,27 +35,30 @@ class _Header(msgspec.Struct):
 
 
 class ResumeFile:
-    """Opens or creates `path` for the run that `run` describes. `stored` batches are in it."""
+    """Opens or creates `path` for the run that `run` describes, and locks it.
+
+    `stored` is the number of finished batches that an earlier run left in it.
+    """
 
     def __init__(self, path: str, run: Mapping[str, str]) -> None:
         self.path = path
-        with self._explaining():
+        with self._reporting_errors():
             self._file = open(path, "a+b")  # noqa: SIM115 (it holds the lock)
         try:
-            with self._explaining():
+            with self._reporting_errors():
                 self._lock()
                 self._prepare(run)
         except BaseException:
             self._file.close()
             raise
-        self._taken, self._end = 0, self._size()
+        self._position, self._end = 0, self._size()
         self._output_is_checked = False
 
     def read_next(self) -> dict[str, Any] | None:
         """The next stored batch, if one is left."""
-        if self._taken >= self.stored:
+        if self._position >= self.stored:
             return None
-        self._taken += 1
+        self._position += 1
         return self._read_entry()
 
     def append(self, entry: Mapping[str, Any]) -> None:
@@ -63,19 +66,19 @@ class ResumeFile:
         line = b"%08x %s\n" % (zlib.crc32(body), body)
         self._check_alone()
         self._write(line)
-        self._taken, self._end = self._taken + 1, self._end + len(line)
+        self._position, self._end = self._position + 1, self._end + len(line)
 
     def check_complete(self) -> None:
-        """At the end of the input, before anything is written from the batches or they are lost."""
-        if self._taken < self.stored:
+        """Refuse an input that ended too early. Call this before writing the final output."""
+        if self._position < self.stored:
             raise WumbrError(
                 f"the input ended early: {self.path} has {self.stored} finished batches, and it"
-                f" reached {self._taken}; give the whole input from its start, or delete the file"
-                " to start again"
+                f" reached {self._position}; give the whole input from its start, or delete the"
+                " file to start again"
             )
         pool = self.path.removesuffix(".resume")
         if (
-            self._taken == 0
+            self._position == 0
             and os.path.isfile(pool)
             and any(read_lines(pool, MAX_RECORD_CHARACTERS))
         ):
@@ -86,7 +89,10 @@ class ResumeFile:
         self._check_alone()
 
     def check_output(self, start: str) -> None:
-        """Before stored lines are printed again. One of them begins with `start`."""
+        """Refuse to print stored lines to a file that has them already, as after `>>`.
+
+        `start` is the beginning of one of those lines.
+        """
         if not self._output_is_checked and _has_printed(start):
             raise WumbrError(
                 f"the file that this command prints to has the lines in {self.path} already, and"
@@ -97,11 +103,11 @@ class ResumeFile:
     def entries_so_far(self) -> Iterator[dict[str, Any]]:
         """The batches that this run has read or appended."""
         self._file.seek(self._first_entry)
-        for _ in range(self._taken):
+        for _ in range(self._position):
             yield self._read_entry()
 
     def remove(self) -> None:
-        with self._explaining():
+        with self._reporting_errors():
             os.unlink(self.path)
             self._file.close()
 
@@ -115,12 +121,12 @@ class ResumeFile:
                 raise self._in_use() from None
 
     def _check_alone(self) -> None:
-        """Where there are no locks, another run shows only by what it writes."""
+        """Notice a second run by the file's growth, for file systems that have no locks."""
         if self._size() != self._end:
             raise self._in_use()
 
     def _size(self) -> int:
-        with self._explaining():
+        with self._reporting_errors():
             return os.fstat(self._file.fileno()).st_size
 
     def _in_use(self) -> WumbrError:
@@ -162,7 +168,8 @@ class ResumeFile:
         return header.run
 
     def _refuse_other_run(self, earlier: Mapping[str, Any], run: Mapping[str, str]) -> None:
-        # A program that calls fairseq has fewer flags than the command, and those change nothing.
+        # Compare only the flags that both runs have. A program that calls fairseq has fewer flags
+        # than the command does, and the ones that it lacks do not affect the result.
         for name in filter(earlier.__contains__, run):
             if earlier[name] != run[name]:
                 raise WumbrError(
@@ -171,15 +178,16 @@ class ResumeFile:
                 )
 
     def _read_entry(self) -> dict[str, Any]:
-        with self._explaining():
+        with self._reporting_errors():
             line = self._file.readline()
         if not _is_whole(line):
             raise self._damaged()
         return dict(json.loads(line[9:]))
 
     def _write(self, line: bytes) -> None:
-        # Past Python's buffer, which after a failure would try again when the file is closed.
-        with self._explaining():
+        # Bypass Python's buffer, which after a failed write would try again when the file is
+        # closed.
+        with self._reporting_errors():
             while line:
                 line = line[os.write(self._file.fileno(), line) :]
             os.fsync(self._file.fileno())
@@ -188,7 +196,7 @@ class ResumeFile:
         return WumbrError(f"{self.path} is damaged; delete it to start again")
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -198,7 +206,7 @@ class ResumeFile:
 
 
 def file_checksum(path: StrPath) -> int:
-    """Of every byte of a file, or of all the files in a folder."""
+    """The CRC-32 of a file, or of all the files in a folder."""
     files = sorted(filter(Path.is_file, Path(path).rglob("*"))) if os.path.isdir(path) else [path]
     checksum = 0
     for each in files:
@@ -209,7 +217,7 @@ def file_checksum(path: StrPath) -> int:
 
 
 def describe_files(paths: Iterable[StrPath]) -> dict[str, str]:
-    """For a run's description. The folders are left out, since the files may move."""
+    """The files' checksums, for a run's description. They go by base name, since files may move."""
     checksums: dict[str, list[str]] = {}
     for path in paths:
         checksums.setdefault(Path(path).name, []).append(f"{file_checksum(path):08x}")

@@ -22,7 +22,7 @@ _DIGITS = "0123456789"
 
 @dataclass(slots=True)
 class Row:
-    """What the user's fields find in one line or record. No hypotheses stand for a failure."""
+    """The fields found in one line or JSON record. It has no hypotheses if the request failed."""
 
     hypotheses: list[Hypothesis]
     line: int
@@ -31,7 +31,7 @@ class Row:
 
 
 def oriented(score: float | None, options: ReadOptions, where: str) -> float | None:
-    """The score such that higher is better."""
+    """Negate a score that is a cost, so that higher is always better."""
     if score is None:
         return None
     if options.better_scores == "lower":
@@ -47,9 +47,9 @@ def oriented(score: float | None, options: ReadOptions, where: str) -> float | N
 def gather_rows(
     rows: Iterable[Row], file: str, format: str, options: ReadOptions, size: int, flag: str
 ) -> Iterator[Record]:
-    """Records 0, 1, 2, … Rows that share an id form a pool; without ids, `size` hypotheses do.
+    """Yield one record for each source. Rows that share an id form a pool.
 
-    A `size` of 1 leaves the number open, since a row may hold a whole list.
+    Without ids, every `size` hypotheses form one. A `size` of 1 also allows a whole list in a row.
     """
     if options.id_field is None and options.records_field is None:
         pools = _by_count(rows, file, size)
@@ -77,7 +77,7 @@ def _by_count(rows: Iterable[Row], file: str, size: int) -> Iterator[Row]:
         if pool is None:
             pool = row
         elif not row.hypotheses:
-            raise WumbrError(f"{file}, line {row.line}: a text is missing from its list; mend it")
+            raise WumbrError(f"{file}, line {row.line}: a text is missing from its list; add it")
         else:
             pool.hypotheses += row.hypotheses
         if len(pool.hypotheses) >= size or not pool.hypotheses:
@@ -98,7 +98,7 @@ def _by_name(
         where = f"{file}, line {row.line}"
         if not row.name:
             raise WumbrError(
-                f"{where}: the id is empty; mend it, or name another {options.flag('id_field')}"
+                f"{where}: the id is empty; fix it, or name another {options.flag('id_field')}"
             )
         if options.ranked_ids:
             if not (ranked := _RANKED_ID.fullmatch(row.name)):
@@ -116,7 +116,7 @@ def _by_name(
     are_utterances = format == "columns" and not all(name.isdecimal() for name in pools)
     names = source_order(list(pools), file, options, are_utterances)
     ordered = [pools.get(name) or Row([], rows[-1].line, name) for name in names]
-    # With a request for each sample, the ids only say in which order to count.
+    # If each sample had its own request, the ids give only the order, and `size` makes the pools.
     are_samples = size > 1 and all(len(row.hypotheses) <= 1 for row in ordered)
     if are_samples and (failed := next((row for row in ordered if not row.hypotheses), None)):
         raise WumbrError(f"{file}: the id {failed.name} has no text, so its list is short; add one")
@@ -128,11 +128,13 @@ def _by_name(
 def source_order(
     names: list[str], file: str, options: ReadOptions, are_utterances: bool
 ) -> list[str]:
-    """Ids that differ in one number, as `request-7` does, by that number; others as they came.
+    """Sort another tool's ids into the order of the sources.
 
-    Those that differ in several numbers go by them too, unless they `are_utterances` of a speech
-    corpus, whose files have an order of their own.
-    With `keep_skipped`, the result also has those that are missing from a count from 0 or 1.
+    Ids that differ in one number, such as `request-7`, are sorted by it. Ids that differ in several
+    numbers are sorted by all of them, unless they `are_utterances` of a speech corpus, whose files
+    have an order of their own. Any other ids keep the file's order.
+
+    With `keep_skipped`, the result also has the ids that are missing from a count from 0 or 1.
     """
     prefix = _shared_start(names)
     suffix = _shared_start([name[len(prefix) :][::-1] for name in names])[::-1]
@@ -141,7 +143,7 @@ def source_order(
         if not are_utterances and len({_NUMBER.sub("0", name) for name in names}) == 1:
             return _by_numbers(names, file)
         if names != sorted(names):
-            logger.info("%s: the ids are no count, so its sources keep the file's order", file)
+            logger.info("%s: the ids are not numbered, so the sources keep the file's order", file)
         return names
     numbered = dict(zip(map(int, digits), names, strict=True))
     if len(numbered) < len(names) or not names:
@@ -152,7 +154,8 @@ def source_order(
         return f"{prefix}{number:0{min(map(len, digits))}}{suffix}"
 
     missing = next((low + 1 for low, high in pairwise(numbers) if high > low + 1), None)
-    # Numbers that start late or lie far apart are keys, and no count.
+    # A gap matters only if the numbers count the sources. Those that start late or lie far apart
+    # are arbitrary keys.
     if missing is not None and numbers[0] <= 1 and numbers[-1] <= 2 * len(numbers) + 1:
         if options.keep_skipped:
             return [numbered.get(i) or spelled(i) for i in range(numbers[0], numbers[-1] + 1)]
@@ -174,5 +177,5 @@ def _by_numbers(names: list[str], file: str) -> list[str]:
 
 
 def _shared_start(names: list[str]) -> str:
-    """Up to the number in which they differ."""
-    return os.path.commonprefix(names).rstrip(_DIGITS)  # noqa: RUF071 (these are no paths)
+    """The prefix that the names share, up to the number in which they differ."""
+    return os.path.commonprefix(names).rstrip(_DIGITS)  # noqa: RUF071 (these are not paths)

@@ -1,4 +1,9 @@
-"""Checks, while files are read side by side, that their lines are those of the same sources."""
+"""Reads several files side by side, and checks that their records are of the same sentences.
+
+Records are matched by the ids that another tool gave them, and otherwise by position. Matches are
+checked by the sources that the files record or, failing that, by the statistics of
+core/alignment.py.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,11 +23,11 @@ from fairseq_wumbr.core.matching import is_same_source, other_source
 from fairseq_wumbr.formats.inputs import InputOptions, open_all, source_text
 from fairseq_wumbr.formats.record import Record
 
-# A record of each file: the candidates, the pseudo-references, and last any source.
+# One record from each file: the candidates, then the pseudo-references, then the source if given.
 Row = Sequence[Record]
 
-# Texts are compared whenever so many sentences have been read. After the first time only the last
-# few are, since files that fall out of step stay so.
+# The texts are compared after every _CHUNK sentences. The first check covers them all. Later ones
+# cover only the last few, since files that are shifted stay so.
 _CHUNK = 1000
 
 
@@ -32,7 +37,7 @@ def read_rows(options: InputOptions) -> Iterator[Row]:
 
 
 def _side_by_side(options: InputOptions) -> Iterator[Row]:
-    """For each source: a record of each file of candidates, then of references and sources."""
+    """Yield the rows, and refuse files that have different numbers of sentences."""
     previous: Row = ()
     done = 0
     for row in _matched_by_id(open_all(options)):
@@ -47,9 +52,10 @@ def _side_by_side(options: InputOptions) -> Iterator[Row]:
 
 
 def _matched_by_id(streams: Sequence[Iterator[Record]]) -> Iterator[list[Record | None]]:
-    """One record of each stream at a time, or None for a stream that has ended.
+    """Yield one record from each stream at a time, with None for a stream that has ended.
 
-    Files with ids of their own follow the order of the first of them. The rest go by position.
+    Files that have ids of their own are put in the order of the first such file, the leader. Other
+    files are matched by position.
     """
     early: list[dict[str, Record]] = [{} for _ in streams]
     while True:
@@ -71,7 +77,7 @@ def _matched_by_id(streams: Sequence[Iterator[Record]]) -> Iterator[list[Record 
 
 
 def _find(leader: Record, stream: Iterator[Record], waiting: dict[str, Record]) -> Record:
-    """The record with the id of `leader`. Those that come before it join the `waiting`."""
+    """Read on to the record with the leader's id, and keep earlier ones in `waiting`."""
     name = leader.original_id or ""
     while name not in waiting:
         record = next(stream, None)
@@ -98,11 +104,12 @@ def _uneven(longer: Record, shorter: Record, done: int) -> WumbrError:
 
 
 def _checked(rows: Iterator[Row], options: InputOptions) -> Iterator[Row]:
+    """Pass the rows on, and refuse files that turn out not to be aligned."""
     count = len(options.files) + len(options.pseudo_references)
     if options.layout.force or (count == 1 and options.source is None):
         yield from rows
         return
-    # The sentences since the last check, and before those enough for a run.
+    # Each file's text for the sentences since the last check, and for RUN sentences before those.
     kept: list[list[str]] = []
     names: list[str] = []
     may_record_sources = all_record_sources = False
@@ -127,6 +134,7 @@ def _checked(rows: Iterator[Row], options: InputOptions) -> Iterator[Row]:
 
 
 def _check_sources(row: Row, count: int) -> None:
+    """Refuse a row whose records have different sources. The first `count` hold hypotheses."""
     known = [(each, each.pool.source) for each in row[:count] if each.pool.source is not None]
     known += [(each, source_text(each)) for each in row[count:]]
     for record, source in known[1:]:
