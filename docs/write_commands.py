@@ -24,21 +24,24 @@ Every flag, with the text that `--help` prints. [Concepts](concepts.md) defines 
 command links to a guide with examples. `python docs/write_commands.py` writes this page from the
 flags' declarations, so change those and not this file.
 """
-# A command that shares more flags than this with an earlier one points there.
-MOST_REPEATED = 4
+# If a command shares more flags than this with an earlier one, it lists only their names.
+MOST_REPEATED = 2
+GENERATE = "fairseq-generate and fairseq-interactive"
 # In the order of the page. The first command that has a flag describes it.
 GUIDES = {
-    "rerank": "rerank.md",
-    "translate": "translate.md",
-    "tune": "tune.md",
-    "explain": "explain.md",
-    "evaluate": "evaluate.md",
-    "abstain": "abstain.md",
-    "merge": "rerank.md#join-shards",
-    "inspect": "posteriors.md",
-    "export": "posteriors.md",
-    "report": "reproduce.md",
-    "user-dir": "install.md",
+    "wumbr rerank": "rerank.md",
+    GENERATE: "decode.md",
+    "wumbr translate": "decode.md#raw-text",
+    "wumbr evaluate": "evaluate.md",
+    "wumbr tune": "rules.md",
+    "wumbr explain": "confidence.md",
+    "wumbr abstain": "confidence.md#abstain",
+    "wumbr merge": "decode.md#long-jobs",
+    "fairseq-train": "ivon.md",
+    "wumbr inspect": "ivon.md#inspect",
+    "wumbr export": "ivon.md#export",
+    "wumbr report": "pipelines.md",
+    "wumbr user-dir": "install.md",
 }
 
 
@@ -53,18 +56,21 @@ def fairseq_parser(command: str, description: str, flags: object) -> argparse.Ar
 
 
 def parsers() -> Iterator[tuple[argparse.ArgumentParser, str]]:
-    """Each command with its guide."""
-    about = "our flags, which need `--optimizer ivon`"
-    yield fairseq_parser("fairseq-train", about, IVONConfig()), "train.md"
-    about = "our flags, which need `--mbr-aggregation` or `--mbr-rule`"
-    names = "fairseq-generate and fairseq-interactive"
-    yield fairseq_parser(names, about, MbrFlags()), "decode.md"
-    for name in sorted(COMMANDS, key=list(GUIDES).index):
-        parser = argparse.ArgumentParser(f"wumbr {name}", description=COMMANDS[name])
+    """Each command with its guide. A command with subcommands stands for those."""
+    commands = [
+        fairseq_parser("fairseq-train", "our flags, which need `--optimizer ivon`", IVONConfig()),
+        fairseq_parser(
+            GENERATE, "our flags, which need `--mbr-aggregation` or `--mbr-rule`", MbrFlags()
+        ),
+    ]
+    for name, description in COMMANDS.items():
+        parser = argparse.ArgumentParser(f"wumbr {name}", description=description)
         importlib.import_module(f"fairseq_wumbr.cli.{name.replace('-', '_')}").add_arguments(parser)
+        commands.append(parser)
+    for parser in sorted(commands, key=lambda each: list(GUIDES).index(each.prog)):
         groups = [each for each in parser._actions if isinstance(each, argparse._SubParsersAction)]
         for command in groups[0].choices.values() if groups else [parser]:
-            yield command, GUIDES[name]
+            yield command, GUIDES[parser.prog]
 
 
 def row(action: argparse.Action) -> str:
@@ -84,13 +90,15 @@ def row(action: argparse.Action) -> str:
 
 
 def section(parser: argparse.ArgumentParser, guide: str, described: dict[str, str]) -> list[str]:
-    """`described` maps each row so far to the first command that had it."""
+    """`described` maps each flag so far to the first command that had it."""
     actions = [a for a in parser._actions if a.dest != "help" and a.help != argparse.SUPPRESS]
     actions.sort(key=lambda action: bool(action.option_strings))
     by_command: dict[str, list[argparse.Action]] = {}
     for action in actions:
         if action.option_strings:
-            by_command.setdefault(described.setdefault(row(action), parser.prog), []).append(action)
+            # fairseq's --mbr-utility is the same flag as wumbr's --utility.
+            flag = row(action).replace("`--mbr-", "`--", 1)
+            by_command.setdefault(described.setdefault(flag, parser.prog), []).append(action)
 
     pointers = []
     for command, shared in by_command.items():
