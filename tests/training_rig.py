@@ -20,7 +20,7 @@ from fairseq.logging import metrics
 from fairseq.models import BaseFairseqModel
 from fairseq.trainer import Trainer
 
-import fairseq_wumbr.plugin.training  # noqa: F401
+import fairseq_wumbr.plugin  # noqa: F401
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 WORDS = [f"w{index}" for index in range(20)]
@@ -36,7 +36,13 @@ MODEL = (
     " --source-lang src --target-lang tgt --batch-size 8"
 )
 SCHEDULE = "--lr-scheduler inverse_sqrt --warmup-updates 4"
-IVON = "--optimizer ivon --lr 0.15"
+# The defaults of release 0.1, so that a test's model does not depend on the length of its run.
+RELEASED_DEFAULTS = (
+    "--ess 1e7 --hess-init 1e-3 --beta1 0.9 --beta2 0.9995 --weight-decay 1e-5 --clip-radius 0.01"
+    " --hessian-estimator plain"
+)
+IVON = f"--optimizer ivon --lr 0.15 {RELEASED_DEFAULTS}"
+MIRRORED = {"hessian_estimator": "mirrored", "mirror_interval": 2}
 ADAM = "--optimizer adam --lr 0.002"
 
 

@@ -4,7 +4,7 @@ Importing this package registers the optimizer `ivon` and the task `translation_
 usual way, and installs the patches that `patches.py` lists.
 """
 
-from fairseq_wumbr.plugin import patches, training  # noqa: F401
+from fairseq_wumbr.plugin import patches
 from fairseq_wumbr.plugin.generation import task  # noqa: F401
 
 patches.install(patches.AT_IMPORT)

@@ -14,17 +14,31 @@ Two kinds of change are not rows of this table:
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
 from fairseq import checkpoint_utils, options
+from fairseq.distributed import utils as distributed_utils
 from fairseq.hub_utils import GeneratorHubInterface
+from fairseq.models import distributed_fairseq_model
+from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
 from fairseq.trainer import Trainer
 
+from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.plugin import loading, unused_gpu
 from fairseq_wumbr.plugin.generation import command_line, hub
+from fairseq_wumbr.plugin.training import (
+    modes,
+    optimizer,
+    resuming,
+    saving,
+    settings,
+    starting_point,
+    train_step,
+)
+from fairseq_wumbr.posterior import shadow_weights
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,21 @@ class _AliasOfCfg:
 
     def __get__(self, task: Any, kind: type) -> object:
         return self if task is None else task.cfg
+
+
+def _attach_ivon(
+    init: Callable[..., None], trainer: Any, cfg: Any, *args: Any, **kwargs: Any
+) -> None:
+    if not modes.uses_ivon(cfg):
+        init(trainer, cfg, *args, **kwargs)
+        return
+    with exit_on_error():
+        modes.check_modes(cfg)  # hydra loads the plugin too late for `call_main` to do it
+        init(trainer, cfg, *args, **kwargs)
+        trainer.wumbr_launch = starting_point.command_checksum(trainer.cfg)
+        settings.start(trainer)
+    shadow_weights.freeze_shadows(trainer.get_model())
+    install(in_an_ivon_run(trainer))
 
 
 #: Installed when the plugin is imported.
@@ -153,4 +182,144 @@ AT_IMPORT = [
         why="fairseq trains on the CPU without a word if torch cannot use the machine's GPU.",
         test="plugin/generation/test_unused_gpu.py",
     ),
+    Patch(
+        options,
+        "add_optimization_args",
+        wrapper=optimizer.list_flags_in_help,
+        why="fairseq prints --help before it adds the chosen optimizer's flags.",
+        test="plugin/training/test_modes.py",
+    ),
+    Patch(
+        distributed_utils,
+        "call_main",
+        wrapper=modes.check_and_launch,
+        why="A mode that IVON cannot serve should be refused once, before the workers start.",
+        test="plugin/training/test_modes.py",
+    ),
+    Patch(
+        Trainer,
+        "__init__",
+        wrapper=_attach_ivon,
+        why="An optimizer sees neither the model nor the forward pass, and a task of our own would"
+        " rule out all others. So under --optimizer ivon, this installs `in_an_ivon_run`.",
+        test="plugin/training/test_updates.py",
+    ),
+    Patch(
+        checkpoint_utils,
+        "load_checkpoint",
+        wrapper=starting_point.guarded_start,
+        why="A mistyped --restore-file, or a requeued job with --reset-*, would overwrite a run.",
+        test="plugin/training/test_mistakes.py",
+    ),
+    Patch(
+        checkpoint_utils,
+        "verify_checkpoint_directory",
+        wrapper=saving.check_save_dir,
+        why="fairseq's traceback does not say that --save-dir is at fault.",
+        test="plugin/training/test_failures.py::test_a_save_dir_that_cannot_be_written",
+    ),
+    Patch(
+        TransformerEncoderLayerBase,
+        "_load_from_state_dict",
+        wrapper=shadow_weights.load_without_shadows,
+        why="fairseq 0.12.2 saves copies of the encoder's weights, which later versions refuse.",
+        test="plugin/training/test_shadows.py",
+    ),
 ]
+
+
+def in_an_ivon_run(trainer: Any) -> list[Patch]:
+    """The patches of one run. Methods are wrapped on its trainer and task, not on their classes."""
+    return [
+        Patch(
+            trainer,
+            "get_train_iterator",
+            wrapper=partial(settings.settle_with_data, trainer),
+            why="The defaults depend on the corpus and the batches.",
+            test="plugin/training/test_defaults.py",
+        ),
+        Patch(
+            trainer,
+            "_build_optimizer",
+            wrapper=partial(optimizer.build_and_bind, trainer),
+            why="IVON needs the weights' names, the seed and the other ranks.",
+            test="plugin/training/test_distributed.py",
+        ),
+        Patch(
+            trainer.task,
+            "train_step",
+            wrapper=partial(train_step.sampled_train_step, trainer),
+            why="The forward and backward pass must run at a draw, not at the mean.",
+            test="plugin/training/test_updates.py",
+        ),
+        Patch(
+            trainer,
+            "zero_grad",
+            wrapper=partial(train_step.discard_draws, trainer),
+            why="When fairseq drops a batch's gradient, its Hessian estimate must go too.",
+            test="plugin/training/test_updates.py",
+        ),
+        Patch(
+            trainer.task,
+            "optimizer_step",
+            wrapper=partial(train_step.DiagnosticsLog().optimizer_step, trainer),
+            why="The log should show whether a posterior is being learned.",
+            test="plugin/training/test_updates.py",
+        ),
+        Patch(
+            trainer,
+            "train_step",
+            wrapper=partial(train_step.checked_update, trainer),
+            why="The settings must be final by now, and a divergence should name IVON's flags.",
+            test="plugin/training/test_failures.py",
+        ),
+        Patch(
+            trainer,
+            "valid_step",
+            wrapper=partial(train_step.explained_step, trainer),
+            why="A divergence can first show in validation.",
+            test="plugin/training/test_failures.py",
+        ),
+        Patch(
+            trainer,
+            "state_dict",
+            wrapper=partial(saving.state_with_posterior, trainer),
+            why="A checkpoint needs the fp32 mean, the dictionaries and the count of --patience.",
+            test="plugin/training/test_resuming.py",
+        ),
+        Patch(
+            trainer,
+            "save_checkpoint",
+            wrapper=partial(saving.save_and_warn, trainer),
+            why="A user should know if the variances have not been learned yet.",
+            test="plugin/training/test_modes.py",
+        ),
+        Patch(
+            trainer,
+            "load_checkpoint",
+            wrapper=partial(resuming.load_checkpoint, trainer),
+            why="fairseq checks only the weights' shapes, and trains on past a limit once reached.",
+            test="plugin/training/test_resuming.py",
+        ),
+        Patch(
+            checkpoint_utils,
+            "torch_persistent_save",
+            replacement=saving.save_whole,
+            why="fairseq retries a failed write at the end of the same file, and keeps the result.",
+            test="plugin/training/test_failures.py",
+        ),
+        Patch(
+            checkpoint_utils,
+            "PathManager",
+            replacement=saving.AtomicPathManager,
+            why="fairseq overwrites checkpoint_last.pt in place, so a kill would destroy it.",
+            test="plugin/training/test_failures.py",
+        ),
+        Patch(
+            distributed_fairseq_model,
+            "DistributedDataParallel",
+            replacement=modes.data_parallel,
+            why="fairseq always names a GPU, which torch refuses for a model on the CPU.",
+            test="plugin/training/test_distributed.py",
+        ),
+    ]

@@ -26,34 +26,30 @@ class Slot:
 
 @dataclass(frozen=True)
 class UpdateTerms:
-    """The numbers of one update, in the kernel's order. With ĝ the gradient:
+    """The numbers of one update, in the order that the kernel takes them.
 
-    ĥ = correlation_scale × correlation / σ
-    d = hess_rate (ĥ − h)
-    h ← h + d + ½ d² / (h + decay)
-    g ← g + momentum_rate (ĝ − g)
-    m ← m − lr × clip((debias × g + decay × m) / (h + decay), ±radius)
+    `ivon.py` has the equations. A `hess_rate` of 0 leaves h alone and reads no correlation.
     """
 
     lr: float
     ess: float
     decay: float
     radius: float
-    momentum_rate: float
-    hess_rate: float
-    debias: float
-    correlation_scale: float
+    momentum_rate: float  # 1 − β₁
+    hess_rate: float  # 1 − β₂
+    debias: float  # 1 / (1 − β₁ᵗ)
+    correlation_scale: float  # turns the sum over this update's tokens into their mean
 
 
 class Arithmetic(Protocol):
-    def perturb(self, key: int, ess: float, decay: float) -> None:
-        """Put the mean in every `stash` and the draw that `key` names in every `weight`."""
+    def perturb(self, key: int, ess: float, decay: float, sign: float) -> None:
+        """Put m in every `stash` and m + σε in every `weight`. ε is `sign` × the noise of `key`."""
 
     def correlate(self, slot: Slot, grad: Tensor, first: bool) -> None:
         """Add gradient × ε to `slot.correlation`, which is overwritten if this is the `first`."""
 
-    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: UpdateTerms) -> None:
-        """Apply `rule`. It may use `correlation` as scratch space."""
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], terms: UpdateTerms) -> None:
+        """Apply `terms`. It may use `correlation` as scratch space."""
 
 
 class TorchArithmetic:
@@ -68,12 +64,14 @@ class TorchArithmetic:
             for slot, part in zip(slots, self.flat_noise.split(sizes), strict=True)
         }
 
-    def perturb(self, key: int, ess: float, decay: float) -> None:
+    def perturb(self, key: int, ess: float, decay: float, sign: float) -> None:
         if self.flat_noise.is_cpu:
             for slot, noise in self.noise.items():
                 fill_normal(noise, noise_key(key, slot.name))
         else:
             fill_normal(self.flat_noise, key)
+        if sign < 0:
+            self.flat_noise.neg_()
         means = [slot.mean for slot in self.slots]
         if self.slots[0].stash is not means[0]:
             torch._foreach_copy_([slot.stash for slot in self.slots], means)
@@ -88,28 +86,40 @@ class TorchArithmetic:
         else:
             slot.correlation.addcmul_(grad, self.noise[slot])
 
-    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: UpdateTerms) -> None:
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], terms: UpdateTerms) -> None:
+        if terms.hess_rate > 0:
+            self._update_hessian(slots, terms)
+        self._update_mean(slots, grads, terms)
+
+    def _update_hessian(self, slots: Sequence[Slot], terms: UpdateTerms) -> None:
+        hess = [slot.hess for slot in slots]
+        # ĥ = ĝ ε / σ
+        change = [slot.correlation for slot in slots]
+        torch._foreach_mul_(change, terms.correlation_scale)
+        torch._foreach_mul_(change, self._inverse_sigma(hess, terms.ess, terms.decay))
+        # d = (1 − β₂) (ĥ − h)
+        torch._foreach_sub_(change, hess)
+        torch._foreach_mul_(change, terms.hess_rate)
+        # h ← h + d + ½ d² / (h + δ)
+        relative = torch._foreach_div(change, torch._foreach_add(hess, terms.decay))
+        torch._foreach_addcmul_(change, change, relative, value=0.5)
+        torch._foreach_add_(hess, change)
+
+    def _update_mean(
+        self, slots: Sequence[Slot], grads: Sequence[Tensor], terms: UpdateTerms
+    ) -> None:
         mean = [slot.mean for slot in slots]
         hess = [slot.hess for slot in slots]
         momentum = [slot.momentum for slot in slots]
-        change = [slot.correlation for slot in slots]
-
-        torch._foreach_mul_(change, rule.correlation_scale)
-        torch._foreach_mul_(change, self._inverse_sigma(hess, rule.ess, rule.decay))
-        torch._foreach_sub_(change, hess)
-        torch._foreach_mul_(change, rule.hess_rate)
-        relative = torch._foreach_div(change, torch._foreach_add(hess, rule.decay))
-        torch._foreach_addcmul_(change, change, relative, value=0.5)
-        del relative
-        torch._foreach_add_(hess, change)
-
-        torch._foreach_lerp_(momentum, list(grads), rule.momentum_rate)
-        step = torch._foreach_mul(momentum, rule.debias)
-        torch._foreach_add_(step, mean, alpha=rule.decay)
-        torch._foreach_div_(step, torch._foreach_add(hess, rule.decay))
-        torch._foreach_clamp_min_(step, -rule.radius)
-        torch._foreach_clamp_max_(step, rule.radius)
-        torch._foreach_add_(mean, step, alpha=-rule.lr)
+        # g ← β₁ g + (1 − β₁) ĝ
+        torch._foreach_lerp_(momentum, list(grads), terms.momentum_rate)
+        # m ← m − α clip((g / (1 − β₁ᵗ) + δ m) / (h + δ), ±ξ)
+        step = torch._foreach_mul(momentum, terms.debias)
+        torch._foreach_add_(step, mean, alpha=terms.decay)
+        torch._foreach_div_(step, torch._foreach_add(hess, terms.decay))
+        torch._foreach_clamp_min_(step, -terms.radius)
+        torch._foreach_clamp_max_(step, terms.radius)
+        torch._foreach_add_(mean, step, alpha=-terms.lr)
 
     @staticmethod
     def _inverse_sigma(hess: list[Tensor], ess: float, decay: float) -> tuple[Tensor, ...]:
@@ -120,25 +130,29 @@ class TorchArithmetic:
 
 
 class FusedArithmetic:
-    """For fp32 on the CPU."""
+    """For fp32 on the CPU. The kernel stores no noise: it computes ε again from its key."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
         self.slots = slots
         self.keys: dict[Slot, int] = {}
+        self.sign = 1.0
 
-    def perturb(self, key: int, ess: float, decay: float) -> None:
+    def perturb(self, key: int, ess: float, decay: float, sign: float) -> None:
         threads = torch.get_num_threads()
+        self.sign = sign
         for slot in self.slots:
             self.keys[slot] = noise_key(key, slot.name)
             weight, stash, hess = slot.weight.numpy(), slot.stash.numpy(), slot.hess.numpy()
-            kernel.perturb(weight, stash, hess, ess, decay, self.keys[slot], threads)
+            kernel.perturb(weight, stash, hess, ess, decay, sign, self.keys[slot], threads)
 
     def correlate(self, slot: Slot, grad: Tensor, first: bool) -> None:
         total, gradient = slot.correlation.numpy(), grad.contiguous().numpy()
-        kernel.correlate(total, gradient, first, self.keys[slot], torch.get_num_threads())
+        kernel.correlate(
+            total, gradient, first, self.sign, self.keys[slot], torch.get_num_threads()
+        )
 
-    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], rule: UpdateTerms) -> None:
-        numbers = (*astuple(rule), torch.get_num_threads())
+    def update(self, slots: Sequence[Slot], grads: Sequence[Tensor], terms: UpdateTerms) -> None:
+        numbers = (*astuple(terms), torch.get_num_threads())
         for slot, grad in zip(slots, grads, strict=True):
             tensors = (slot.mean, slot.momentum, slot.hess, grad.contiguous(), slot.correlation)
             arrays: list[Any] = [tensor.numpy() for tensor in tensors]

@@ -1,4 +1,4 @@
-"""Whether draws predict held-out text better than the mean does, from both's token scores."""
+"""Whether draws predict held-out text better than the mean does, judged by token scores."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+
+from fairseq_wumbr.posterior.diagnostics import as_table
 
 BINS = 15
 TEMPERATURES = (0.1, 0.25, 0.5, 1.0, 2.0)
@@ -54,21 +56,18 @@ class DrawCheck:
         return asdict(self) | {"best_temperature": self.best_temperature}
 
     def to_table(self) -> str:
-        lines = [
-            f"{self.sentences:,} sentences, {self.tokens:,} target tokens; loss in bits a token",
-            "",
-            f"{'':20}{'loss':>8}{'change ± 95%':>20}  calibration error  confidence  accuracy",
-        ]
+        heading = (
+            f"{self.sentences:,} sentences, {self.tokens:,} target tokens; loss in bits a token"
+        )
+        cells = [["", "loss", "change ± 95%", "calibration error", "confidence", "accuracy"]]
         for row in self.rows:
             label, change = "the mean", ""
             if row.temperature:
                 label = f"{self.draws} draws, T = {row.temperature:g}"
                 change = f"{row.change:+.4f} ± {row.margin:.4f}"
-            lines.append(
-                f"{label:20}{row.loss:8.4f}{change:>20}{row.calibration_error:19.2%}"
-                f"{row.confidence:12.2%}{row.accuracy:10.2%}"
-            )
-        return "\n".join([*lines, "", self._verdict()])
+            shares = row.calibration_error, row.confidence, row.accuracy
+            cells.append([label, f"{row.loss:.4f}", change, *(f"{share:.2%}" for share in shares)])
+        return "\n\n".join([heading, as_table(cells), self._verdict()])
 
     def _verdict(self) -> str:
         best = self.best_temperature

@@ -1,4 +1,4 @@
-"""The posterior as a value that can be sampled."""
+"""The posterior as a value that can be sampled, and the repeatable noise that its draws use."""
 
 import hashlib
 import math
@@ -12,11 +12,9 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 from fairseq_wumbr_native import ivon as kernel
 
-# Named streams of standard normal numbers.
-
 
 def noise_key(*parts: int | str) -> int:
-    """The 64-bit key of the stream that `parts` name.
+    """The 64-bit key of a stream of standard normal numbers, which `parts` name.
 
     A hash, not a sum: with `seed + update`, runs with neighbouring seeds would share their noise.
     """

@@ -18,6 +18,7 @@ from fairseq_wumbr.posterior.checkpoint import (
 from fairseq_wumbr.posterior.diagnostics import (
     QUANTILES,
     Summary,
+    as_table,
     summarise,
     summarise_training,
     thin,
@@ -73,11 +74,7 @@ class Report:
             )
         cells = [_cells(row) for row in self.rows]
         table = [list(cells[0]), *(list(row.values()) for row in cells)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines.append("")
-        for name, *numbers in table:
-            aligned = map(str.rjust, numbers, widths[1:])
-            lines.append("  ".join([name.ljust(widths[0]), *aligned]))
+        lines += ["", as_table(table)]
         if check:
             lines += ["", check.to_table()]
         return "\n".join(lines).lstrip("\n")

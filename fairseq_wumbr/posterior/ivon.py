@@ -1,4 +1,23 @@
-"""The IVON optimizer of Shen et al. (2024), for a training loop that normalises gradients late."""
+"""The IVON optimizer (Shen et al., 2024), which learns a diagonal Gaussian over the weights.
+
+The Gaussian has the mean m and the variance σ² = 1 / (λ (h + δ)). h is a running estimate of the
+Hessian's diagonal, λ the effective sample size and δ the weight decay. Update t is, element-wise:
+
+    draw       θ = m + σ ε,  with ε ~ N(0, 1)                          `sampled_weights`
+    backward   ĝ = the gradient at θ,  ĥ = ĝ ε / σ                     `_correlate`
+    update     g ← β₁ g + (1 − β₁) ĝ                                   `step`
+               h ← β₂ h + (1 − β₂) ĥ + ½ (1 − β₂)² (h − ĥ)² / (h + δ)
+               m ← m − α clip((g / (1 − β₁ᵗ) + δ m) / (h + δ), ±ξ)
+
+That is the paper's estimator of h, which we call plain. Its ĥ has a noise of about |ĝ| / σ, and the
+last term of h's update turns noise into growth, so with a large λ, h ends far above the Hessian.
+
+The mirrored estimator avoids that. On every k-th update it runs each batch twice, at m + σε and at
+m − σε, so that the batch's own gradient cancels out of the mean of the two ĥ. Only those updates
+change h. They use β₂ᵏ for β₂, so that h forgets at the same pace under both estimators.
+
+`arithmetic.py` does the sums, in torch or in a C++ kernel.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,16 +37,19 @@ from fairseq_wumbr.posterior.learned import STATE_VERSION
 
 
 class IVON(torch.optim.Optimizer):
-    """Learns a diagonal Gaussian over the weights.
+    """IVON for a training loop that, like fairseq's, normalises the gradients after summing them.
 
     After one call to `bind`, an update is:
 
         for batch in batches:
-            with optimizer.sampled_weights():
-                summed_loss(batch).backward()
-            optimizer.count(size(batch))
+            for sign in optimizer.signs:
+                with optimizer.sampled_weights(sign):
+                    summed_loss(batch).backward()
+                optimizer.count(size(batch))
         divide the gradients by the total size
         optimizer.step()
+
+    Both passes of a mirrored pair must use the same dropout masks.
 
     The mean follows the finished `.grad`, with whatever averaging and clipping the loop applied.
     The Hessian needs each gradient paired with its own noise, so it takes them from hooks, before
@@ -95,17 +117,34 @@ class IVON(torch.optim.Optimizer):
             t.detach().view_as(weight) for t, weight in zip(tensors, self._weights, strict=True)
         ]
 
-    @contextmanager
-    def sampled_weights(self) -> Iterator[None]:
-        """Put a fresh draw in the model, and put the exact mean back however the block ends."""
+    @property
+    def signs(self) -> tuple[float, ...]:
+        """The signs of ε for each batch of the coming update: one, or a mirrored pair."""
+        is_mirrored = self.settings.hessian_estimator == "mirrored"
+        return (1.0, -1.0) if is_mirrored and self._updates_learned() else (1.0,)
+
+    def _updates_learned(self) -> int:
+        """How many updates' worth of β₂ the coming update applies to h. 0 leaves h as it is."""
         settings = self.settings
-        key = noise_key(*self._stream, self.steps, self._draws)
-        # A discarded draw counts too, so that noise which overflows is not tried again.
-        self._draws += 1
+        interval = settings.mirror_interval if settings.hessian_estimator == "mirrored" else 1
+        return interval if (self.steps + 1) % interval == 0 else 0
+
+    @contextmanager
+    def sampled_weights(self, sign: float = 1.0) -> Iterator[None]:
+        """Put a draw in the model, and put the exact mean back however the block ends.
+
+        The sign 1 makes a fresh draw, and −1 the mirror image of the last one.
+        """
+        settings = self.settings
+        if sign > 0:
+            # A discarded draw counts too, so that noise which overflows is not tried again.
+            self._draws += 1
+        key = noise_key(*self._stream, self.steps, self._draws - 1)
         with torch.no_grad():
-            self.arithmetic.perturb(key, settings.ess, settings.weight_decay)
+            self.arithmetic.perturb(key, settings.ess, settings.weight_decay, sign)
+        learns_hessian = self._updates_learned() > 0
         hooks = [
-            slot.weight.register_hook(partial(self._correlate, slot))
+            slot.weight.register_hook(partial(self._correlate, slot, learns_hessian))
             for slot in self.slots
             if slot.weight.requires_grad
         ]
@@ -117,10 +156,13 @@ class IVON(torch.optim.Optimizer):
             for hook in hooks:
                 hook.remove()
 
-    def _correlate(self, slot: Slot, grad: Tensor | None) -> None:
-        if grad is not None:
+    def _correlate(self, slot: Slot, learns_hessian: bool, grad: Tensor | None) -> None:
+        """Add this pass's gradient × ε to the sum from which `step` takes ĥ."""
+        if grad is None:
+            return
+        if learns_hessian:
             self.arithmetic.correlate(slot, grad.detach(), first=slot not in self._reached)
-            self._reached.add(slot)
+        self._reached.add(slot)
 
     def count(self, size: float | Tensor) -> None:
         """Record what the last draw's gradient was summed over, times any loss scale."""
@@ -137,41 +179,43 @@ class IVON(torch.optim.Optimizer):
             raise RuntimeError(
                 "IVON.step() needs gradients from inside sampled_weights(), and takes no closure"
             )
-        count, reached = self._add_up_ranks()
+        updates_learned = self._updates_learned()
+        count, reached = self._add_up_ranks(learns_hessian=updates_learned > 0)
         self.steps += 1
         if count > 0 and any(reached):
             settings = self.settings
-            self.initial_share *= settings.beta2
+            beta2 = settings.beta2**updates_learned
+            self.initial_share *= beta2
             grads = self._by_parameter([master.grad for master in self.param_groups[0]["params"]])
             # A parameter that no loss reached stays as it is. Asking `.grad` would not tell:
             # half-precision and data-parallel wrappers fill it with zeros.
             active = [index for index, was_reached in enumerate(reached) if was_reached]
-            rule = UpdateTerms(
+            terms = UpdateTerms(
                 lr=self.param_groups[0]["lr"],
                 ess=settings.ess,
                 decay=settings.weight_decay,
                 radius=settings.clip_radius,
                 momentum_rate=1 - settings.beta1,
-                hess_rate=1 - settings.beta2,
+                hess_rate=1 - beta2,
                 debias=1 / (1 - settings.beta1**self.steps),
                 correlation_scale=1 / count,
             )
             self.arithmetic.update(
-                [self.slots[i] for i in active], [grads[i] for i in active], rule
+                [self.slots[i] for i in active], [grads[i] for i in active], terms
             )
         self._draws = 0
         self.discard()
 
-    def _add_up_ranks(self) -> tuple[float, list[bool]]:
+    def _add_up_ranks(self, learns_hessian: bool) -> tuple[float, list[bool]]:
         """The count of all ranks, and for each parameter whether any of them had a gradient."""
         reached = [slot in self._reached for slot in self.slots]
         if self._group is None:
             return float(self._count), reached
         for slot in self.slots:
-            if slot not in self._reached:
+            if learns_hessian and slot not in self._reached:
                 slot.correlation.zero_()
         self._tally.copy_(torch.tensor([float(self._count), *reached]))
-        dist.all_reduce(self._shared, group=self._group)
+        dist.all_reduce(self._shared if learns_hessian else self._tally, group=self._group)
         count, *ranks = self._tally.tolist()
         return count, [number > 0 for number in ranks]
 

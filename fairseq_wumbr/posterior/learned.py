@@ -1,4 +1,4 @@
-"""What a saved IVON optimizer knows about a model's parameters."""
+"""What an IVON run stores in a checkpoint: the optimizer's state, and checks of what it is for."""
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,17 +17,8 @@ from fairseq_wumbr.posterior.gaussian import (
     log_sigma_from_hessian,
 )
 
-# Tells whether a checkpoint's weights are still the ones that its Hessian was learned at.
-
-
-def fingerprint(tensors: Iterable[torch.Tensor]) -> int:
-    """A checksum of each tensor's first values: enough to notice averaging, and free to compute."""
-    heads = torch.cat([tensor.reshape(-1)[:256].float() for tensor in tensors])
-    return zlib.crc32(heads.cpu().numpy().astype("<f4").tobytes())
-
-
 STATE_VERSION = 1
-SLIM_KEY = "wumbr_posterior"  # where a slim posterior has its variances, for lack of that state
+SLIM_KEY = "wumbr_posterior"  # a slim posterior has no optimizer, and keeps its variances here
 
 # Starts the names of a criterion's own parameters, which are trained but are no part of the model.
 CRITERION = "criterion:"
@@ -54,6 +45,15 @@ class LearnedState:
         }
         mean = fp32_weights(model, self.tied)
         return Posterior(mean, log_sigma, self.tied, self.initial_share, self.edited)
+
+
+def fingerprint(tensors: Iterable[torch.Tensor]) -> int:
+    """Tells whether weights are still the ones that a Hessian was learned at.
+
+    It is a checksum of each tensor's first values: enough to notice averaging, and free to compute.
+    """
+    heads = torch.cat([tensor.reshape(-1)[:256].float() for tensor in tensors])
+    return zlib.crc32(heads.cpu().numpy().astype("<f4").tobytes())
 
 
 def is_own_state(optimizer: object) -> bool:
@@ -87,9 +87,7 @@ def state_by_name(optimizer: Mapping[str, Any], model: Mapping[str, Tensor]) -> 
     )
 
 
-# What a checkpoint records of the dictionaries that it was trained with.
-
-
+# Under this key, a checkpoint has a checksum and the size of each dictionary it was trained with.
 DICTIONARIES_KEY = "wumbr_dictionaries"
 # The embeddings of each side's symbols, which are all that a model knows of a dictionary.
 TABLES = {"source": "encoder.embed_tokens.weight", "target": "decoder.embed_tokens.weight"}

@@ -4,8 +4,8 @@ That version rebuilds them from the real weights whenever it loads a state dict,
 version has them. So a state dict without them is the one form that loads everywhere.
 """
 
-from collections.abc import Collection, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -26,3 +26,23 @@ def shadow_names(names: Collection[str]) -> set[str]:
 def drop_shadows(weights: Mapping[str, T]) -> dict[str, T]:
     shadows = shadow_names(weights)
     return {name: value for name, value in weights.items() if name not in shadows}
+
+
+def freeze_shadows(model: Any) -> None:
+    """Keep 0.12.2's shadow weights from the optimizer, and from DDP, which would wait for them."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in shadow_names(parameters):
+        parameters[name].requires_grad_(False)
+
+
+def load_without_shadows(
+    load: Callable[..., None], layer: Any, state_dict: dict[str, Any], prefix: str, *args: Any
+) -> None:
+    """Let an encoder layer without shadow weights load a checkpoint that has them.
+
+    The other direction needs nothing: 0.12.2 computes them from the real weights as it loads.
+    """
+    for shadow in SHADOWS:
+        if not hasattr(layer, shadow):
+            state_dict.pop(prefix + shadow, None)
+    load(layer, state_dict, prefix, *args)

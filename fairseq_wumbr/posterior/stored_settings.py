@@ -12,15 +12,16 @@ from omegaconf import Container, ValueNode
 
 from fairseq_wumbr.core.errors import WumbrError
 
-# Decides, without evaluating it, whether a value is safe to give to `eval`.
-
-
+# Limits on a literal, so that `[0] * 10**9` cannot fill the memory.
 MAX_CHARACTERS = 10_000
 MAX_VALUES = 10_000
 
 
 def is_literal(value: object) -> bool:
-    """Plain data, or text that spells some, with the `+` and `* N` of `[(512, 3)] * 20`."""
+    """Whether `value` is safe to give to `eval`, judged without evaluating it.
+
+    That is plain data, or text that spells some, with the `+` and `* N` of `[(512, 3)] * 20`.
+    """
     if type(value) is str:
         return _is_literal_text(value)
     return _is_plain(value)

@@ -36,44 +36,49 @@ CLONED void normal_block(uint64_t key, int64_t start, int n, float* out) {
 }
 
 CLONED void perturb_block(uint64_t key, int64_t start, int n, float* __restrict weight,
-                          float* __restrict stash, const float* hess, float ess, float decay) {
+                          float* __restrict stash, const float* hess, float ess, float decay,
+                          float sign) {
     float eps[kBlock];
     noise::fill_block(key, start, eps);
     for (int i = 0; i < n; ++i) {
         stash[i] = weight[i];
-        weight[i] += eps[i] / __builtin_sqrtf(ess * (hess[i] + decay));
+        weight[i] += sign * eps[i] / __builtin_sqrtf(ess * (hess[i] + decay));
     }
 }
 
 CLONED void correlate_block(uint64_t key, int64_t start, int n, float* __restrict total,
-                            const float* grad, bool first) {
+                            const float* grad, bool first, float sign) {
     float eps[kBlock];
     noise::fill_block(key, start, eps);
     if (first) {
-        for (int i = 0; i < n; ++i) total[i] = grad[i] * eps[i];
+        for (int i = 0; i < n; ++i) total[i] = sign * grad[i] * eps[i];
     } else {
-        for (int i = 0; i < n; ++i) total[i] += grad[i] * eps[i];
+        for (int i = 0; i < n; ++i) total[i] += sign * grad[i] * eps[i];
     }
 }
 
-struct Rule {
+struct Terms {
     float lr, ess, decay, radius, momentum_rate, hess_rate, debias, correlation_scale;
 };
 
 CLONED void update_block(int n, float* __restrict mean, float* __restrict momentum,
                          float* __restrict hess, const float* grad, const float* correlation,
-                         const Rule rule) {
+                         const Terms terms) {
+    if (terms.hess_rate > 0) {
+        for (int i = 0; i < n; ++i) {
+            const float precision = hess[i] + terms.decay;
+            const float estimate =
+                correlation[i] * terms.correlation_scale * __builtin_sqrtf(terms.ess * precision);
+            const float change = terms.hess_rate * (estimate - hess[i]);
+            hess[i] += change + 0.5f * change * change / precision;
+        }
+    }
     for (int i = 0; i < n; ++i) {
-        const float precision = hess[i] + rule.decay;
-        const float estimate =
-            correlation[i] * rule.correlation_scale * __builtin_sqrtf(rule.ess * precision);
-        const float change = rule.hess_rate * (estimate - hess[i]);
-        hess[i] += change + 0.5f * change * change / precision;
-        momentum[i] += rule.momentum_rate * (grad[i] - momentum[i]);
-        float step = (momentum[i] * rule.debias + rule.decay * mean[i]) / (hess[i] + rule.decay);
-        step = step < -rule.radius ? -rule.radius : step;
-        step = step > rule.radius ? rule.radius : step;
-        mean[i] -= rule.lr * step;
+        momentum[i] += terms.momentum_rate * (grad[i] - momentum[i]);
+        float step = (momentum[i] * terms.debias + terms.decay * mean[i]) / (hess[i] + terms.decay);
+        step = step < -terms.radius ? -terms.radius : step;
+        step = step > terms.radius ? terms.radius : step;
+        mean[i] -= terms.lr * step;
     }
 }
 
@@ -119,20 +124,21 @@ void normal(py::array out, uint64_t key, int threads) {
 }
 
 void perturb(py::array weight, py::array stash, py::array hess, float ess, float decay,
-             uint64_t key, int threads) {
+             float sign, uint64_t key, int threads) {
     const auto size = weight.size();
     float *w = output(weight, size), *s = output(stash, size);
     const float* h = input(hess, size);
-    for_blocks(size, threads,
-               [=](int64_t i, int n) { perturb_block(key, i, n, w + i, s + i, h + i, ess, decay); });
+    for_blocks(size, threads, [=](int64_t i, int n) {
+        perturb_block(key, i, n, w + i, s + i, h + i, ess, decay, sign);
+    });
 }
 
-void correlate(py::array total, py::array grad, bool first, uint64_t key, int threads) {
+void correlate(py::array total, py::array grad, bool first, float sign, uint64_t key, int threads) {
     const auto size = total.size();
     float* t = output(total, size);
     const float* g = input(grad, size);
     for_blocks(size, threads,
-               [=](int64_t i, int n) { correlate_block(key, i, n, t + i, g + i, first); });
+               [=](int64_t i, int n) { correlate_block(key, i, n, t + i, g + i, first, sign); });
 }
 
 void update(py::array mean, py::array momentum, py::array hess, py::array grad,
@@ -142,9 +148,9 @@ void update(py::array mean, py::array momentum, py::array hess, py::array grad,
     const auto size = mean.size();
     float *m = output(mean, size), *v = output(momentum, size), *h = output(hess, size);
     const float *g = input(grad, size), *c = input(correlation, size);
-    const Rule rule{lr, ess, decay, radius, momentum_rate, hess_rate, debias, correlation_scale};
+    const Terms terms{lr, ess, decay, radius, momentum_rate, hess_rate, debias, correlation_scale};
     for_blocks(size, threads,
-               [=](int64_t i, int n) { update_block(n, m + i, v + i, h + i, g + i, c + i, rule); });
+               [=](int64_t i, int n) { update_block(n, m + i, v + i, h + i, g + i, c + i, terms); });
 }
 
 void log_sigma(py::array out, py::array hess, float ess, float decay, int threads) {

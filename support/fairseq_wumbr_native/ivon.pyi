@@ -9,12 +9,12 @@ def normal(out: _Array, key: int, threads: int, /) -> None:
     """out = ε, the start of the standard normal stream that the 64-bit `key` names."""
 
 def perturb(
-    weight: _Array, stash: _Array, hess: _Array, ess: float, decay: float, key: int, threads: int, /
+    weight: _Array, stash: _Array, hess: _Array, ess: float, decay: float, sign: float, key: int, threads: int, /
 ) -> None:
-    """stash = weight, then weight += ε / √(ess (hess + decay))."""
+    """stash = weight, then weight += sign ε / √(ess (hess + decay))."""
 
-def correlate(total: _Array, grad: _Array, first: bool, key: int, threads: int, /) -> None:
-    """total += grad ε, or total = grad ε if `first`."""
+def correlate(total: _Array, grad: _Array, first: bool, sign: float, key: int, threads: int, /) -> None:
+    """total += sign grad ε, or total = sign grad ε if `first`."""
 
 def update(
     mean: _Array,

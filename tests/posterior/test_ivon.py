@@ -1,6 +1,6 @@
 import itertools
 import math
-from dataclasses import asdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +11,16 @@ from fairseq_wumbr.posterior.arithmetic import FusedArithmetic, TorchArithmetic
 from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.ivon import IVON
 
-SETTINGS = Hyperparameters(ess=200, hess_init=0.5, beta2=0.9, weight_decay=0.01, clip_radius=0.3)
+NUMBERS = {
+    "ess": 200,
+    "hess_init": 0.5,
+    "beta1": 0.9,
+    "beta2": 0.9,
+    "weight_decay": 0.01,
+    "clip_radius": 0.3,
+}
+SETTINGS = Hyperparameters(**NUMBERS)
+MIRRORED = replace(SETTINGS, hessian_estimator="mirrored", mirror_interval=2)
 
 
 def network(width=9):
@@ -26,8 +35,8 @@ def loss_of(model, step):
     return (model(inputs) - inputs[:, :1]).square().mean()
 
 
-def optimizer_for(model, arithmetic=FusedArithmetic, seed=1):
-    optimizer = IVON(model.parameters(), 0.1, SETTINGS)
+def optimizer_for(model, arithmetic=FusedArithmetic, seed=1, settings=SETTINGS):
+    optimizer = IVON(model.parameters(), 0.1, settings)
     optimizer.bind(dict(model.named_parameters()), seed)
     optimizer.arithmetic = arithmetic(optimizer.slots)
     return optimizer
@@ -69,7 +78,7 @@ def test_each_step_agrees_with_ivon_opt_given_the_same_noise(
     ivon = pytest.importorskip("ivon")
     model, their_model = network().to(device), network().to(device)
     ours = optimizer_for(model, arithmetic)
-    theirs = ivon.IVON(their_model.parameters(), lr=0.1, rescale_lr=False, **asdict(SETTINGS))
+    theirs = ivon.IVON(their_model.parameters(), lr=0.1, rescale_lr=False, **NUMBERS)
     randn = torch.randn
     for step in range(30):
         for noise in update(model, ours, step, draws):
@@ -85,15 +94,15 @@ def test_each_step_agrees_with_ivon_opt_given_the_same_noise(
             torch.testing.assert_close(flat(ours, part), expected[part], rtol=1e-3, atol=1e-4)
 
 
-def trained(arithmetic, threads=1):
+def trained(arithmetic, threads=1, settings=SETTINGS):
     before = torch.get_num_threads()
     model = network(width=150)  # large enough for the kernel to use its threads
-    optimizer = optimizer_for(model, arithmetic)
+    optimizer = optimizer_for(model, arithmetic, settings=settings)
     for step in range(3):
         optimizer.zero_grad()
-        for _ in range(2):
+        for sign in optimizer.signs * 2:
             torch.set_num_threads(threads)
-            with optimizer.sampled_weights():
+            with optimizer.sampled_weights(sign):
                 # Element-wise, so that torch's own threads cannot change a gradient's rounding.
                 sum(
                     (weight * weight * (step + 1)).sum() for weight in model.parameters()
@@ -104,10 +113,38 @@ def trained(arithmetic, threads=1):
     return {part: flat(optimizer, part) for part in ("mean", "hess", "momentum")}
 
 
-def test_the_fused_kernel_equals_plain_torch():
-    torch.testing.assert_close(
-        trained(FusedArithmetic), trained(TorchArithmetic), rtol=1e-5, atol=1e-6
-    )
+@pytest.mark.parametrize("settings", [SETTINGS, MIRRORED])
+def test_the_fused_kernel_equals_plain_torch(settings):
+    fused, plain = (trained(each, settings=settings) for each in (FusedArithmetic, TorchArithmetic))
+    torch.testing.assert_close(fused, plain, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "device"),
+    [
+        (FusedArithmetic, "cpu"),
+        (TorchArithmetic, "cpu"),
+        pytest.param(TorchArithmetic, "cuda", marks=pytest.mark.cuda),
+    ],
+)
+def test_a_mirrored_pair_sees_the_curvature_and_not_the_slope(arithmetic, device):
+    """For the loss 3 w² / 2 + 50 w, a pair gives ĥ = 3 ε² exactly."""
+    model = torch.nn.ParameterList([torch.zeros(500)]).to(device)
+    optimizer = optimizer_for(model, arithmetic, settings=MIRRORED)
+    for signs in [(1,), (1, -1)]:
+        assert optimizer.signs == signs and (flat(optimizer, "hess") == 0.5).all()
+        mean, offsets = flat(optimizer, "mean"), []
+        for sign in signs:
+            with optimizer.sampled_weights(sign):
+                offsets.append(flat(optimizer, "weight") - mean)
+                (1.5 * model[0] ** 2 + 50 * model[0]).sum().backward()
+            optimizer.count(1)
+        optimizer.step()
+    torch.testing.assert_close(offsets[1], -offsets[0])
+    estimate, beta2 = 3 * offsets[0] ** 2 * 200 * 0.51, 0.9**2
+    expected = beta2 * 0.5 + (1 - beta2) * estimate + ((1 - beta2) * (0.5 - estimate)) ** 2 / 1.02
+    torch.testing.assert_close(flat(optimizer, "hess"), expected, rtol=1e-3, atol=1e-3)
+    assert optimizer.initial_share == pytest.approx(beta2)
 
 
 def test_no_bit_depends_on_the_thread_count():
@@ -161,9 +198,11 @@ def test_a_step_without_a_draw_is_an_error():
         ("beta1", 1),
         ("beta2", 1.5),
         ("clip_radius", 0),
+        ("hessian_estimator", "other"),
+        ("mirror_interval", 0),
         ("clip_radius", math.nan),
     ],
 )
 def test_an_impossible_setting_names_its_flag(name, value):
     with pytest.raises(WumbrError, match="--" + name.replace("_", "-")):
-        Hyperparameters(**{name: value})
+        replace(SETTINGS, **{name: value})

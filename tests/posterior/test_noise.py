@@ -73,4 +73,4 @@ def test_the_kernels_logarithm_and_exponential_match_torchs():
 )
 def test_the_kernel_refuses_an_array_that_it_would_have_to_copy_or_overrun(other):
     with pytest.raises(ValueError, match="contiguous float32"):
-        kernel.correlate(np.zeros(8, np.float32), other, True, 0, 1)
+        kernel.correlate(np.zeros(8, np.float32), other, True, 1.0, 0, 1)

@@ -1,11 +1,5 @@
-"""IVON in `fairseq-train`. Importing this registers the optimizer and patches the Trainer."""
+"""IVON in `fairseq-train`. The optimizer itself is `posterior/ivon.py`.
 
-from fairseq_wumbr.plugin.loading import guard_loading
-from fairseq_wumbr.plugin.training.optimizer import list_flags_in_help
-from fairseq_wumbr.plugin.training.shadow_patches import accept_shadow_keys
-from fairseq_wumbr.plugin.training.trainer import patch_trainer
-
-list_flags_in_help()
-patch_trainer()
-accept_shadow_keys()
-guard_loading()
+Start with `optimizer.py`, which declares the flags, and `train_step.py`, which runs each batch at a
+draw. `plugin/patches.py` lists where these files attach to fairseq.
+"""

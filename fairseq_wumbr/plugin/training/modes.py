@@ -1,9 +1,17 @@
 """The ways of training that IVON cannot serve, refused before any work is done."""
 
+import os
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.plugin.training import auto_ess
+from fairseq_wumbr.plugin.training.settings import read_request
+from fairseq_wumbr.plugin.training.train_step import explaining_memory
+
+_TORCHRUN = {"MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "RANK"}
 
 _SHARDS = "it splits the weights or the optimizer between ranks; train data-parallel instead"
 _DRIFTS = "it lets each rank keep weights of its own, and so a posterior of its own"
@@ -51,6 +59,17 @@ def uses_ivon(cfg: Any) -> bool:
     return getattr(optimizer, "_name", None) == "ivon"
 
 
+def check_and_launch(call_main: Callable[..., None], cfg: Any, *args: Any, **kwargs: Any) -> None:
+    """Here a refusal is printed once, before fairseq starts a process for each GPU."""
+    if not uses_ivon(cfg):
+        call_main(cfg, *args, **kwargs)
+        return
+    with explaining_memory():
+        check_modes(cfg)
+        _check_ranks(cfg)
+        call_main(cfg, *args, **kwargs)
+
+
 def check_modes(cfg: Any) -> None:
     if cfg.optimizer._name == "composite":
         raise _refusal("--optimizer composite", "it must train every parameter itself")
@@ -68,10 +87,34 @@ def check_modes(cfg: Any) -> None:
             "--no-save-optimizer-state",
             "the posterior is in that state; `wumbr export` makes smaller files afterwards",
         )
-    auto_ess.hyperparameters(cfg.optimizer)
-    if cfg.optimizer.mc_samples < 1:
-        raise WumbrError(f"IVON needs --mc-samples to be 1 or more, not {cfg.optimizer.mc_samples}")
+    read_request(cfg)
 
 
 def _refusal(flag: str, reason: str) -> WumbrError:
     return WumbrError(f"IVON cannot train with {flag}: {reason}")
+
+
+def _check_ranks(cfg: Any) -> None:
+    """fairseq starts ranks itself only on GPUs, and its default backend needs them too."""
+    if torch.cuda.is_available() and not cfg.common.cpu:
+        return
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return  # a script has connected the ranks itself, and fairseq uses its backend
+    ranks = cfg.distributed_training
+    by_torchrun = os.environ.keys() >= _TORCHRUN
+    launched = by_torchrun or ranks.distributed_init_method or ranks.distributed_port > 0
+    if not launched and ranks.distributed_world_size == 1:
+        return
+    can_start = launched or ranks.distributed_world_size <= torch.cuda.device_count()
+    if not can_start or ranks.distributed_backend == "nccl":
+        raise WumbrError(
+            "data-parallel training on CPUs needs torchrun and --distributed-backend gloo;"
+            " for one process, run fairseq-train itself with --distributed-world-size 1"
+        )
+
+
+def data_parallel(module: Any, **options: Any) -> DistributedDataParallel:
+    """fairseq's default --ddp-backend always names a GPU, which torch refuses for a CPU model."""
+    if next(module.parameters()).is_cpu:
+        options |= {"device_ids": None, "output_device": None}
+    return DistributedDataParallel(module, **options)

@@ -1,21 +1,19 @@
-"""Checks a checkpoint before training continues from it, and reports the flags that changed."""
+"""Checks a checkpoint before training continues from it."""
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from fairseq.file_io import PathManager
 
-from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory, spelled
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error, is_out_of_memory
 from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch, task_dictionaries
 from fairseq_wumbr.plugin.loading import admit_checkpoint, misfit
-from fairseq_wumbr.plugin.training import auto_ess, progress
-from fairseq_wumbr.plugin.training.finished import stop_if_finished
+from fairseq_wumbr.plugin.training import early_stopping, settings
 from fairseq_wumbr.plugin.training.model_changes import changes_of_meaning, check_resumed_model
 from fairseq_wumbr.posterior.checkpoint import blaming, learned_state
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
-from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
+from fairseq_wumbr.posterior.hyperparameters import check_values
 from fairseq_wumbr.posterior.learned import is_own_state
 
 logger = logging.getLogger(__name__)
@@ -23,6 +21,7 @@ logger = logging.getLogger(__name__)
 OVERRIDABLE = ("lr", "ess", "beta1", "beta2", "weight_decay", "clip_radius")
 
 
+@exit_on_error()
 def load_checkpoint(
     trainer: Any,
     load: Callable[..., dict[str, Any] | None],
@@ -35,6 +34,7 @@ def load_checkpoint(
     arguments = (filename, reset_optimizer, reset_lr_scheduler, optimizer_overrides, reset_meters)
     exists = PathManager.isfile(filename)
     resuming = exists and not reset_optimizer
+    trainer.ivon_request.is_fine_tuning = exists and reset_optimizer
     _check_overrides(optimizer_overrides or {}, resuming)
     # Every rank reads the file, so that all of them stop and none waits for the others.
     state = admit_checkpoint(PathManager.get_local_path(filename)) if exists else {}
@@ -42,38 +42,29 @@ def load_checkpoint(
         _check_weights(trainer, state, filename, resuming)
     if resuming:
         with blaming(filename):
-            saved_ess = float(state["last_optimizer_state"]["settings"]["ess"])
-            auto_ess.keep_saved(trainer.cfg.optimizer, saved_ess)
+            settings.keep_saved(trainer, state)
             if not reset_lr_scheduler:
                 _check_scheduler(trainer, state)
     extra_state = _load_or_explain(load, *arguments)
     if exists:
         with blaming(filename):
-            goes_on = resuming and not progress.is_adapting(trainer, state, filename)
+            goes_on = resuming and not early_stopping.is_adapting(trainer, state, filename)
             if goes_on:
-                progress.restore(trainer, extra_state, reset_lr_scheduler, reset_meters)
+                early_stopping.restore(trainer, extra_state, reset_lr_scheduler, reset_meters)
             else:
-                progress.forget(trainer, extra_state, filename)
+                early_stopping.forget(trainer, extra_state, filename)
             if resuming:
-                _report_changes(trainer, state)
                 _set_rate(trainer, state, (optimizer_overrides or {}).get("lr"))
             elif is_own_state(state.get("last_optimizer_state")):
                 logger.info("only the mean is taken from %s: the Hessian starts again", filename)
-            is_own = goes_on and progress.is_in_save_dir(trainer, filename)
-            stop_if_finished(trainer, extra_state, filename, is_own)
-
-    if max_update := trainer.cfg.optimization.max_update:
+            is_own = goes_on and early_stopping.is_in_save_dir(trainer, filename)
+            _stop_if_finished(trainer, extra_state, filename, is_own)
+    if resuming and (max_update := trainer.cfg.optimization.max_update):
         ivon = trainer.optimizer.optimizer
         remaining = max(0, max_update - trainer.get_num_updates())
         final_share = ivon.initial_share * ivon.settings.beta2**remaining
         warn_if_unlearned(final_share, f"at --max-update {max_update}")
     return extra_state
-
-
-def allow_change_of_precision(trainer: Any) -> None:
-    """fairseq resumes only under the same wrapper class, but our state is the same under each."""
-    if trainer._optim_history:
-        trainer._optim_history[-1]["optimizer_name"] = type(trainer.optimizer).__name__
 
 
 def _check_overrides(overrides: Mapping[str, Any], resuming: bool) -> None:
@@ -83,7 +74,7 @@ def _check_overrides(overrides: Mapping[str, Any], resuming: bool) -> None:
                 f"--optimizer-overrides cannot set {name} to {value!r};"
                 f" IVON takes numbers for {', '.join(OVERRIDABLE)}"
             )
-    Hyperparameters.from_mapping(asdict(Hyperparameters()) | dict(overrides))
+    check_values(overrides)
     if overrides and not resuming:
         raise WumbrError(
             "--optimizer-overrides changes a restored optimizer, and this run starts a new one;"
@@ -92,7 +83,7 @@ def _check_overrides(overrides: Mapping[str, Any], resuming: bool) -> None:
 
 
 def _check_weights(trainer: Any, state: Mapping[str, Any], filename: str, resuming: bool) -> None:
-    """They must mean in this run what they meant in theirs."""
+    """The checkpoint's weights must compute in this run what they computed in their own."""
     mismatch = dictionary_mismatch(filename, state, task_dictionaries(trainer.task))
     with blaming(filename):
         if resuming:
@@ -173,7 +164,7 @@ def _load_or_explain(load: Callable[..., Any], filename: str, *arguments: Any) -
 def _set_rate(trainer: Any, state: Mapping[str, Any], override: float | None) -> None:
     """After its warm-up, reduce_lr_on_plateau goes on from the saved rate and ignores --lr."""
     scheduler = trainer.cfg.lr_scheduler
-    if progress.has_plateau(trainer) and trainer.get_num_updates() > scheduler.warmup_updates:
+    if early_stopping.has_plateau(trainer) and trainer.get_num_updates() > scheduler.warmup_updates:
         before, now = state["cfg"]["optimization"]["lr"][0], trainer.cfg.optimization.lr[0]
         scaled = trainer.get_lr() * (now / before) if before else now
         trainer.optimizer.set_lr(scaled if override is None else override)
@@ -184,21 +175,40 @@ def _set_rate(trainer: Any, state: Mapping[str, Any], override: float | None) ->
         )
 
 
-def _report_changes(trainer: Any, state: Mapping[str, Any]) -> None:
-    """The command line wins over the saved optimizer, where stock fairseq would ignore it."""
-    cfg, saved_cfg = trainer.cfg, state["cfg"]
-    before = {
-        **state["last_optimizer_state"]["settings"],
-        "mc_samples": saved_cfg["optimizer"]["mc_samples"],
-        "lr": list(saved_cfg["optimization"]["lr"]),
-    }
-    now = {
-        **asdict(trainer.optimizer.optimizer.settings),
-        "mc_samples": cfg.optimizer.mc_samples,
-        "lr": list(cfg.optimization.lr),
-    }
-    for name, value in now.items():
-        if value != before[name]:
-            logger.info(
-                "%s was %s and is now %s: the new value applies", spelled(name), before[name], value
-            )
+def _stop_if_finished(
+    trainer: Any, extra_state: Mapping[str, Any], filename: str, is_own: bool
+) -> None:
+    """Deal with a run that has reached one of its limits before its first update.
+
+    fairseq looks at most limits only after an update, and then saves over the last checkpoint. At
+    the others it ends with status 0, even if a new run has trained and saved nothing. `is_own`
+    means that this run wrote `filename` and has been started again, as a requeued job is.
+    """
+    limit = _limit_reached(trainer, extra_state)
+    if limit is None:
+        return
+    if not is_own:
+        raise WumbrError(
+            f"it has reached {limit} already, so there is nothing to train; change that limit, or"
+            " count from the start by giving the file as --finetune-from-model"
+        )
+    logger.info("nothing to train: %s has reached %s; change that to go on", filename, limit)
+    # The one limit that fairseq tests before it trains. 0 would mean no limit.
+    trainer.cfg.optimization.max_epoch = -1
+
+
+def _limit_reached(trainer: Any, extra_state: Mapping[str, Any]) -> str | None:
+    limits, checkpoint = trainer.cfg.optimization, trainer.cfg.checkpoint
+    if 0 < limits.max_update <= trainer.get_num_updates():
+        return f"--max-update {limits.max_update}"
+    if 0 < checkpoint.patience <= early_stopping.runs_without_progress():
+        return f"--patience {checkpoint.patience}"
+    if 0 < limits.stop_time_hours < trainer._previous_training_time / 3600:
+        return f"--stop-time-hours {limits.stop_time_hours:g}"
+    if trainer.get_num_updates() and trainer.get_lr() <= limits.stop_min_lr:
+        return f"--stop-min-lr {limits.stop_min_lr:g}"
+    # --finetune-from-model starts at the first epoch. When its run resumes, fairseq tests this.
+    keeps_epoch = not (checkpoint.reset_dataloader or checkpoint.finetune_from_model)
+    if keeps_epoch and 0 < limits.max_epoch < extra_state["train_iterator"]["epoch"]:
+        return f"--max-epoch {limits.max_epoch}"
+    return None

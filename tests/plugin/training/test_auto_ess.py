@@ -18,7 +18,7 @@ from training_rig import (
 )
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.plugin.training.auto_ess import auto_ratio
+from fairseq_wumbr.plugin.training.settings import auto_ratio
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 

@@ -1,5 +1,6 @@
 """Data-parallel training, with two real processes."""
 
+import os
 import socket
 import sys
 from pathlib import Path
@@ -17,7 +18,8 @@ def torchrun(*arguments):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    env = {"PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
+    env = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
     if sys.platform == "linux":
         env["GLOO_SOCKET_IFNAME"] = "lo"
     return run("torchrun", *launcher, *arguments, env=env, timeout=600)

@@ -7,7 +7,7 @@ import signal
 import pytest
 from training_rig import IVON, train
 
-from fairseq_wumbr.plugin.training.writing import save_whole
+from fairseq_wumbr.plugin.training.saving import save_whole
 
 
 def test_a_loss_that_is_not_a_number(corpus, tmp_path):

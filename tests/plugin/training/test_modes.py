@@ -61,7 +61,7 @@ def test_help_lists_our_flags_and_other_optimizers_keep_their_own(capsys):
 
 def test_a_run_too_short_for_its_beta2_says_so_at_start(corpus, tmp_path, logs):
     train(corpus, tmp_path, f"{IVON} --max-update 2 --beta2 0.95 --no-save")
-    assert "at --max-update 2: the Hessian is still 90% its initial value" in logs.text
+    assert "after this run's 2 updates: the Hessian is still 90% its initial value" in logs.text
 
 
 def test_early_stopping_on_bleu_leaves_a_checkpoint_that_loads(corpus, tmp_path):
@@ -94,7 +94,7 @@ def test_early_stopping_on_bleu_leaves_a_checkpoint_that_loads(corpus, tmp_path)
     ids=["language modelling", "multilingual", "lstm"],
 )
 def test_other_tasks_and_models_learn_a_posterior(corpus, tmp_path, model):
-    flags = "--optimizer ivon --lr 0.5 --max-update"
+    flags = f"{IVON} --lr 0.5 --max-update"
     early = validation_loss(train(corpus, tmp_path, f"{flags} 2", model))
     last = train(corpus, tmp_path, f"{flags} 30", model)
     assert validation_loss(last) < early - 0.1
@@ -105,6 +105,7 @@ def test_other_tasks_and_models_learn_a_posterior(corpus, tmp_path, model):
 
 
 def test_hydra_trains_the_same_posterior_as_the_flags(corpus, ivon_checkpoint, tmp_path):
+    released = read_checkpoint(ivon_checkpoint)["last_optimizer_state"]["settings"]
     layer = {"layers": 1, "embed_dim": 16, "ffn_embed_dim": 32, "attention_heads": 2}
     settings = {
         "common": {"cpu": True, "log_format": "simple"},
@@ -129,7 +130,7 @@ def test_hydra_trains_the_same_posterior_as_the_flags(corpus, ivon_checkpoint, t
         "dataset": {"dataset_impl": "raw", "batch_size": 8, "num_workers": 0},
         "criterion": {"_name": "cross_entropy"},
         "optimization": {"lr": [0.15], "max_update": 20},
-        "optimizer": {"_name": "ivon", "beta2": 0.98},
+        "optimizer": {"_name": "ivon", **released, "beta2": 0.98},
         "lr_scheduler": {"_name": "inverse_sqrt", "warmup_updates": 4},
         "checkpoint": {"save_dir": str(tmp_path)},
     }

@@ -106,7 +106,6 @@ def test_changed_flags_are_applied_or_reported(corpus, ivon_checkpoint, tmp_path
     assert {line.split()[0] for line in reports} == {
         "--lr",
         "--ess",
-        "--beta1",
         "--mc-samples",
         "--clip-radius",
     }

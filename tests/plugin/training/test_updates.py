@@ -2,11 +2,13 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from fairseq.logging import metrics
 from fairseq.models import BaseFairseqModel
 from training_rig import (
+    MIRRORED,
     SummedLoss,
     assert_learns_the_bowl,
     assert_same_bits,
@@ -52,15 +54,29 @@ def fixed_noise(monkeypatch):
         ({}, [4]),
         ({"optimizer": {"mc_samples": 3}}, [4]),
         ({"optimizer": {"mc_samples": 2}}, [1, 7]),
+        ({"optimizer": MIRRORED | {"mc_samples": 2}}, [1, 7]),
     ],
 )
 def test_known_curvatures_are_recovered(options, sizes):
     assert_learns_the_bowl(toy_trainer(**options), [{"size": size} for size in sizes])
 
 
+@pytest.mark.parametrize("optimizer", [{}, MIRRORED])
 @pytest.mark.parametrize("precision", ["fp16", "amp"])
-def test_known_curvatures_are_recovered_under_a_loss_scale(common, precision):
-    assert_learns_the_bowl(toy_trainer(common=common(precision)), [BATCH, BATCH])
+def test_known_curvatures_are_recovered_under_a_loss_scale(common, precision, optimizer):
+    trainer = toy_trainer(common=common(precision), optimizer=optimizer)
+    assert_learns_the_bowl(trainer, [BATCH, BATCH])
+
+
+def test_both_passes_of_a_mirrored_pair_get_the_same_dropout_and_the_next_batch_does_not(common):
+    optimizer = MIRRORED | {"mirror_interval": 1}
+    trainer, masks = toy_trainer(common=common("fp32"), optimizer=optimizer), []
+    trainer.get_model().register_forward_pre_hook(
+        lambda model, _: masks.append((torch.rand_like(model.steep)[0].item(), np.random.rand()))
+    )
+    trainer.train_step([BATCH, BATCH])
+    assert masks[0] == masks[1] and masks[2] == masks[3]
+    assert masks[1][0] != masks[2][0] and masks[1][1] != masks[2][1]
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp16 unflattened", "amp"])
@@ -75,9 +91,10 @@ def test_a_loss_scale_does_not_change_the_gradients_scale(common, precision):
         torch.testing.assert_close(results[1][part], results[0][part], rtol=0.01, atol=1e-3)
 
 
+@pytest.mark.parametrize("optimizer", [{}, MIRRORED])
 @pytest.mark.parametrize("precision", ["fp16", "fp16 unflattened", "amp"])
-def test_an_overflow_leaves_no_trace(common, precision, fixed_noise):
-    troubled, clean = (toy_trainer(common=common(precision)) for _ in range(2))
+def test_an_overflow_leaves_no_trace(common, precision, optimizer, fixed_noise):
+    troubled, clean = (toy_trainer(common=common(precision), optimizer=optimizer) for _ in range(2))
     for trainer in (troubled, clean):
         trainer.train_step([BATCH])
     assert troubled.train_step([BATCH, BATCH | {"factor": 1e38}]) is None

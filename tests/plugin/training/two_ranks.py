@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from fairseq.trainer import Trainer
-from training_rig import IVON, assert_learns_the_bowl, snapshot, stops, toy_trainer, train
+from training_rig import IVON, MIRRORED, assert_learns_the_bowl, snapshot, stops, toy_trainer, train
 
 corpus, output = map(Path, sys.argv[1:])
 dist.init_process_group("gloo")
@@ -22,7 +22,11 @@ Trainer.begin_epoch = lambda trainer, epoch: (trainers.append(trainer), begin_ep
 
 def translate(name, backend, updates):
     flags = f"{IVON} --update-freq 2 --mc-samples 2 --ddp-backend {backend} --max-update {updates}"
-    train(corpus, output / name, f"{flags} --ess auto:10000")
+    train(
+        corpus,
+        output / name,
+        f"{flags} --ess auto:10000 --hessian-estimator mirrored --mirror-interval 2",
+    )
     results[name] = snapshot(trainers[-1])
     assert trainers[-1].optimizer.optimizer.settings.ess == 10000 * TARGET_TOKENS
     dist.barrier()
@@ -39,7 +43,9 @@ assert stops(output / "resumed/checkpoint_last.pt") == [3, 6]
 
 for backend in ("pytorch_ddp", "legacy_ddp"):
     options = {"distributed_world_size": 2, "distributed_rank": rank, "ddp_backend": backend}
-    trainer = toy_trainer(distributed_training=options)
+    trainer = toy_trainer(
+        distributed_training=options, optimizer=MIRRORED if backend == "legacy_ddp" else {}
+    )
     trainer.reset_dummy_batch({"size": 5})
     draws = []
     trainer.get_model().register_forward_pre_hook(

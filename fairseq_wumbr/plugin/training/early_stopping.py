@@ -18,13 +18,13 @@ from fairseq_wumbr.plugin.loading import stored_task
 logger = logging.getLogger(__name__)
 
 KEY = "early_stopping"
-# The flags that say what the score is.
+# The flags that decide which score is compared.
 SCORING = (
     ("dataset", "valid_subset"),
     ("checkpoint", "best_checkpoint_metric"),
     ("checkpoint", "maximize_best_checkpoint_metric"),
 )
-# So many of its sentences tell one validation set from another.
+# A checksum of so many sentences tells one validation set from another.
 SENTENCES = 200
 
 
@@ -49,7 +49,7 @@ def save(trainer: Any, extra_state: dict[str, Any]) -> None:
 
 
 def is_adapting(trainer: Any, state: Mapping[str, Any], filename: str) -> bool:
-    """Whether this run, which takes over the optimizer in `state`, is a new one."""
+    """Whether this run takes over the optimizer in `state` for other data or another score."""
     cfg = trainer.cfg
     if any(state["cfg"][group][name] != cfg[group][name] for group, name in SCORING):
         return True
@@ -98,7 +98,7 @@ def _counter() -> dict[str, Any]:
 
 
 def _validation_checksum(trainer: Any) -> int | None:
-    """Of the set that gives the score. None unless it is plain text, which reads the same twice."""
+    """A checksum of the validation set, or None if it is not plain text, and so may vary."""
     dataset = trainer.task.datasets.get(trainer.cfg.dataset.valid_subset.split(",")[0])
     if type(dataset) is not LanguagePairDataset or dataset.tgt is None:
         return None
