@@ -68,8 +68,8 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
         const="subword_nmt",
         choices=(*SCHEMES, "none"),
         metavar="SCHEME",
-        help="subwords are detected and joined by default. Give none to keep them, or subword_nmt "
-        "or sentencepiece for a text that has too few marks to detect",
+        help="subwords are detected and joined by default. The value none keeps them, and "
+        "subword_nmt or sentencepiece joins a text that has too few marks to detect",
     )
     add("--members", type=count, metavar="M", help="use only the first M members")
     add("--samples", type=count, metavar="N", help="use only N hypotheses of each member")

@@ -138,7 +138,8 @@ def test_a_released_experiment_is_reported(tmp_path):
         (folder / name).read_text().splitlines() for name in ("seq.txt", "reference.txt")
     )
     bleu = sacrebleu.corpus_bleu(outputs, [references]).score
-    assert f"| two draws | {bleu:.2f} |" in (folder / "report" / "report.md").read_text()
+    report = (folder / "report" / "report.md").read_text()
+    assert f"| two draws | **{bleu:.2f} ± " in report
 
 
 def test_a_pool_that_a_released_rule_decided_keeps_its_outputs():
