@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Rule
-from fairseq_wumbr.formats.fitted_files import load_rule
 from fairseq_wumbr.mbr import builtin_rule
 from fairseq_wumbr.mbr.option_values import check_weights, unequal_shares
 from fairseq_wumbr.utilities.catalogue import is_users_function, parse_utility
@@ -27,7 +26,12 @@ def find_rule(rule: StrPath | Rule) -> Rule:
     """Load a rule from its file, or find the built-in one by its name."""
     if isinstance(rule, Rule):
         return rule
-    return builtin_rule.BUILT_IN_RULE if rule == builtin_rule.NAME else load_rule(rule)
+    if rule == builtin_rule.NAME:
+        return builtin_rule.BUILT_IN_RULE
+    # Imported here, so that `--help` does not wait for msgspec.
+    from fairseq_wumbr.formats.fitted_files import load_rule
+
+    return load_rule(rule)
 
 
 def rule_functions(rule: Rule) -> list[str]:
