@@ -38,7 +38,12 @@ def parse_signature(signature: str) -> dict[str, str]:
 def provenance_of(signature: str) -> dict[str, str]:
     """The fields that still hold when the same hypotheses are reranked under other settings."""
     fields = parse_signature(signature)
-    return {key: value for key, value in fields.items() if key not in _RERANKING}
+    keys = list(fields)
+    # Our own signatures begin with the utility, and name every option of reranking before M. So a
+    # new option needs no entry in `_RERANKING`.
+    if keys[:1] == ["utility"] and "M" in fields:
+        keys = keys[keys.index("M") :]
+    return {key: fields[key] for key in keys if key not in _RERANKING}
 
 
 def differences(first: str, second: str) -> dict[str, tuple[str | None, str | None]]:

@@ -187,6 +187,8 @@ def _settings(stored: Mapping[str, Any]) -> dict[str, Any]:
             if not (isinstance(value, list) and all(map(is_number, value))):
                 raise FieldError('"member_weights" must be a list of numbers')
             settings[name] = tuple(value)
+        elif name != "utility" and (is_number(value) or isinstance(value, bool)):
+            continue  # `Settings` checks that the option takes such a value
         elif not isinstance(value, str):
             raise FieldError(f'the setting "{name}" must be a string')
     return settings

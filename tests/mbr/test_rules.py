@@ -1,5 +1,6 @@
 """Features, rules and word confidence from Python, against values worked out by hand."""
 
+import json
 import math
 
 import pytest
@@ -56,6 +57,17 @@ def test_a_rule_decides_by_its_weighted_sum(tmp_path):
         rerank(["a"], references=["a"], rule=rule)
     with pytest.raises(WumbrError, match="fitted with utility bleu, and not chrf"):
         rerank(["a"], utility="chrf", rule=rule)
+
+
+@pytest.mark.parametrize("name", ["utility", "estimator", "comet_model"])
+def test_a_number_in_place_of_a_rules_text_setting_is_refused(tmp_path, name):
+    path = tmp_path / "rule"
+    write_rule(path, {"chrf": 1})
+    stored = json.loads(path.read_text())
+    stored["settings"][name] = 5
+    path.write_text(json.dumps(stored))
+    with pytest.raises(WumbrError, match=f'rule: .*the setting "{name}" must be a string'):
+        Settings(rule=path)
 
 
 @pytest.mark.parametrize(

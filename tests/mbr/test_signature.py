@@ -52,3 +52,8 @@ def test_differences_ignore_only_what_is_incidental():
     first = signature({"seed": 1, "search": "beam"})
     assert differences(first, signature({"seed": 2, "search": "beam"})) == {}
     assert differences(first, signature(samples=5)) == {"N": ("20", "5"), "search": ("beam", None)}
+
+
+def test_any_option_before_the_sizes_is_a_setting_and_not_provenance():
+    signed = signature({"search": "beam"}).replace("|M:", "|new_option:3|M:")
+    assert provenance_of(signed) == {"search": "beam"}
