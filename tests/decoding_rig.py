@@ -24,11 +24,11 @@ from fairseq_cli import generate as generate_command
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine
+from fairseq_wumbr.decoding.fast_engine import Group, FastEngine
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Search, Vocabulary
 from fairseq_wumbr.decoding.torch_ops import MASKED_ROWS, TorchOps
-from fairseq_wumbr.decoding.workspace import Workspace
+from fairseq_wumbr.decoding.ops import Workspace
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
 
 
@@ -95,7 +95,7 @@ def engine_of(groups, ops):
         placed = copy.deepcopy(models[0]).to(ops.work.device, ops.work.dtype)
         return Group(describe(placed), [model.state_dict for model in models])
 
-    return TunedEngine([group(models) for models in groups], ops)
+    return FastEngine([group(models) for models in groups], ops)
 
 
 def search_of(symbols, size, **options):
@@ -104,7 +104,7 @@ def search_of(symbols, size, **options):
 
 
 def decode(groups, source, search, kind=-1, ids=None, max_tokens=12000, start=None, prefix=None):
-    """What the tuned decoder finds, by sentence and group."""
+    """What the fast decoder finds, by sentence and group."""
     ops = make_ops(kind)
     device = ops.work.device
     ids = torch.arange(len(source)) if ids is None else ids

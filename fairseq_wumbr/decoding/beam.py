@@ -1,8 +1,9 @@
 """Beam search that finds stock fairseq's hypotheses.
 
-Each step ranks 2 K candidates. An EOS among the first K finishes, in rank order, until the
-sentence has K hypotheses; an EOS further down is dropped; the first K others carry on. A sentence
-stops at K hypotheses or at the maximum length, however good its open beams are.
+With a beam of K, each step ranks 2 K candidates. An EOS among the first K finishes its
+hypothesis, in rank order, until the sentence has K of them. An EOS further down is dropped, and the
+first K other candidates carry on. A sentence stops at K hypotheses or at the maximum length,
+however good its open beams are.
 """
 
 from dataclasses import dataclass
@@ -37,11 +38,11 @@ def beam_search(model: Transformer, search: Search) -> list[list[SearchResult]]:
     for step in range(search.max_length + 1):
         _, open_count, beams = totals.shape
         count = min(2 * size, beams * vocabulary.size - 1)
-        rules = model.rules()
-        scores, indices = model.extend(rules, totals, count)
-        if rules.limits is not None and step > 0:
-            # Where a prefix holds the end, fairseq fills the sentence's list with copies.
-            ending = rules.limits.numpy()[:, ::beams, :1] == vocabulary.eos
+        options = model.next_options()
+        scores, indices = model.extend(options, totals, count)
+        if options.limits is not None and step > 0:
+            # Where a forced prefix holds the end token, fairseq fills the beam with copies.
+            ending = options.limits.numpy()[:, ::beams, :1] == vocabulary.eos
             scores, indices = (np.where(ending, a[..., :1], a) for a in (scores, indices))
         rows, tokens = np.divmod(indices, vocabulary.size)
         rows += beams * np.arange(open_count)[:, None]

@@ -1,4 +1,4 @@
-"""What the scheduler needs from a decoder, be it ours or fairseq's."""
+"""What the scheduler asks of an engine, which is our fast decoder or fairseq's generator."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,24 +11,24 @@ from fairseq_wumbr.decoding.search import Search, SearchResult
 
 @dataclass(frozen=True)
 class Batch:
-    """`source` is padded tokens [B, S], or speech [B, S, ...].
-
-    `keys`, or else the `ids`, fix each sentence's random numbers.
-
-    The decoder reads `start` first, or else the end token. Its hypotheses then begin with the
-    padded `prefix` [B, P]. `constraints` is fairseq's, and `sample` is all that the task collated.
-    `targets` [B, N, T] holds padded hypotheses to score, each with its prefix and its end token.
-    `whole` is the batch that this one was taken from, if it is a chunk.
-    """
+    """The sentences to search for, with all that a task says about their search."""
 
     ids: Tensor
+    #: Padded tokens [B, S], or speech [B, S, ...].
     source: Tensor
+    #: Padded tokens [B, P] with which each sentence's hypotheses must begin.
     prefix: Tensor | None = None
+    #: fairseq's lexical constraints.
     constraints: Tensor | None = None
+    #: Padded hypotheses [B, N, T] for forced scoring, each with its prefix and its end token.
     targets: Tensor | None = None
+    #: The token that the decoder reads first, if it is not the end token.
     start: int | None = None
+    #: The batch as the task collated it.
     sample: Mapping[str, Any] | None = None
+    #: Numbers [B] that fix each sentence's samples, in place of its id.
     keys: Tensor | None = None
+    #: If this is a chunk, the batch that it was taken from.
     whole: "Batch | None" = None
 
     def __getitem__(self, sentences: list[int]) -> "Batch":
@@ -44,7 +44,7 @@ class Batch:
         return not self.source.is_floating_point()
 
     def lengths(self, pad: int) -> list[int]:
-        """Of the sources, in tokens or frames."""
+        """The sources' lengths, in tokens or frames."""
         if self.is_text:
             return (self.source != pad).sum(1).tolist()
         lengths = self.sample and self.sample["net_input"].get("src_lengths")
@@ -64,11 +64,13 @@ def _select(part: Any, sentences: list[int], size: int) -> Any:
 
 @dataclass(frozen=True)
 class LoadedGroups:
-    """Some groups with their weights in place.
+    """Some groups whose weights are in memory.
 
-    `search` answers by search, group and sentence; searches of one batch can share the encoder's
-    work. `score` gives, by group and sentence, the log-probabilities [N, T] of the batch's
-    `targets`, with 0 for padding.
+    `search` gives its results by search, group and sentence. It takes several searches, so that
+    they can share the encoder's work.
+
+    `score` gives, by group and sentence, the log-probabilities [N, T] of the batch's `targets`,
+    with 0 for padding.
     """
 
     search: Callable[[Batch, Sequence[Search]], Sequence[Sequence[Sequence[SearchResult]]]]
@@ -82,14 +84,14 @@ class Engine(Protocol):
     group_size: int
     #: The memory for the weights of the largest group.
     group_bytes: int
-    #: How many groups are best run as one.
+    #: How many groups to compute together, in batched matrix products.
     stacked_groups: int
 
     def chunk_tokens(self, max_tokens: int) -> int:
-        """The most source tokens times hypotheses times members to search at once."""
+        """The largest chunk to search at once, in source tokens × hypotheses × members."""
 
     def sentence_bytes(self, length: int, search: Search) -> int:
-        """About the most of a GPU's memory that one group takes for a source of `length`."""
+        """An estimate of the GPU memory that one group needs for a source of `length` tokens."""
 
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         """Compute and arrange the weights of `groups`, at most `stacked_groups` of them."""

@@ -1,4 +1,4 @@
-"""The tuned decoder, as an engine for the scheduler."""
+"""The fast decoder, as an engine for the scheduler."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,26 +9,25 @@ import torch
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.beam import beam_search
+from fairseq_wumbr.decoding.cpu_attention import SlotTransformer
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
-from fairseq_wumbr.decoding.forced import score_targets
-from fairseq_wumbr.decoding.grid import GridTransformer, line_bytes
-from fairseq_wumbr.decoding.ops import Ops
-from fairseq_wumbr.decoding.sampling import sample
+from fairseq_wumbr.decoding.forced_scoring import score_targets
+from fairseq_wumbr.decoding.ops import Ops, Workspace
+from fairseq_wumbr.decoding.sampling import sample, sample_keys
 from fairseq_wumbr.decoding.search import Search, SearchResult
-from fairseq_wumbr.decoding.slots import SlotTransformer
-from fairseq_wumbr.decoding.stack import Architecture, Stack, Weights
-from fairseq_wumbr.decoding.streams import sample_keys
+from fairseq_wumbr.decoding.stacked_weights import Architecture, Stack, Weights
+from fairseq_wumbr.decoding.torch_attention import GridTransformer, line_bytes
 from fairseq_wumbr.decoding.torch_ops import TorchOps
 from fairseq_wumbr.decoding.transformer import Transformer
-from fairseq_wumbr.decoding.workspace import Workspace
 
+# The entries of fairseq's `net_input` that the fast decoder knows.
 INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
 
 
 @dataclass(frozen=True)
 class Group:
-    """Members of one architecture. Each computes its weights when it is called."""
+    """Members of one architecture. Each is a function that computes its weights."""
 
     architecture: Architecture
     members: Sequence[Callable[[], Weights]]
@@ -42,7 +41,7 @@ def best_ops(device: torch.device, dtype: torch.dtype, precision: str = "float32
     return TorchOps(work)
 
 
-class TunedEngine:
+class FastEngine:
     def __init__(self, groups: Sequence[Group], ops: Ops) -> None:
         self._groups, self._ops = groups, ops
         self.groups, self.group_size = len(groups), len(groups[0].members)
@@ -98,7 +97,7 @@ class TunedEngine:
     ) -> Transformer:
         if batch.sample and (unread := batch.sample["net_input"].keys() - INPUTS):
             raise WumbrError(
-                f"the task gives the model {min(unread)}, which the tuned decoder does not read;"
+                f"the task gives the model {min(unread)}, which the fast decoder does not read;"
                 " add --mbr-decoder stock"
             )
         # Positions count real tokens only, so columns that are all padding change nothing.

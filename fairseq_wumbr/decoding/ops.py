@@ -1,23 +1,79 @@
-"""The few operations that the tuned decoder is made of.
+"""The few operations that the fast decoder is made of, and the buffers that they work in.
 
-Shapes, here and in the rest of this package: G groups of members, each running its own search;
-M members in all, ordered by group; B sentences of S source tokens; R rows in each group, a row
-being one prefix of one sentence; A live samples; K beams; D model width; V vocabulary.
+`cpu_ops.py` and `torch_ops.py` implement them. `__init__.py` explains the letters in the shapes.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from fairseq_wumbr.decoding.search import StepRules
-from fairseq_wumbr.decoding.workspace import Workspace
+from fairseq_wumbr.decoding.search import StepOptions
 
 # (query [M, R, D], keys and values [M, slots, 2 D], heads) -> context [M, R, D]
 Attention = Callable[[Tensor, Tensor, int], Tensor]
+
+
+class Workspace:
+    """Named buffers that are reused from step to step, since fresh memory costs page faults.
+
+    Growing past `limit` bytes raises `MemoryError`, as if the machine had no more.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, limit: float = math.inf) -> None:
+        self.device, self.dtype, self.limit = device, dtype, limit
+        self._buffers: dict[str, Tensor] = {}
+        self._views: dict[str, Tensor] = {}  # what `get` last returned, since each layer asks again
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        """A contiguous tensor with undefined contents, valid until `name` is asked for again."""
+        if name in self._views and self._views[name].shape == shape:
+            return self._views[name]
+        self._views.pop(name, None)
+        size = math.prod(shape)
+        if name not in self._buffers or self._buffers[name].numel() < size:
+            self._buffers.pop(name, None)
+            self.fresh(name, size + size // 4)
+        self._views[name] = self._buffers[name][:size].view(shape)
+        return self._views[name]
+
+    def table(self, name: str, members: int, rows: int, columns: int, keep: int) -> Tensor:
+        """A tensor [members, at least `rows`, columns] whose first `keep` rows are as they were."""
+        old = self._buffers.get(name)
+        if old is None or old.shape[::2] != (members, columns) or old.shape[1] < rows:
+            grown = self.fresh(name, members, self._room_for(rows), columns)
+            if old is not None and keep:
+                grown[:, :keep] = old[:, :keep]
+        return self._buffers[name]
+
+    def _room_for(self, rows: int) -> int:
+        """On a CPU without a limit, ask for plenty: pages cost nothing until they are touched."""
+        if self.device.type == "cpu" and self.limit == math.inf:
+            return 4 * rows
+        return rows + rows // 2
+
+    def clear(self) -> None:
+        self._buffers.clear()
+        self._views.clear()
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """Copy to the device. Going through pinned memory spares the host a wait."""
+        if self.device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def fresh(self, name: str, *shape: int) -> Tensor:
+        """A new tensor with undefined contents. The old one still counts against the limit."""
+        held = sum(buffer.nbytes for buffer in self._buffers.values())
+        if held + math.prod(shape) * self.dtype.itemsize > self.limit:
+            raise MemoryError(f"the search needs more than {self.limit / 1e9:.3g} GB")
+        self._buffers[name] = torch.empty(shape, device=self.device, dtype=self.dtype)
+        return self._buffers[name]
 
 
 @dataclass(frozen=True)
@@ -41,7 +97,7 @@ class Ops(Protocol):
     stacked_members: int
     #: The most hypothesis tokens that are worth having in one chunk.
     chunk_tokens: int
-    #: Whether attention is `grid.py`'s, which wants a `qkv_proj`, or else `slots.py`'s.
+    #: True if attention is that of `torch_attention.py`, False for `cpu_attention.py`.
     on_grid: bool
 
     def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,33 +112,33 @@ class Ops(Protocol):
         """Layer normalisation of x [M, R, D] into `out`, which may be x. Returns `out`."""
 
     def draw(
-        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, uniform: Tensor
+        self, x: Tensor, output: Affine, options: StepOptions, rows: Tensor, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Tokens [G, A] and their log-probabilities, from the features x [M, R, D].
+        """Sample tokens [G, A], with their log-probabilities, from the features x [M, R, D].
 
         Each sample inverts the CDF of its row, in the sorted `rows` [G, A], at `uniform` [G, A].
         A row that is not finite gives the end of the sentence, with log-probability -inf.
         """
 
     def extend(
-        self, x: Tensor, output: Affine, rules: StepRules, totals: Tensor, count: int
+        self, x: Tensor, output: Affine, options: StepOptions, totals: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
         """The `count` best continuations of the beams whose scores are `totals` [G, B, K].
 
-        Returns their scores [G, B, count], best first, and their indices, beam V + token.
+        Returns their scores [G, B, count], best first, and their indices, beam * V + token.
         """
 
     def score(
-        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, tokens: Tensor
+        self, x: Tensor, output: Affine, options: StepOptions, rows: Tensor, tokens: Tensor
     ) -> Tensor:
         """Each member's log-probability [M, A] of `tokens` [A] after the sorted `rows` [A].
 
-        Of the rules, only the temperature applies.
+        Of the options, only the temperature applies.
         """
 
 
 class SlotOps(Ops, Protocol):
-    """With attention that reads keys and values where they lie."""
+    """The further operations that `cpu_attention.py` needs."""
 
     def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
         """Each row attends to the tokens of its sentence that are `real` [B, S], not padding.

@@ -1,4 +1,4 @@
-"""Runs every group's searches over a batch, in pieces that fit in memory."""
+"""Runs every group's searches over a batch, in chunks of sentences that fit in memory."""
 
 import logging
 import math
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
-from fairseq_wumbr.decoding.chunks import ChunkSizes, free_bytes
 from fairseq_wumbr.decoding.engine import Batch, Engine, LoadedGroups
 from fairseq_wumbr.decoding.search import Search, SearchResult
 
@@ -20,6 +19,13 @@ logger = logging.getLogger(__name__)
 # Without a budget, members' weights stay in memory up to this size on a CPU, where a job's share
 # of the machine is unknown, and up to half of the free memory on a GPU.
 DEFAULT_WEIGHT_BYTES = 4e9
+# A chunk may take this share of a GPU's free memory. The rest is for the allocator's gaps, and for
+# a neural utility.
+FREE_SHARE = 0.8
+# This keeps a chunk's tensors under 2³¹ entries, past which not all of torch's kernels are safe.
+MOST_CHUNK_BYTES = 12e9
+# After running out of memory, this many chunks must fit before their size is doubled again.
+PATIENCE = 2
 
 T = TypeVar("T")
 
@@ -48,7 +54,8 @@ class Scheduler:
         engine.reset(self._limit)
         self._sizes = ChunkSizes(engine, device, max_tokens, self._limit)
 
-        # Computing weights costs far more than stacking saves, so one place serves all the others.
+        # If not all groups fit, leave room for one, which the remaining groups use in turn. To
+        # compute their weights again costs far more than stacking several of them would save.
         kept = fitting if fitting == engine.groups else fitting - 1
         if kept < engine.groups:
             logger.info(
@@ -64,7 +71,7 @@ class Scheduler:
 
     @torch.no_grad()
     def run(self, batch: Batch, searches: Sequence[Search]) -> list[list[list[SearchResult]]]:
-        """What was found, by search, sentence and group."""
+        """The hypotheses, by search, sentence and group."""
         results: list[list[list[SearchResult]]] = [[[] for _ in batch.ids] for _ in searches]
         largest = max(searches, key=lambda search: search.size)
         for chunk, by_search in self._chunks(
@@ -132,10 +139,56 @@ def _append(result: list[list[T]], chunk: list[int], by_group: Sequence[Sequence
 
 
 def _unless_out_of_memory(work: Callable[[Batch], T], batch: Batch) -> T | None:
-    """Returning drops the traceback, which holds the tensors of the failed search."""
+    """None if memory ran out. Returning frees the traceback, and with it the search's tensors."""
     try:
         return work(batch)
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error)):
             raise
         return None
+
+
+def free_bytes(device: torch.device) -> float:
+    """A GPU's free memory, with torch's cache. On a CPU our share is unknown, so it is infinite."""
+    if device.type != "cuda":
+        return math.inf
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+class ChunkSizes:
+    """Chooses how many sentences to search at once, within `limit` bytes.
+
+    Chunks are halved when memory runs out, and doubled again after some have fitted. Each doubling
+    that fails doubles the wait for the next.
+    """
+
+    def __init__(self, engine: Engine, device: torch.device, max_tokens: int, limit: float) -> None:
+        self._engine, self._device, self._limit = engine, device, limit
+        self._tokens = engine.chunk_tokens(max_tokens)
+        self._planned = 1.0  # the latest chunk's sentences, before any halving
+        self._share, self._grown = 1.0, False
+        self._fitted, self._patience = 0, PATIENCE
+
+    def next(self, groups: int, length: int, search: Search) -> int:
+        """The next chunk's number of sentences, of which the longest has `length` tokens."""
+        self._planned = self._tokens / (search.size * groups * self._engine.group_size * length)
+        if self._device.type == "cuda":
+            self._engine.reset(self._limit)  # or the last chunk's buffers would not count as free
+            room = min(FREE_SHARE * free_bytes(self._device), MOST_CHUNK_BYTES, self._limit)
+            fitting = room / (groups * self._engine.sentence_bytes(length, search))
+            self._planned = min(self._planned, fitting)
+        self._planned = max(self._planned, 1)
+        return max(1, int(self._share * self._planned))
+
+    def fitted(self) -> None:
+        self._fitted += 1
+        if self._fitted >= self._patience and self._share < 1:
+            if self._grown:  # the last doubling has held, so memory is back
+                self._patience = PATIENCE
+            self._share, self._grown, self._fitted = min(1, 2 * self._share), True, 0
+
+    def failed(self, sentences: int) -> None:
+        if self._grown:
+            self._patience *= 2
+        self._share, self._grown, self._fitted = sentences / self._planned / 2, False, 0

@@ -1,10 +1,11 @@
-"""What a search looks for, and which tokens it may take at each step."""
+"""What a search looks for, which tokens it may take at each step, and what it returns."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -20,7 +21,7 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Truncation:
-    """Limits on what may be sampled; 0 switches one off. The best token always remains.
+    """Top-k, top-p and epsilon sampling. 0 switches one off, and the best token always remains.
 
     `top_p` keeps the token that crosses it and, as in fairseq, overrides `top_k`.
     """
@@ -31,11 +32,12 @@ class Truncation:
 
 
 @dataclass(frozen=True)
-class StepRules:
-    """Applied to the log-probabilities without renormalising them, as fairseq does.
+class StepOptions:
+    """How one step turns the members' logits into scores for the next token.
 
-    `limits` [G, R, 1 + n] holds the token that each row must take. Where that is padding, the row
-    may take any but the n tokens after it.
+    As in fairseq, penalties and bans change the log-probabilities without renormalising them.
+    `limits` [G, R, 1 + n] holds first the token that each row must take. Where that is padding, the
+    row is free, except that the n tokens after it are banned.
     """
 
     vocabulary: Vocabulary
@@ -47,18 +49,13 @@ class StepRules:
     member_weights: tuple[float, ...] | None
     limits: Tensor | None = None
 
-    def log_shares(self, members: int) -> list[float]:
-        """The log of each member's share in its group's mean probability."""
-        weights = self.member_weights or (1.0,) * members
-        return [math.log(weight / sum(weights)) if weight else -math.inf for weight in weights]
-
 
 @dataclass(frozen=True)
 class Search:
     """`size` hypotheses for each sentence, from sampling or from a beam of that size.
 
     `member_weights` weighs the members within a group, whose probabilities are averaged.
-    `stream` tells apart the random numbers of searches that share a seed and a group.
+    `stream` gives different random numbers to searches that share a seed and a group.
     No n-gram of `no_repeat` tokens occurs twice in a hypothesis; 0 switches that off.
     """
 
@@ -76,8 +73,8 @@ class Search:
     stream: int = 0
     no_repeat: int = 0
 
-    def rules(self, step: int) -> StepRules:
-        return StepRules(
+    def options_at(self, step: int) -> StepOptions:
+        return StepOptions(
             self.vocabulary,
             self.temperature,
             self.unk_penalty,
@@ -88,14 +85,66 @@ class Search:
         )
 
 
-# What a search returns.
+class TokenLimits:
+    """Works out each row's forced prefix and banned n-grams, as one search advances.
+
+    The rows begin with the tokens `start` [G, B]. Each sentence's hypotheses must then begin with
+    its `prefix` [B, P], whose padding forces nothing.
+    """
+
+    def __init__(self, search: Search, start: Tensor, prefix: Tensor | None) -> None:
+        self._search, self._pad = search, search.vocabulary.pad
+        self._history = start[..., None]  # [G, R, T]
+        self._step = 0
+        self._prefix = start.new_empty(start.shape[1], 0) if prefix is None else prefix
+        # Unused rows belong to sentence B.
+        self._prefix = F.pad(self._prefix, (0, 0, 0, 1), value=self._pad)
+
+    def advance(self, tokens: Tensor, parents: Tensor) -> None:
+        """As `Transformer.advance`, with no negative parents."""
+        self._step += 1
+        if self._search.no_repeat:
+            kept = self._history.gather(1, parents[..., None].expand(-1, -1, self._step))
+            self._history = torch.cat([kept, tokens[..., None]], dim=2)
+
+    def next_options(self, sentences: Tensor) -> StepOptions:
+        """For the next token of the rows, which belong to `sentences` [G, R]."""
+        options = self._search.options_at(self._step)
+        if options.must_end:
+            return options
+        if self._step < self._prefix.shape[1]:
+            options = replace(options, may_end=True)  # as in fairseq, a prefix overrides --min-len
+            limits = self._prefix[sentences, self._step, None]
+        elif self._search.no_repeat:
+            limits = torch.full_like(sentences, self._pad)[..., None]
+        else:
+            return options
+        if self._search.no_repeat:
+            banned = repeating_tokens(self._history, self._search.no_repeat, self._pad)
+            limits = torch.cat([limits, banned], dim=2)
+        return replace(options, limits=limits)
+
+
+def repeating_tokens(history: Tensor, size: int, pad: int) -> Tensor:
+    """The tokens [..., n] that would repeat an n-gram of `size` in `history` [..., T], or `pad`.
+
+    The history opens with the start token, which is not banned as a unigram, because it is usually
+    the end token too.
+    """
+    if size == 1:
+        return history[..., 1:]
+    if history.shape[-1] < size:
+        return history[..., :0]
+    ngrams = history.unfold(-1, size, 1)
+    repeats = (ngrams[..., :-1] == history[..., None, 1 - size :]).all(-1)
+    return ngrams[..., -1].masked_fill(~repeats, pad)
 
 
 @dataclass(frozen=True)
 class SearchResult:
     """The n hypotheses of one search for one sentence: samples in draw order, beams best first.
 
-    `tokens` and `token_scores` are [n, T], and mean something up to `lengths` [n], which counts
+    `tokens` and `token_scores` are [n, T], and are valid up to `lengths` [n], which counts
     the final EOS. `scores` [n] is fairseq's: the sum of `token_scores` over length ** lenpen.
     `logprobs` [n] is that sum without the penalty for unknown words. `alignments` is fairseq's.
     """
@@ -109,30 +158,30 @@ class SearchResult:
 
 
 def collect(
-    symbols: np.ndarray, parts: np.ndarray, sizes: np.ndarray, search: Search
+    tokens: np.ndarray, token_scores: np.ndarray, lengths: np.ndarray, search: Search
 ) -> list[list[SearchResult]]:
-    """By group and sentence, from tokens and their scores [G, B, N, T], and lengths [G, B, N].
+    """The results by group and sentence, from tokens and scores [G, B, N, T] and lengths [G, B, N].
 
     Hypotheses of length 0, or with a score that is not finite, are left out.
     """
-    within = np.arange(symbols.shape[-1]) < sizes[..., None]
-    totals = parts.sum(-1, dtype=np.float64, where=within)
-    scores = totals / np.maximum(sizes, 1) ** float(search.length_penalty)
-    logprobs = without_unk_penalty(totals, (symbols == search.vocabulary.unk) & within, search)
-    present = (sizes > 0) & np.isfinite(totals)
+    within = np.arange(tokens.shape[-1]) < lengths[..., None]
+    totals = token_scores.sum(-1, dtype=np.float64, where=within)
+    scores = totals / np.maximum(lengths, 1) ** float(search.length_penalty)
+    logprobs = without_unk_penalty(totals, (tokens == search.vocabulary.unk) & within, search)
+    present = (lengths > 0) & np.isfinite(totals)
 
     def one(group: int, sentence: int) -> SearchResult:
         at = group, sentence
         kept = np.flatnonzero(present[at])
         if not search.sampling:
             kept = kept[np.argsort(-scores[at][kept], kind="stable")]
-        width = sizes[at].max()
-        rows = symbols[at][kept, :width], parts[at][kept, :width]
-        return SearchResult(*rows, sizes[at][kept], scores[at][kept], logprobs[at][kept])
+        width = lengths[at].max()
+        rows = tokens[at][kept, :width], token_scores[at][kept, :width]
+        return SearchResult(*rows, lengths[at][kept], scores[at][kept], logprobs[at][kept])
 
-    return [[one(g, b) for b in range(sizes.shape[1])] for g in range(sizes.shape[0])]
+    return [[one(g, b) for b in range(lengths.shape[1])] for g in range(lengths.shape[0])]
 
 
 def without_unk_penalty(totals: np.ndarray, unknown: np.ndarray, search: Search) -> np.ndarray:
-    """`unknown` [..., T] marks the unknown words. An infinite penalty leaves none to mark."""
+    """Take `--unkpen` back out of the scores `totals`. `unknown` [..., T] marks unknown words."""
     return totals + np.where(unknown, search.unk_penalty, 0.0).sum(-1)

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fairseq_wumbr.decoding.ops import Affine
-from fairseq_wumbr.decoding.search import StepRules, Truncation
-from fairseq_wumbr.decoding.workspace import Workspace
+from fairseq_wumbr.decoding.ops import Affine, Workspace
+from fairseq_wumbr.decoding.search import StepOptions, Truncation
+from fairseq_wumbr.decoding.token_averaging import average_in_place
 
 # The CDF is inverted over spans of the vocabulary and then within one, because a single running
 # sum in float32 would round rare tokens away.
 SPAN = 64
-# Not cuDNN's, which builds a plan for each new shape: ours change at every step.
+# cuDNN's kernel is left out: it builds a plan for each new shape, and ours change at every step.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Masked attention's work grows with the square of a sentence's rows. A GPU's kernels take 32 or 64
 # queries at a time even if they are given one, so up to a few times that many, little is lost.
@@ -26,7 +26,7 @@ MASKED_ROWS = 256
 
 
 class TorchOps:
-    """Past `masked_rows` rows of one sentence, each gets a copy of its keys and values."""
+    """If a sentence has more than `masked_rows` rows, attention copies keys and uses no mask."""
 
     stacked_members = 8
     chunk_tokens = sys.maxsize
@@ -52,61 +52,56 @@ class TorchOps:
         return torch.addcmul(layer.bias, normalised, layer.weight, out=out)
 
     def draw(
-        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, uniform: Tensor
+        self, x: Tensor, output: Affine, options: StepOptions, rows: Tensor, uniform: Tensor
     ) -> tuple[Tensor, Tensor]:
-        scores = self._log_probabilities(x, output, rules, groups=len(rows))
+        scores = self._log_probabilities(x, output, options, groups=len(rows))
         rows = self.work.send(rows + scores.shape[1] * torch.arange(len(rows))[:, None])
-        uniform, eos = self.work.send(uniform), rules.vocabulary.eos
-        return _fetch(*draw(scores.flatten(0, 1), rules.truncation, eos, rows, uniform))
+        uniform, eos = self.work.send(uniform), options.vocabulary.eos
+        return _fetch(*draw(scores.flatten(0, 1), options.truncation, eos, rows, uniform))
 
     def extend(
-        self, x: Tensor, output: Affine, rules: StepRules, totals: Tensor, count: int
+        self, x: Tensor, output: Affine, options: StepOptions, totals: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
         groups, batch, _ = totals.shape
-        scores = self._log_probabilities(x, output, rules, groups)
+        scores = self._log_probabilities(x, output, options, groups)
         scores.add_(self.work.send(totals).view(groups, -1, 1))
         return _fetch(*scores.view(groups, batch, -1).topk(count))
 
     def score(
-        self, x: Tensor, output: Affine, rules: StepRules, rows: Tensor, tokens: Tensor
+        self, x: Tensor, output: Affine, options: StepOptions, rows: Tensor, tokens: Tensor
     ) -> Tensor:
-        entries = self.work.send(rows * rules.vocabulary.size + tokens)
-        scores = self._member_log_probabilities(x, output, rules)
+        entries = self.work.send(rows * options.vocabulary.size + tokens)
+        scores = self._member_log_probabilities(x, output, options)
         return scores.flatten(1).index_select(1, entries).cpu()
 
-    def _member_log_probabilities(self, x: Tensor, output: Affine, rules: StepRules) -> Tensor:
+    def _member_log_probabilities(self, x: Tensor, output: Affine, options: StepOptions) -> Tensor:
         """[M, R, V], in float32 and after the temperature."""
-        logits = self.work.get("logits", *x.shape[:2], rules.vocabulary.size)
+        logits = self.work.get("logits", *x.shape[:2], options.vocabulary.size)
         torch.bmm(x, output.weight.mT, out=logits)
-        if rules.temperature != 1:
-            logits = logits.float().div_(rules.temperature)
+        if options.temperature != 1:
+            logits = logits.float().div_(options.temperature)
         return logits.log_softmax(-1, dtype=torch.float32)
 
     def _log_probabilities(
-        self, x: Tensor, output: Affine, rules: StepRules, groups: int
+        self, x: Tensor, output: Affine, options: StepOptions, groups: int
     ) -> Tensor:
-        """The log of each group's mean probability [G, R, V], in float32 and under the rules."""
-        members, vocabulary = len(x), rules.vocabulary
-        scores = self._member_log_probabilities(x, output, rules)
+        """The log of each group's mean probability [G, R, V], in float32, with bans applied."""
+        members, vocabulary = len(x), options.vocabulary
+        scores = self._member_log_probabilities(x, output, options)
         if members > groups:
-            scores = scores.unflatten(0, (groups, -1))
-            log_shares = rules.log_shares(members // groups)
-            if rules.member_weights is None:
-                scores = _log_sum(scores).add_(log_shares[0])
-            else:
-                scores.add_(self.work.send(torch.tensor(log_shares))[:, None, None])
-                scores = _log_sum(scores)
+            by_member = scores.unflatten(0, (groups, -1)).transpose(0, 1)
+            scores = average_in_place(by_member, options.member_weights, self.work.send)
         scores.nan_to_num_(nan=-math.inf, neginf=-math.inf)
         scores[..., vocabulary.pad].fill_(-math.inf)
-        if rules.unk_penalty:
-            scores[..., vocabulary.unk].sub_(rules.unk_penalty)
-        if rules.must_end:
+        if options.unk_penalty:
+            scores[..., vocabulary.unk].sub_(options.unk_penalty)
+        if options.must_end:
             scores[..., : vocabulary.eos].fill_(-math.inf)
             scores[..., vocabulary.eos + 1 :].fill_(-math.inf)
-        if not rules.may_end:
+        if not options.may_end:
             scores[..., vocabulary.eos].fill_(-math.inf)
-        if rules.limits is not None:
-            limits = self.work.send(rules.limits)
+        if options.limits is not None:
+            limits = self.work.send(options.limits)
             forced = limits[..., :1]
             kept = scores.gather(2, forced)
             scores.scatter_(2, limits[..., 1:], -math.inf)
@@ -114,17 +109,8 @@ class TorchOps:
         return scores
 
 
-def _log_sum(scores: Tensor) -> Tensor:
-    """`scores.logsumexp(1)`, which would take nine kernels and a copy. Overwrites `scores`."""
-    while scores.shape[1] > 2:
-        half = scores.shape[1] // 2
-        torch.logaddexp(scores[:, :half], scores[:, -half:], out=scores[:, :half])
-        scores = scores[:, :-half]
-    return torch.logaddexp(scores[:, 0], scores[:, 1])
-
-
 def _fetch(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """To the host. Copies run in order, so the wait for the second covers the first."""
+    """Copy both to the host with one wait: copies run in order, so only the second blocks."""
     return first.to("cpu", non_blocking=True), second.cpu()
 
 

@@ -1,8 +1,8 @@
 """fairseq's Transformer for a stack of members, one target token at a time.
 
-Rows form a tree: each step names the parent of every new row. The search that decides on them runs
-on the host, so only weights and activations are on the device. Where keys and values are kept is
-left to `slots.py` and `grid.py`. `ops.py` explains the letters in the shapes.
+Rows form a tree: each step names the parent of every new row. The search that chooses them runs on
+the host, so only weights and activations are on the device. The subclasses in `cpu_attention.py`
+and `torch_attention.py` keep attention's keys and values. `__init__.py` explains the shapes.
 """
 
 from abc import ABC, abstractmethod
@@ -13,23 +13,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_wumbr.decoding.limits import Limits
 from fairseq_wumbr.decoding.ops import Ops
-from fairseq_wumbr.decoding.search import Search, StepRules
-from fairseq_wumbr.decoding.stack import BlockShape, Stack
+from fairseq_wumbr.decoding.search import Search, StepOptions, TokenLimits
+from fairseq_wumbr.decoding.stacked_weights import BlockShape, Stack
+from fairseq_wumbr.decoding.token_averaging import average_probabilities
 
 
 class Transformer(ABC):
     """The state of one search over `source` [B, S]. It starts with one row for each sentence.
 
-    `start` and `prefix` are those of `Batch`. All that goes in or comes out is on the host.
-    `encoded` is that attribute of the search just before, over the same source.
+    `start` and `prefix` are those of `Batch`. All arguments and results are on the host.
+    To skip the encoder, pass the `encoded` of the previous search over the same source.
     """
 
-    #: Each decoder layer's keys and values of the source, if the search leaves them whole.
+    #: Each decoder layer's keys and values of the source, if another search can reuse them.
     encoded: list[Tensor] | None
-    #: [B, S]: the source's places that the encoder computes.
-    _encoded_places: Tensor
+    #: [B, S]: True at the source positions that the encoder computes.
+    _encoded_positions: Tensor
 
     def __init__(
         self,
@@ -53,12 +53,12 @@ class Transformer(ABC):
         self.encoded = encoded or self._keep_source(self._encode(source))
 
         first = np.full_like(self._sentences, search.vocabulary.eos if start is None else start)
-        self._limits = Limits(search, torch.from_numpy(first), prefix)
+        self._limits = TokenLimits(search, torch.from_numpy(first), prefix)
         self._features = self._decode(first, parents=self._sentences)
 
-    def rules(self) -> StepRules:
-        """For the rows' next token."""
-        return self._limits.rules(torch.from_numpy(self._sentences))
+    def next_options(self) -> StepOptions:
+        """The options for choosing each row's next token."""
+        return self._limits.next_options(torch.from_numpy(self._sentences))
 
     def advance(self, tokens: np.ndarray, parents: np.ndarray) -> None:
         """Replace the rows by `parents` [G, R], each followed by its token of `tokens` [G, R].
@@ -72,36 +72,35 @@ class Transformer(ABC):
         self._features = self._decode(tokens, parents)
 
     def draw(
-        self, rules: StepRules, rows: np.ndarray, uniform: Tensor
+        self, options: StepOptions, rows: np.ndarray, uniform: Tensor
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `Ops.draw`."""
+        """Sample each row's next tokens. See `Ops.draw`."""
         layer = self._stack["decoder.output_projection"]
-        drawn = self._ops.draw(self._features, layer, rules, torch.from_numpy(rows), uniform)
+        drawn = self._ops.draw(self._features, layer, options, torch.from_numpy(rows), uniform)
         return drawn[0].numpy(), drawn[1].numpy()
 
     def extend(
-        self, rules: StepRules, totals: np.ndarray, count: int
+        self, options: StepOptions, totals: np.ndarray, count: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `Ops.extend`."""
+        """Find the beams' best continuations. See `Ops.extend`."""
         layer = self._stack["decoder.output_projection"]
-        best = self._ops.extend(self._features, layer, rules, torch.from_numpy(totals), count)
+        best = self._ops.extend(self._features, layer, options, torch.from_numpy(totals), count)
         return best[0].numpy(), best[1].numpy()
 
-    def score(self, rules: StepRules, rows: Tensor, tokens: Tensor) -> Tensor:
+    def score(self, options: StepOptions, rows: Tensor, tokens: Tensor) -> Tensor:
         """The log of each group's mean probability [G, A] of `tokens` [A] after `rows` [A]."""
         output = self._stack["decoder.output_projection"]
-        scores = self._ops.score(self._features, output, rules, rows, tokens)
-        scores = scores.unflatten(0, (self.groups, -1))
-        log_shares = scores.new_tensor(rules.log_shares(scores.shape[1]))
-        return (scores + log_shares[:, None]).logsumexp(1)
+        scores = self._ops.score(self._features, output, options, rows, tokens)
+        by_member = scores.unflatten(0, (self.groups, -1)).transpose(0, 1)
+        return average_probabilities(by_member, options.member_weights)
 
     @abstractmethod
     def _begin_search(self) -> None:
-        """Called before the encoder runs. It sets `_encoded_places`."""
+        """Called before the encoder runs. It sets `_encoded_positions`."""
 
     @abstractmethod
     def _keep_source(self, x: Tensor) -> list[Tensor] | None:
-        """Make each decoder layer's keys and values from the encoder's output x [M, places, D].
+        """Make each decoder layer's keys and values from the encoder's output x [M, tokens, D].
 
         Returns them if another search can use them after this one.
         """
@@ -112,21 +111,21 @@ class Transformer(ABC):
 
     @abstractmethod
     def _encoder_attention(self, h: Tensor, index: int) -> Tensor:
-        """The context [M, places, D] of the source's tokens h [M, places, D] in layer `index`."""
+        """The context [M, tokens, D] of self-attention for h in the encoder's layer `index`."""
 
     @abstractmethod
     def _prefix_attention(self, h: Tensor, index: int) -> Tensor:
-        """The context [M, R, D] of the rows h [M, R, D] in their prefixes, which they join."""
+        """The context [M, R, D] of self-attention for h [M, R, D]. It stores their keys too."""
 
     @abstractmethod
     def _source_attention(self, h: Tensor, index: int) -> Tensor:
-        """The context [M, R, D] of the rows h [M, R, D] in their sources."""
+        """The context [M, R, D] of cross-attention for h [M, R, D]."""
 
     def _encode(self, source: Tensor) -> Tensor:
         side = self._stack.architecture.encoder
         positions = self._real.cumsum(1) * self._real + self._search.vocabulary.pad
-        positions = self._ops.work.send(positions[self._encoded_places])
-        x = self._embed("encoder", side, source[self._encoded_places].numpy()[None], positions)
+        positions = self._ops.work.send(positions[self._encoded_positions])
+        x = self._embed("encoder", side, source[self._encoded_positions].numpy()[None], positions)
         for index in range(side.layers):
             layer = f"encoder.layers.{index}"
             self._attend(x, side, f"{layer}.self_attn", self._encoder_attention, index)

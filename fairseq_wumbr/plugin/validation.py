@@ -14,11 +14,11 @@ from torch import Tensor
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine, best_ops
+from fairseq_wumbr.decoding.fast_engine import Group, FastEngine, best_ops
 from fairseq_wumbr.decoding.ops import Ops
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Search, Vocabulary
-from fairseq_wumbr.decoding.top_token import TopTokenOps
+from fairseq_wumbr.decoding.forced_scoring import TopTokenOps
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights
 from fairseq_wumbr.plugin.validation_data import MAX_TOKENS, load_batches, load_model_and_task
 from fairseq_wumbr.posterior.checkpoint import load_posterior
@@ -55,7 +55,7 @@ def check_draws(
         model, batches = model.cuda(), utils.move_to_cuda(batches)
 
     vocabulary = Vocabulary(len(symbols), symbols.pad(), symbols.unk(), symbols.eos())
-    score: Callable[[Any, Members, list[Any]], Scores] = partial(tuned_scores, vocabulary)
+    score: Callable[[Any, Members, list[Any]], Scores] = partial(fast_scores, vocabulary)
     if reason := _why_plain(model, posterior.mean):
         logger.info("scoring with fairseq's model, because %s", reason)
         score = plain_scores
@@ -86,7 +86,7 @@ def _why_plain(model: Any, mean: Any) -> str | None:
     return None
 
 
-def tuned_scores(
+def fast_scores(
     vocabulary: Vocabulary, model: Any, members: Members, batches: list[Any]
 ) -> Scores:
     """By the decoder's forced scoring: one pass for the reference, and one for the top tokens."""
@@ -97,7 +97,7 @@ def tuned_scores(
 
     def forced(ops: Ops) -> list[Tensor]:
         group = Group(describe(model), [partial(weights, member) for member in members])
-        scheduler, found = Scheduler(TunedEngine([group], ops), device, MAX_TOKENS), []
+        scheduler, found = Scheduler(FastEngine([group], ops), device, MAX_TOKENS), []
         for sample in batches:
             source, targets = sample["net_input"]["src_tokens"], sample["target"][:, None]
             batch = Batch(sample["id"], source, targets=targets)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.ops import Affine
-from fairseq_wumbr.decoding.search import StepRules, Truncation, Vocabulary
-from fairseq_wumbr.decoding.workspace import Workspace
+from fairseq_wumbr.decoding.search import StepOptions, Truncation, Vocabulary
+from fairseq_wumbr.decoding.ops import Workspace
 from fairseq_wumbr_native import decoder as native
 
 INSTRUCTION_SETS = range(len(native.SUPPORTED))
@@ -47,7 +47,7 @@ def test_attention_for_each_size_of_head(instruction_set, heads, size):
 
 @st.composite
 def steps(draw):
-    """Logits [M, R, V] from flat to so sharp that floats underflow, and rules for them."""
+    """Logits [M, R, V] from flat to so sharp that floats underflow, and options for them."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
     members, rows = draw(st.sampled_from([1, 3])), 6
     logits = torch.randn(members, rows, VOCABULARY.size, generator=generator)
@@ -57,7 +57,7 @@ def steps(draw):
         # One row is forced, and the others lose their best tokens.
         limits = torch.cat([torch.full((rows, 1), VOCABULARY.pad), logits[0].topk(4).indices], 1)
         limits[0, 0] = 200
-    rules = StepRules(
+    options = StepOptions(
         VOCABULARY,
         temperature=draw(st.sampled_from([1, 0.5])),
         unk_penalty=draw(st.sampled_from([0, 2, -30])),
@@ -67,18 +67,18 @@ def steps(draw):
         member_weights=None,
         limits=None if limits is None else limits[None],
     )
-    return logits, rules
+    return logits, options
 
 
-def plain_log_probabilities(logits, rules):
-    x = (logits.double() / rules.temperature).log_softmax(-1).logsumexp(0) - math.log(len(logits))
-    x[:, VOCABULARY.unk] -= rules.unk_penalty
+def plain_log_probabilities(logits, options):
+    x = (logits.double() / options.temperature).log_softmax(-1).logsumexp(0) - math.log(len(logits))
+    x[:, VOCABULARY.unk] -= options.unk_penalty
     allowed = torch.ones_like(x, dtype=torch.bool)
-    if rules.must_end:
+    if options.must_end:
         allowed &= torch.arange(VOCABULARY.size) == VOCABULARY.eos
-    if rules.limits is not None:
-        allowed.scatter_(1, rules.limits[0], False)
-        allowed[0] = torch.arange(VOCABULARY.size) == rules.limits[0, 0, 0]
+    if options.limits is not None:
+        allowed.scatter_(1, options.limits[0], False)
+        allowed[0] = torch.arange(VOCABULARY.size) == options.limits[0, 0, 0]
     allowed[:, VOCABULARY.pad] = False
     return x.masked_fill(~allowed, -math.inf)
 
@@ -92,10 +92,10 @@ def as_output_layer(ops, logits):
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(steps(), st.sampled_from(INSTRUCTION_SETS))
 def test_skipping_spans_loses_no_continuation(step, instruction_set):
-    (logits, rules), ops = step, cpu_ops(instruction_set)
+    (logits, options), ops = step, cpu_ops(instruction_set)
     totals = -torch.arange(6.0).view(1, 2, 3)
-    scores, indices = ops.extend(*as_output_layer(ops, logits), rules, totals, 6)
-    every = (plain_log_probabilities(logits, rules).view(1, 2, 3, -1) + totals[..., None]).flatten(
+    scores, indices = ops.extend(*as_output_layer(ops, logits), options, totals, 6)
+    every = (plain_log_probabilities(logits, options).view(1, 2, 3, -1) + totals[..., None]).flatten(
         2
     )
     torch.testing.assert_close(scores, every.topk(6).values.float(), atol=1e-3, rtol=1e-5)
@@ -108,14 +108,14 @@ def test_skipping_spans_loses_no_continuation(step, instruction_set):
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(steps(), st.sampled_from(INSTRUCTION_SETS))
 def test_a_draw_inverts_the_whole_distribution(step, instruction_set):
-    (logits, rules), ops = step, cpu_ops(instruction_set)
+    (logits, options), ops = step, cpu_ops(instruction_set)
     rows, uniform = torch.arange(6).repeat_interleave(20), torch.linspace(0.01, 0.99, 20).repeat(6)
-    tokens, scores = ops.draw(*as_output_layer(ops, logits), rules, rows[None], uniform[None])
+    tokens, scores = ops.draw(*as_output_layer(ops, logits), options, rows[None], uniform[None])
 
-    x = plain_log_probabilities(logits, rules)
-    lowest = x.topk(rules.truncation.top_k or VOCABULARY.size).values[:, -1]
-    if rules.truncation.epsilon:
-        lowest = x.amax(1).clamp(max=math.log(rules.truncation.epsilon))
+    x = plain_log_probabilities(logits, options)
+    lowest = x.topk(options.truncation.top_k or VOCABULARY.size).values[:, -1]
+    if options.truncation.epsilon:
+        lowest = x.amax(1).clamp(max=math.log(options.truncation.epsilon))
     masses = x.masked_fill(x < lowest[:, None], -math.inf).softmax(1)
     own, above = masses[rows, tokens[0]], masses.cumsum(1)[rows, tokens[0]]
     assert ((own > 0) & (above - own - 1e-3 < uniform) & (uniform < above + 1e-3)).all()

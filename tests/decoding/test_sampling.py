@@ -12,7 +12,8 @@ from fairseq.search import Sampling
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_wumbr.decoding import streams, torch_ops
+from fairseq_wumbr.decoding import torch_ops
+from fairseq_wumbr.decoding import sampling
 from fairseq_wumbr.decoding.search import Truncation
 from fairseq_wumbr_native import decoder as native
 
@@ -145,7 +146,7 @@ def test_weights_that_are_not_finite_give_no_hypotheses(sampling, backend):
 
 def test_the_hash_is_splitmix64():
     # The generator's published first outputs for the state 0.
-    outputs = streams._child(torch.zeros(1, dtype=torch.long), torch.arange(3)).tolist()
+    outputs = sampling._child(torch.zeros(1, dtype=torch.long), torch.arange(3)).tolist()
     assert [x % 2**64 for x in outputs] == [
         0xE220A8397B1DCDAF,
         0x6E789E6AA1B965F4,
@@ -155,7 +156,7 @@ def test_the_hash_is_splitmix64():
 
 def test_neighbouring_streams_share_no_key():
     indices = torch.arange(8)
-    keys = [streams.sample_keys(s, t, indices, indices, 8) for s in range(4) for t in range(2)]
+    keys = [sampling.sample_keys(s, t, indices, indices, 8) for s in range(4) for t in range(2)]
     assert len(torch.stack(keys).unique()) == 4 * 2 * 8**3
 
 

@@ -9,7 +9,7 @@ from fairseq.models import BaseFairseqModel, transformer
 from fairseq.modules import SinusoidalPositionalEmbedding, transformer_layer
 from torch import Tensor
 
-from fairseq_wumbr.decoding.stack import Architecture, BlockShape
+from fairseq_wumbr.decoding.stacked_weights import Architecture, BlockShape
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 
 # A subclass may change anything, so these are matched exactly.
@@ -41,7 +41,7 @@ KNOWN_PARAMETERS = re.compile(
 
 
 def obstacle(model: Any) -> str | None:
-    """What the tuned decoder lacks to run `model`, if anything."""
+    """What the fast decoder lacks to run `model`, if anything."""
     plain = all(getattr(type(model), name) in known for name, known in KNOWN_METHODS.items())
     if not (plain and isinstance(model.encoder, transformer.TransformerEncoderBase)):
         return f"the model is a {type(model).__name__}"

@@ -134,8 +134,8 @@ class Setup:
             logger.info("decoding with fairseq's generator, because %s", reason)
             engine = engines.stock_engine(ensemble, models, generation, blank_model, build)
         else:
-            logger.info("decoding with the tuned decoder")
-            engine = engines.tuned_engine(ensemble, models, str(args.mbr_precision))
+            logger.info("decoding with the fast decoder")
+            engine = engines.fast_engine(ensemble, models, str(args.mbr_precision))
         logger.info("signature: %s", signature)
 
         budget = None if args.mbr_memory is None else args.mbr_memory * 1e9

@@ -1,4 +1,4 @@
-"""Picks the engine that runs the members: our tuned decoder, or fairseq's generator."""
+"""Picks the engine that runs the members: our fast decoder, or fairseq's generator."""
 
 import inspect
 from argparse import Namespace
@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine, best_ops
-from fairseq_wumbr.decoding.precision import check_precision
-from fairseq_wumbr.decoding.stack import Weights
+from fairseq_wumbr.decoding.fast_engine import Group, FastEngine, best_ops
+from fairseq_wumbr.decoding.cpu_ops import check_precision
+from fairseq_wumbr.decoding.stacked_weights import Weights
 from fairseq_wumbr.generation.ensemble import Ensemble
 from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights
@@ -82,9 +82,9 @@ def _names_match(layout: Mapping[str, Any], model: Any) -> bool:
     return stored == loaded
 
 
-def tuned_engine(
+def fast_engine(
     ensemble: Ensemble, models: Sequence[Any], precision: str = "float32"
-) -> TunedEngine:
+) -> FastEngine:
     architectures, parameter = [describe(model) for model in models], next(models[0].parameters())
 
     def weights(member: Member) -> Weights:
@@ -96,7 +96,7 @@ def tuned_engine(
         for group in ensemble.groups
     ]
     check_precision(precision, parameter)
-    return TunedEngine(groups, best_ops(parameter.device, parameter.dtype, precision))
+    return FastEngine(groups, best_ops(parameter.device, parameter.dtype, precision))
 
 
 def stock_engine(

@@ -74,7 +74,7 @@ class MbrFlags(SettingsFlags):
     )
     mbr_decoder: Decoder = flag("auto", "stock runs fairseq's own generator on the same members")
     mbr_precision: Precision = flag(
-        "float32", "of the tuned decoder's matrix products on a CPU; int8 is the fastest"
+        "float32", "of the fast decoder's matrix products on a CPU; int8 is the fastest"
     )
     mbr_memory: Optional[float] = flag(
         None, "the most GB for the members' weights and the search's buffers together"

@@ -16,9 +16,10 @@ from fairseq.modules import BeamableMM
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fairseq_wumbr.decoding import streams, torch_ops
+from fairseq_wumbr.decoding import torch_ops
+from fairseq_wumbr.decoding import sampling
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
-from fairseq_wumbr.decoding.limits import repeating_tokens
+from fairseq_wumbr.decoding.search import repeating_tokens
 from fairseq_wumbr.decoding.search import Search, SearchResult, without_unk_penalty
 from fairseq_wumbr.plugin.generation.task_generator import NO_SAMPLING, NO_STRATEGY, Build
 
@@ -27,7 +28,7 @@ Hypotheses = list[dict[str, Any]]
 
 
 class KeyedSampling(stock_search.Search):
-    """Draws the tuned decoder's samples, for one batch whose sentences have the `random_keys` [B].
+    """Draws the fast decoder's samples, for one batch whose sentences have the `random_keys` [B].
 
     fairseq's sampling draws by batch, lacks epsilon, and raises when a forced EOS underflows.
     Its generator moves the open samples to the front whenever one ends. So this follows each
@@ -39,7 +40,7 @@ class KeyedSampling(stock_search.Search):
         self.stop_on_max_len = True  # a sample whose score is not finite never ends
         self._search = search
         groups = random_keys.new_tensor([group])
-        keys = streams.sample_keys(search.seed, search.stream, groups, random_keys, search.size)[0]
+        keys = sampling.sample_keys(search.seed, search.stream, groups, random_keys, search.size)[0]
         self._keys = keys.flatten()  # [B N], by sample
         self._samples = torch.arange(keys.numel(), device=keys.device).view_as(keys)  # by row
         self._drawn: list[Tensor] = []  # each step's tokens [B N], by sample
@@ -49,7 +50,7 @@ class KeyedSampling(stock_search.Search):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Scores, tokens and beams [B, N], from `lprobs` [B, N, V] and `scores` [B, N, step]."""
         search, (batch, size, _) = self._search, lprobs.shape
-        uniform, eos = streams.uniform(self._keys[self._samples], step), search.vocabulary.eos
+        uniform, eos = sampling.uniform_numbers(self._keys[self._samples], step), search.vocabulary.eos
         rows = torch.arange(batch * size, device=lprobs.device).view(batch, size)
         tokens, totals = torch_ops.draw(lprobs.flatten(0, 1), search.truncation, eos, rows, uniform)
         self._drawn.append(torch.full_like(self._keys, eos).put_(self._samples, tokens))

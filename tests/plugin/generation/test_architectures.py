@@ -18,7 +18,7 @@ from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from omegaconf import OmegaConf
 from training_rig import edited
 
-from fairseq_wumbr.decoding.fast_engine import Group, TunedEngine, best_ops
+from fairseq_wumbr.decoding.fast_engine import Group, FastEngine, best_ops
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.generation.generator import batch_of
 from fairseq_wumbr.generation.model_features import ModelFeatures
@@ -165,7 +165,7 @@ def engines(model):
     yield StockEngine([[lambda: model]], 1, Task().build_generator, GENERATION)
     if obstacle(model) is None:
         group = Group(describe(model), [lambda: own_weights(model, model.state_dict())])
-        yield TunedEngine([group], best_ops(torch.device("cpu"), torch.float32))
+        yield FastEngine([group], best_ops(torch.device("cpu"), torch.float32))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

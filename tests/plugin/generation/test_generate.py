@@ -41,7 +41,7 @@ def test_a_member_is_stock_fairseq_on_the_same_weights(
 ):
     search = "--beam 3 --max-len-a 1 --max-len-b 1 --lenpen 0.5 --min-len 2 --max-tokens 40"
     run = generate(f"{SEQ} {search} --posterior-temperature 30 --mbr-decoder {decoder}")
-    assert ("with the tuned decoder" in logs.text) == (decoder == "auto")
+    assert ("with the fast decoder" in logs.text) == (decoder == "auto")
     assert run.hypotheses("member") == [[0] * 3 + [1] * 3 + [2] * 3 + [3] * 3] * 8
     draw = save_draw(ivon_checkpoint, 2, tmp_path, temperature=30)
     assert_search_is(run, 2, generate(f"{search} --nbest 3", draw))
@@ -61,7 +61,7 @@ def test_hier_pools_each_checkpoints_ensemble(
 ):
     paths = [ivon_checkpoint, second_checkpoint]
     run = generate("--mbr-aggregation hier --posterior-samples 2 --beam 3", paths)
-    assert "the tuned decoder" in logs.text
+    assert "the fast decoder" in logs.text
     draws = [save_draw(second_checkpoint, index, tmp_path, component=1) for index in range(2)]
     assert_search_is(run, 1, generate("--beam 3 --nbest 3", draws))
 

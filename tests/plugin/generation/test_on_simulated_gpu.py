@@ -15,7 +15,7 @@ from simulated_gpu import MixedDevices, SimulatedGpu
 from training_rig import IVON, assert_same_bits, learned, stops, train
 
 from fairseq_wumbr.decoding import torch_ops
-from fairseq_wumbr.decoding.workspace import Workspace
+from fairseq_wumbr.decoding.ops import Workspace
 from fairseq_wumbr.posterior import arithmetic
 
 SEQ = "--mbr-aggregation seq --posterior-samples 4"

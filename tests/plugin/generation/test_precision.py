@@ -6,7 +6,7 @@ import torch
 from harness import run
 
 from fairseq_wumbr import WumbrError
-from fairseq_wumbr.decoding.precision import INSTRUCTIONS, check_precision
+from fairseq_wumbr.decoding.cpu_ops import INSTRUCTIONS, check_precision
 
 SEARCH = "--mbr-aggregation tok --posterior-samples 2 --beam 3 --mbr-features ensemble_logprob"
 

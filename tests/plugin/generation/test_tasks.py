@@ -52,7 +52,7 @@ def assert_forced_scores_are_the_searchs(run):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_draw_is_stock_fairseq_on_the_same_weights(name, decode, trained, tmp_path, logs):
     run = decode(name, f"{SEQ} --beam 3 --posterior-samples 2 --posterior-temperature 9")
-    engine = "fairseq's generator" if name == "speech" else "the tuned decoder"
+    engine = "fairseq's generator" if name == "speech" else "the fast decoder"
     assert f"decoding with {engine}" in logs.text
     weights = load_posterior(trained(name)).draw(1, 1, 9)
     torch.save(read_checkpoint(trained(name)) | {"model": weights}, tmp_path / "draw.pt")
@@ -182,7 +182,7 @@ class ThirdPartyTask(TranslationTask):
 
 
 @pytest.mark.parametrize(
-    ("penalty", "engine"), [(0, "the tuned decoder"), (-3, "the task sets its generator's unk")]
+    ("penalty", "engine"), [(0, "the fast decoder"), (-3, "the task sets its generator's unk")]
 )
 def test_a_third_partys_task(generate, logs, penalty, engine):
     flags = f"--task third_party --own-unk-penalty {penalty} --beam 3"

@@ -1,8 +1,9 @@
-"""Keys and values for torch's fused attention, which reads whole tensors and takes a mask.
+"""The Transformer's attention on a GPU, with torch's fused attention and a mask.
 
-Each member has a *line* of slots for each sentence. The sentence's rows write there once, and
-attend to the whole line, with a mask that leaves each its own prefix. So no step copies keys and
-values for each row. For attention the rows move to a grid with W *places* for each of L lines.
+Each member has a *line* of slots for each sentence. Each of the sentence's rows writes its keys and
+values to one slot, and attends to the whole line, with a mask that hides all but its own prefix. So
+no step copies keys and values for each row. For attention, the rows are arranged in a *grid* of L
+lines with W *places* each.
 """
 
 import math
@@ -12,15 +13,16 @@ import torch
 from torch import Tensor
 
 from fairseq_wumbr.decoding.search import Search
-from fairseq_wumbr.decoding.stack import Architecture
+from fairseq_wumbr.decoding.stacked_weights import Architecture
 from fairseq_wumbr.decoding.torch_ops import TorchOps, attend
 from fairseq_wumbr.decoding.transformer import Transformer
 
 # Fused attention copies a mask whose rows do not start at a multiple of this many entries.
 MASK_ALIGNMENT = 16
+# A full table grows by this factor.
 GROWTH = 1.5
 # A batched product with a bias is two kernels on a GPU, of which the first writes the bias. For
-# these layers one kernel does that for all the decoder's layers.
+# these layers, `_prime` writes the biases of all the decoder's layers in one kernel.
 PRIMED = ("self_attn.qkv_proj", "encoder_attn.q_proj", "fc1")
 
 
@@ -30,7 +32,7 @@ class GridTransformer(Transformer):
     def _begin_search(self) -> None:
         stack, work = self._stack, self._ops.work
         work.clear()
-        self._encoded_places = torch.ones_like(self._real)
+        self._encoded_positions = torch.ones_like(self._real)
         lines, length = stack.members * self.batch, self._real.shape[1]
         mask = torch.full((self.batch, _aligned(length)), -math.inf, dtype=work.dtype)
         mask[:, :length].masked_fill_(self._real, 0)
@@ -90,9 +92,10 @@ class GridTransformer(Transformer):
         self._prime(sentences.shape[1])
 
     def _make_room(self, counts: np.ndarray) -> None:
-        """For `counts` [L] more slots. Only lines that go on are moved to the new tables.
+        """Make room for `counts` [L] more slots.
 
-        That happens when a line is full, or when half of them have ended.
+        When a line is full, or half of the lines have ended, the unfinished ones move to new
+        tables.
         """
         kept = np.flatnonzero(counts)
         capacity, needed = self._prefixes.shape[2], int((self._filled + counts)[kept].max()) + 1
@@ -100,7 +103,7 @@ class GridTransformer(Transformer):
             capacity = int(GROWTH * needed)
         elif 2 * len(kept) > len(counts):
             return
-        self._lines = ((counts > 0).cumsum() - 1)[self._lines]  # those that ended are not asked for
+        self._lines = ((counts > 0).cumsum() - 1)[self._lines]  # ended lines are never looked up
         self._filled = self._filled[kept]
         (index,), length = self._send(kept), int(self._filled.max())
 
@@ -164,7 +167,7 @@ class GridTransformer(Transformer):
         return self._from_grid(context).view_as(h)
 
     def _gathered(self, table: Tensor) -> Tensor:
-        """A copy [L W, T, 2 D] of each place's own keys and values, for want of a mask."""
+        """A copy [L W, T, 2 D] of each place's keys and values, where a mask is too slow."""
         lines, _, width = table.shape
         slots = self._slots.view(lines, -1, 1).expand(-1, -1, width)
         seen = torch.gather(table, 1, slots, out=self._ops.work.get("seen", *slots.shape))
@@ -203,7 +206,7 @@ def line_bytes(architecture: Architecture, itemsize: int, length: int, search: S
 
 
 def _first_capacity(length: int, search: Search) -> int:
-    """Slots for hypotheses a little longer than the source, and the one for unused rows."""
+    """Enough slots for hypotheses a little longer than the source, and one for unused rows."""
     return search.size * min(length + 4, search.max_length + 1) + 1
 
 

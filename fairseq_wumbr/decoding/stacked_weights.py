@@ -13,7 +13,7 @@ Weights = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class BlockShape:
-    """What the weights do not say about an encoder or a decoder.
+    """The hyperparameters of an encoder or a decoder.
 
     `activation` is None for ReLU, which is fused into the product before it. `sinusoids` is the
     table of fixed positions [P, D], if those are used.

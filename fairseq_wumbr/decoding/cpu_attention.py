@@ -1,6 +1,7 @@
-"""Keys and values for the CPU's kernels, which read them through a list of slots for each row.
+"""The Transformer's attention on a CPU, with the C++ kernels.
 
-They are written once, one slot after another, and never copied or reordered.
+Each row's keys and values are appended to a table, in a *slot* of their own, and are never copied
+or reordered. A row has the list of its prefix's slots, through which the kernel reads them.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ class SlotTransformer(Transformer):
 
     def _begin_search(self) -> None:
         length = self._real.shape[1]
-        self._encoded_places = self._real  # padding gets no slot, and so costs nothing
+        self._encoded_positions = self._real  # padding gets no slot, and so costs nothing
         sentences = torch.from_numpy(self._sentences.repeat(self._real.sum(1).numpy(), axis=1))
         self._to_source = self._ops.source_attention(sentences, self._real, length)
         self._slots = np.empty((self.groups, self.batch, 0), np.int32)  # [G, R, T]
