@@ -24,12 +24,12 @@ from fairseq_cli import generate as generate_command
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.decoding.fast_engine import Group, FastEngine
+from fairseq_wumbr.decoding.fast_engine import FastEngine, Group
+from fairseq_wumbr.decoding.ops import Workspace
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Search, Vocabulary
 from fairseq_wumbr.decoding.torch_ops import MASKED_ROWS, TorchOps
-from fairseq_wumbr.decoding.ops import Workspace
-from fairseq_wumbr.plugin.generation.architecture import describe, obstacle
+from fairseq_wumbr.plugin.generation.engines import describe, obstacle
 
 
 def dictionary(words):

@@ -12,7 +12,7 @@ ROWS = [
     {"formats", "utilities", "decoding", "posterior"},
     {"mbr"},
     {"evaluation"},
-    {"tuning", "report", "generation", "explanation"},
+    {"tuning", "report", "explanation"},
     {"plugin"},
     {"cli"},
 ]

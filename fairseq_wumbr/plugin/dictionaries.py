@@ -13,12 +13,12 @@ from fairseq_wumbr.posterior.learned import checksum, read_record
 
 # fairseq puts these before the symbols of a dictionary file.
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
-# Renaming symbols, as in lower-casing them, can move this share of them by chance.
+# Renaming symbols, as by lower-casing them, can put this share of them in other places by chance.
 MOST_MOVED = 0.01
 
 
 def task_dictionaries(task: Any) -> dict[str, Any]:
-    """Those of "source" and "target" that this task has."""
+    """The task's "source" and "target" dictionaries, as far as it has them."""
     found = {}
     for side in ("source", "target"):
         with suppress(NotImplementedError):
@@ -61,14 +61,17 @@ def has_dictionaries(folder: Path) -> bool:
 
 
 def training_folder(path: StrPath, state: Mapping[str, Any]) -> Path | None:
-    """A relative path starts where training ran, which is most often above the checkpoint."""
+    """The data folder that the checkpoint was trained on, if it is still there.
+
+    A relative path starts where training ran, which is most often above the checkpoint.
+    """
     stored = str(stored_task(state).get("data") or "").split(os.pathsep)[0]
     starts = [*Path(path).resolve().parents, Path()] if stored else []
     return next((start / stored for start in starts if has_dictionaries(start / stored)), None)
 
 
 def _dictionary_files(path: StrPath, state: Mapping[str, Any]) -> Iterator[tuple[Path, list[str]]]:
-    """Those beside the checkpoint and in the folder that it trained on, with their symbols."""
+    """The dictionaries beside the checkpoint and in its training data, with their symbols."""
     if stored_task(state)["task"] != "translation":  # other tasks add symbols of their own
         return
     for folder in filter(None, (Path(path).parent, training_folder(path, state))):
@@ -78,7 +81,7 @@ def _dictionary_files(path: StrPath, state: Mapping[str, Any]) -> Iterator[tuple
 
 
 def _reordered_file(symbols: Sequence[str], files: Mapping[Path, Sequence[str]]) -> Path | None:
-    """The file of that size that is most like `symbols`, if it has them in other places."""
+    """The file of equal size that is most like `symbols`, if it has them in another order."""
     places = {symbol: place for place, symbol in enumerate(symbols)}
     likeness = {}
     for file, theirs in files.items():

@@ -98,10 +98,6 @@ def _is_admitted(path: str) -> bool:
 # Wrappers of fairseq's loaders
 
 
-def guard_loading() -> None:
-    """Does nothing, and goes when `training/__init__.py` no longer calls it."""
-
-
 def refuse_code_in_settings(load: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:
     """Wraps `load_checkpoint_to_cpu`, to check the files that we have not admitted ourselves.
 

@@ -9,7 +9,7 @@ from decoding_rig import copier, decode, search_of, sentences, token_lists
 from fairseq.ngram_repeat_block import NGramRepeatBlock
 from fairseq.sequence_generator import SequenceGenerator
 
-from fairseq_wumbr.plugin.generation.architecture import describe
+from fairseq_wumbr.plugin.generation.engines import describe
 from fairseq_wumbr_native import decoder as native
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)

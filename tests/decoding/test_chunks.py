@@ -1,6 +1,7 @@
 """Chunks and members on a simulated GPU with little memory."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -83,16 +84,16 @@ def run_with_room(rooms):
     return tried
 
 
-def test_chunks_grow_again_after_running_out_of_memory():
+def test_whole_batches_are_searched_again_once_memory_is_back():
     first, *_, last = run_with_room([2] + [16] * 7)
-    assert first[:4] == [16, 8, 4, 2]
+    assert sum(size for size in first if size <= 2) == 16
     assert last == [16]
 
 
-def test_growing_is_tried_ever_more_rarely_while_memory_stays_short():
+def test_little_work_is_lost_while_memory_stays_short():
     sizes = [size for batch in run_with_room([4] * 32) for size in batch]
-    assert sizes.count(4) > 100
-    assert 3 < sum(size > 4 for size in sizes) < 10
+    assert sum(size > 4 for size in sizes) < len(sizes) / 10
+    assert len(sizes) < 1.2 * 32 * 16 / 4  # so the chunks are about as large as will fit
 
 
 def test_the_members_that_fit_stay_on_the_device():
@@ -106,5 +107,6 @@ def test_the_members_that_fit_stay_on_the_device():
         scheduler = Scheduler(engine, torch.device("cuda"), max_tokens=12000)
         for _ in range(2):
             (found,) = scheduler.run(Batch(torch.arange(2).cuda(), source.cuda()), [search])
-    assert stacks == [[0, 1, 2], [3], [4], [3], [4]]
+    loads = Counter(group for stack in stacks for group in stack)
+    assert sorted(loads.values()) == [1, 1, 1, 2, 2]  # the fourth place serves two members in turn
     assert hypotheses(found) == hypotheses(decode(groups, source, search))

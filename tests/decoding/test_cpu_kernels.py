@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
-from fairseq_wumbr.decoding.ops import Affine
+from fairseq_wumbr.decoding.ops import Affine, Workspace
 from fairseq_wumbr.decoding.search import StepOptions, Truncation, Vocabulary
-from fairseq_wumbr.decoding.ops import Workspace
 from fairseq_wumbr_native import decoder as native
 
 INSTRUCTION_SETS = range(len(native.SUPPORTED))
@@ -95,9 +94,9 @@ def test_skipping_spans_loses_no_continuation(step, instruction_set):
     (logits, options), ops = step, cpu_ops(instruction_set)
     totals = -torch.arange(6.0).view(1, 2, 3)
     scores, indices = ops.extend(*as_output_layer(ops, logits), options, totals, 6)
-    every = (plain_log_probabilities(logits, options).view(1, 2, 3, -1) + totals[..., None]).flatten(
-        2
-    )
+    every = (
+        plain_log_probabilities(logits, options).view(1, 2, 3, -1) + totals[..., None]
+    ).flatten(2)
     torch.testing.assert_close(scores, every.topk(6).values.float(), atol=1e-3, rtol=1e-5)
     found = scores > -math.inf
     torch.testing.assert_close(

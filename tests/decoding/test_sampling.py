@@ -12,8 +12,7 @@ from fairseq.search import Sampling
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fairseq_wumbr.decoding import torch_ops
-from fairseq_wumbr.decoding import sampling
+from fairseq_wumbr.decoding import sampling, torch_ops
 from fairseq_wumbr.decoding.search import Truncation
 from fairseq_wumbr_native import decoder as native
 

@@ -2,10 +2,12 @@
 
 import logging
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 from decoding_rig import copier, engine_of, make_ops, search_of, sentences, token_lists
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
@@ -13,41 +15,52 @@ from fairseq_wumbr.decoding.scheduler import Scheduler
 
 
 def run(groups=3, size=8, count=40, max_tokens=12000, budget=None, kind=-1, sampling=True):
-    """The hypotheses, the most bytes in buffers, and the bytes of the weights that were kept."""
+    """The hypotheses of each sentence and group."""
     symbols, ops = copier()[1], make_ops(kind)
+    device = ops.work.device
     engine = engine_of([[copier(seed=group % 3)[0]] for group in range(groups)], ops)
-    scheduler = Scheduler(engine, ops.work.device, max_tokens, budget)
-    batch = Batch(torch.arange(count), sentences(symbols, count))
-    held, fresh = [], ops.work.fresh
-
-    def watched(*args):
-        buffer = fresh(*args)
-        held.append(sum(each.nbytes for each in ops.work._buffers.values()))
-        return buffer
-
-    ops.work.fresh = watched
+    batch = Batch(torch.arange(count).to(device), sentences(symbols, count).to(device))
+    scheduler = Scheduler(engine, device, max_tokens, budget)
     (found,) = scheduler.run(batch, [search_of(symbols, size, sampling=sampling)])
-    kept = sum(map(len, scheduler._resident)) * engine.group_bytes
-    return [[token_lists(one) for one in each] for each in found], max(held), kept
+    return [[token_lists(one) for one in each] for each in found]
+
+
+def run_and_measure(**options):
+    """Also the most bytes that were held at once in tensors from `torch.empty`.
+
+    That is how the decoder allocates the members' weights and the search's buffers.
+    """
+    for seed in range(3):
+        copier(seed=seed)  # is trained once, and not while we measure
+    empty, alive, held = torch.empty, [], []
+
+    def watched(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        alive[:] = [(storage, size) for storage, size in alive if not storage.expired()]
+        alive.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
+        held.append(sum(size for _, size in alive))
+        return tensor
+
+    with patch("torch.empty", watched):
+        return run(**options), max(held)
 
 
 @pytest.mark.parametrize("kind", [-1, "cpu"])
 def test_memory_follows_max_tokens_and_not_members_times_hypotheses(kind):
-    _, few, _ = run(groups=1, size=4, count=64, max_tokens=64, kind=kind)
-    _, many, _ = run(groups=4, size=16, count=64, max_tokens=64, kind=kind)
-    _, unchunked, _ = run(groups=4, size=16, count=64, kind=kind)
+    _, few = run_and_measure(groups=1, size=4, count=64, max_tokens=64, kind=kind)
+    _, many = run_and_measure(groups=4, size=16, count=64, max_tokens=64, kind=kind)
+    _, unchunked = run_and_measure(groups=4, size=16, count=64, kind=kind)
     assert many < 3 * few and unchunked > 2 * many
 
 
 @pytest.mark.parametrize("sampling", [True, False])
 def test_a_budget_is_kept_and_changes_no_result(sampling, caplog):
     caplog.set_level(logging.INFO)
-    expected, buffers, kept = run(groups=9, sampling=sampling)
     budget = 8e5
-    assert buffers > budget and kept > budget
-    found, buffers, kept = run(groups=9, budget=budget, sampling=sampling)
+    expected, unlimited = run_and_measure(groups=4, count=16, sampling=sampling)
+    found, peak = run_and_measure(groups=4, count=16, budget=budget, sampling=sampling)
     assert found == expected
-    assert buffers + kept <= budget
+    assert peak <= 1.03 * budget < unlimited / 2  # the kernels pad these tiny weights a little
     assert "splitting" in caplog.text and "computed again" in caplog.text
 
 

@@ -1,1 +1,10 @@
-"""MBR decoding in fairseq's commands and hub interface."""
+"""MBR decoding with fairseq's models. Start at `generator.py`, which has the method.
+
+- The generator's parts: `search_plan.py`, `engines.py`, `stock_engine.py`, `model_features.py`,
+  `detokenizer.py` and `task_interface.py`. `build.py` puts them together from the `flags.py`, once
+  the files have passed `checkpoints.py`.
+- `fairseq-generate` and `fairseq-interactive`: `command_line.py`, `task.py`, `batches.py` and
+  `recording.py`.
+- Python: `hub.py` for fairseq's hub interface, and `translator.py`, which is helped by
+  `model_folder.py` and `raw_text.py`.
+"""

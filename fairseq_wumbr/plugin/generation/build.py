@@ -1,4 +1,4 @@
-"""From a task, checkpoints and our flags to a decoder, for the commands, Python and the hub."""
+"""Builds the generator from a task, checkpoints and flags, for the commands and Python."""
 
 import logging
 import os
@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
 from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 
-from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.matching import check_checkpoints
 from fairseq_wumbr.core.pool import check_count
 from fairseq_wumbr.core.scripts import Script
@@ -19,23 +20,29 @@ from fairseq_wumbr.decoding.engine import Engine
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Vocabulary
 from fairseq_wumbr.formats.fitted_files import load_threshold
-from fairseq_wumbr.generation.checkpoint_ids import identify
-from fairseq_wumbr.generation.ensemble import plan_ensemble
-from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator
-from fairseq_wumbr.generation.model_features import ModelFeatures, model_feature_names
-from fairseq_wumbr.generation.search_plan import SearchPlan
 from fairseq_wumbr.mbr import builtin_rule
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.signature import build_signature
 from fairseq_wumbr.plugin.dictionaries import task_dictionaries
 from fairseq_wumbr.plugin.generation import engines
-from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
-from fairseq_wumbr.plugin.generation.default_search import plain_mbr_flag
-from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, parse_member_weights, read_settings
-from fairseq_wumbr.plugin.generation.search_flags import check_search_flags, read_search_plan
-from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
-from fairseq_wumbr.plugin.generation.task_generator import own_generator, peculiarity, tag_symbols
-from fairseq_wumbr.plugin.generation.text import Detokenizer, target_script
+from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries, identify
+from fairseq_wumbr.plugin.generation.detokenizer import Detokenizer, target_script
+from fairseq_wumbr.plugin.generation.flags import (
+    DEFAULT_TASK,
+    parse_member_weights,
+    plain_mbr_flag,
+    read_settings,
+    signature_fields,
+)
+from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator, plan_ensemble
+from fairseq_wumbr.plugin.generation.model_features import ModelFeatures, model_feature_names
+from fairseq_wumbr.plugin.generation.search_plan import (
+    NO_STRATEGY,
+    SearchPlan,
+    check_search_flags,
+    read_search_plan,
+)
+from fairseq_wumbr.plugin.generation.stock_engine import NO_SAMPLING, Build
 from fairseq_wumbr.plugin.loading import read_once
 from fairseq_wumbr.plugin.unused_gpu import warn_of_unused_gpu
 from fairseq_wumbr.utilities.catalogue import UTILITY_OPTIONS, is_users_function
@@ -47,10 +54,11 @@ DEFAULT_MAX_TOKENS = 12000
 
 
 class Setup:
-    """All that can be read and checked before fairseq loads the models.
+    """Builds the generator in two stages, so that most mistakes are found before models load.
 
-    `args` has our flags after `complete_search`, and `mbr_task`, `data`, `seed`, `max_tokens` and
-    `post_process`.
+    The constructor reads and checks the flags and files. `generator` is called once fairseq has
+    loaded the models. `args` has our flags after `complete_search`, and also `mbr_task`, `data`,
+    `seed`, `max_tokens` and `post_process`.
     """
 
     def __init__(self, task: Any, args: Namespace, paths: Sequence[str]) -> None:
@@ -73,7 +81,7 @@ class Setup:
             seed=args.seed,
             read=read_once,
         )
-        self._settings = read_settings(args, member_weights=self._ensemble.across)
+        self._settings = read_settings(args, member_weights=self._ensemble.group_weights)
         self._script = target_script(task, args, self.dictionaries["target"])
         self._settings = replace(self._settings, script=self._script or Script.SPACED)
         rule, searches = self._settings.fitted_rule, len(self._ensemble.groups)
@@ -94,19 +102,19 @@ class Setup:
                 "--mbr-reference-samples has no effect with --mbr-utility"
                 f" {self._settings.utility}; drop one"
             )
-        self.text = Detokenizer(self.dictionaries, args.post_process)
+        self.detokenizer = Detokenizer(self.dictionaries, args.post_process)
         self.threshold = None if args.mbr_abstain is None else load_threshold(args.mbr_abstain)
         self._model_features = model_feature_names(self._settings, searches)
-        self.checkpoints = [identify(path, read_once) for path in paths]
+        self.checkpoints = [identify(path) for path in paths]
         check_checkpoints(self._settings.fitted_rule, self.threshold, self.checkpoints)
 
-    def decoder(
+    def generator(
         self,
         models: Sequence[Any],
         generation: dict[str, Any],
         blank_model: engines.BlankModel,
         extra: dict[str, Any] | None = None,
-    ) -> TaskDecoder:
+    ) -> PosteriorSequenceGenerator:
         """`generation` has fairseq's flags, and `extra` further arguments for its generator."""
         ensemble, models = self._ensemble, list(models)
         args = Namespace(**{**vars(self._args), "mbr_reference_samples": self._references})
@@ -116,10 +124,12 @@ class Setup:
             return self._task.build_generator(members, flags, **more)
 
         check_search_flags(generation, args)
-        stock = own_generator(build, models, generation, args.mbr_task)
-        self.text.leave_out(tag_symbols(self._task, stock))
+        stock = _own_generator(build, models, generation, args.mbr_task)
+        self.detokenizer.leave_out(_tag_symbols(self._task, stock))
         vocabulary = Vocabulary(stock.vocab_size, stock.pad, stock.unk, stock.eos)
-        plan = read_search_plan(generation, args, vocabulary, stock.max_len, ensemble.within)
+        plan = read_search_plan(
+            generation, args, vocabulary, stock.max_len, ensemble.member_weights
+        )
         signature = self._sign(plan)
         if self.threshold is not None:
             self.threshold.check(signature)
@@ -128,9 +138,8 @@ class Setup:
         reranker.load_models()
 
         engine: Engine
-        if reason := engines.why_stock(
-            ensemble, models, plan, args, peculiarity(stock, generation)
-        ):
+        task_reason = engines.customisation(stock, generation)
+        if reason := engines.why_stock(ensemble, models, plan, args, task_reason):
             logger.info("decoding with fairseq's generator, because %s", reason)
             engine = engines.stock_engine(ensemble, models, generation, blank_model, build)
         else:
@@ -144,20 +153,18 @@ class Setup:
         if names := self._model_features:
             weights = self._settings.member_weights
             features = ModelFeatures(names, scheduler, plan.candidates, weights)
-        generator = PosteriorSequenceGenerator(
+        return PosteriorSequenceGenerator(
+            stock,
             scheduler,
             plan,
             reranker,
+            detokenizer=self.detokenizer,
+            model_features=features,
             threshold=self.threshold,
-            text=self.text,
+            signature=signature,
             # On a CPU, searching and reranking would only compete for the same cores.
             overlap=device.type == "cuda" and not reason,
-            model_features=features,
             script_is_guessed=self._script is None,
-        )
-        reads_text = "source" in self.dictionaries
-        return TaskDecoder(
-            self._task, models, stock, generator, signature, self.checkpoints, reads_text
         )
 
     def scoring_files(self) -> list[str]:
@@ -181,11 +188,12 @@ class Setup:
         return self.dictionaries.get("source", target), target
 
     def _sign(self, plan: SearchPlan) -> str:
+        """The run's signature. Refuses a rule that was fitted on another search."""
         searches, samples = len(self._ensemble.groups), plan.candidates.size
         references = searches * plan.references.size if plan.references else None
         check_count(searches * samples, f"{searches} searches with --beam {samples}")
         check_count(references or 0, f"{searches} searches with --mbr-reference-samples")
-        task, precision = self._args.mbr_task, str(self._args.mbr_precision)
+        task = self._args.mbr_task
         signature = build_signature(
             self._settings,
             members=searches,
@@ -195,7 +203,7 @@ class Setup:
                 "task": None if task == DEFAULT_TASK else task,
                 **self._ensemble.provenance,
                 **plan.provenance(),
-                "precision": None if precision == "float32" else precision,
+                **signature_fields(self._args),
                 "seed": self._args.seed,
             },
         )
@@ -203,3 +211,38 @@ class Setup:
             rule.check_search(signature)
             rule.check_sizes({"M": searches, "N": samples, "refs": references})
         return signature
+
+
+def _own_generator(build: Build, models: list[Any], generation: Any, task: str) -> Any:
+    """The generator that the task builds for these flags. Refuses a task that ignores one."""
+    if not all(hasattr(model, "encoder") and hasattr(model, "decoder") for model in models):
+        raise WumbrError(f"MBR needs a model with an encoder and a decoder, unlike --task {task}'s")
+    try:
+        generator = build(models, Namespace(**{**generation, **NO_SAMPLING}))
+    except (ValueError, Warning) as error:  # speech_to_text raises both
+        raise WumbrError(f"--task {task}: {error}") from None
+    if not isinstance(generator, SequenceGenerator):
+        raise WumbrError(
+            f"--mbr-aggregation cannot serve --task {task}, whose {type(generator).__name__} is no"
+            " SequenceGenerator; drop one of them"
+        )
+    ignored = []
+    if not engines.has_own_search(generator):
+        ignored = [name for name, off in NO_STRATEGY.items() if generation.get(name, off) != off]
+    if generation["print_alignment"] and not isinstance(generator, SequenceGeneratorWithAlignment):
+        ignored.append("print_alignment")
+    if generation["lm_path"] and generator.lm_model is None:
+        ignored.append("lm_path")
+    if ignored:
+        raise WumbrError(f"--task {task} ignores {spelled(ignored[0])}; drop the flag")
+    if generation["sampling"] and engines.has_own_search(generator):
+        raise WumbrError(f"--task {task} has its own search, which cannot sample; drop --sampling")
+    return generator
+
+
+def _tag_symbols(task: Any, generator: Any) -> set[str]:
+    """What the task strips from its output, and the tags of all its other languages."""
+    symbols = {generator.tgt_dict[token] for token in generator.symbols_to_strip_from_output}
+    for language in getattr(task, "langs", None) or ():
+        symbols |= {f"__{language}__", f"[{language}]"}
+    return symbols

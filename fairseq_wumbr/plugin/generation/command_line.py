@@ -1,6 +1,7 @@
 """Adds our flags to fairseq's generation commands, and makes a mistake end in one message.
 
-A task's own flags would exist only after `--task` has named it, and never in `--help`.
+They are not declared as a task's flags, which exist only once `--task` has named that task, and
+never appear in `--help`.
 """
 
 import argparse
@@ -20,13 +21,16 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
 from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory, spelled
-from fairseq_wumbr.plugin.generation.default_search import (
+from fairseq_wumbr.plugin.generation.flags import (
+    DEFAULT_TASK,
+    TASK,
+    MbrFlags,
     changed_flags,
     choose_rule,
     complete_search,
 )
-from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, TASK, MbrFlags
 
+# fairseq's flags that cannot go with MBR, each with the reason.
 UNSUPPORTED = {
     "score_reference": "it scores the references and runs no search",
     "replace_unk": "fairseq's own replacement fails on the alignments that its generator gives",
@@ -60,15 +64,18 @@ def _parse(
     words: Sequence[str] | None = None,
     namespace: argparse.Namespace | None = None,
 ) -> tuple[argparse.Namespace | None, list[str]]:
-    """fairseq parses twice, and takes the task's flags from the first result."""
+    """Stands for `parser.parse_known_args`, and selects our task if a flag asks for MBR.
+
+    fairseq parses twice, and in between adds the flags of the task that the first result names.
+    """
     args, rest = type(parser).parse_known_args(parser, words, namespace)
     assert args is not None
     typed = {word.partition("=")[0] for word in (sys.argv[1:] if words is None else words)}
     given = sorted(typed & {spelled(flag.name) for flag in dataclasses.fields(MbrFlags)})
     if given or args.task == TASK:
         if words is None:  # a command, not a program that calls fairseq
-            _own_the_exit()
-            # Or each full collection would walk through all that torch and fairseq have imported.
+            _report_failures_plainly()
+            # Otherwise every full garbage collection walks through all of torch and fairseq.
             gc.freeze()
         _select_task(args, given)
         rule = parser.get_default("mbr_chosen_rule") or choose_rule(args)
@@ -92,7 +99,7 @@ def _select_task(args: argparse.Namespace, given: list[str]) -> None:
 
 
 def check_options(args: argparse.Namespace) -> None:
-    """What no route can honour, of our flags and fairseq's generation flags."""
+    """Refuse the generation flags that work neither in the commands nor from Python."""
     for flag in dataclasses.fields(MbrFlags):
         if getattr(args, flag.name, None) == "":
             raise WumbrError(
@@ -108,7 +115,7 @@ def check_options(args: argparse.Namespace) -> None:
 
 
 def _check_early(args: argparse.Namespace) -> None:
-    """What fairseq's commands would ignore, or crash on before the task could object."""
+    """Refuse what fairseq's commands would ignore, or crash on before our task is set up."""
     if args.path is None:
         raise WumbrError("--path is missing; name one checkpoint, or several with : between them")
     if args.sampling and args.nbest != args.beam:
@@ -151,7 +158,8 @@ def _check_writable(folder: str) -> None:
 
 
 @functools.cache
-def _own_the_exit() -> None:
+def _report_failures_plainly() -> None:
+    """End with one line for a mistake or a signal, and let the stack unwind to clean up."""
     stock, command = sys.excepthook, os.getpid()
 
     def report(

@@ -1,24 +1,32 @@
-"""Picks the engine that runs the members: our fast decoder, or fairseq's generator."""
+"""Chooses and builds the engine that runs the members: our fast decoder, or fairseq's."""
 
 import inspect
+import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.decoding.fast_engine import Group, FastEngine, best_ops
-from fairseq_wumbr.decoding.cpu_ops import check_precision
-from fairseq_wumbr.decoding.stacked_weights import Weights
-from fairseq_wumbr.generation.ensemble import Ensemble
-from fairseq_wumbr.generation.search_plan import SearchPlan
-from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights
-from fairseq_wumbr.plugin.generation.stock import StockEngine
-from fairseq_wumbr.plugin.generation.task_generator import Build
-from fairseq_wumbr.posterior.members import Member
+import torch
+from fairseq.models import BaseFairseqModel, transformer
+from fairseq.modules import SinusoidalPositionalEmbedding, transformer_layer
+from fairseq.search import BeamSearch
+from fairseq.sequence_generator import SequenceGenerator
+from torch import Tensor
 
-# A checkpoint's place in the paths -> a new model like its own, and its configuration as it was
-# before any weights were loaded: loading erases the layers to keep, which a draw needs again
+from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.decoding.cpu_ops import check_precision
+from fairseq_wumbr.decoding.fast_engine import FastEngine, Group, best_ops
+from fairseq_wumbr.decoding.stacked_weights import Architecture, BlockShape, Weights
+from fairseq_wumbr.plugin.generation.generator import Ensemble
+from fairseq_wumbr.plugin.generation.search_plan import SearchPlan
+from fairseq_wumbr.plugin.generation.stock_engine import Build, StockEngine
+from fairseq_wumbr.posterior.members import Member
+from fairseq_wumbr.posterior.shadow_weights import drop_shadows
+
+#: From a checkpoint's place in the paths to a new model like its own, and that model's settings.
+#: They must be as before any weights were loaded: loading erases `--encoder-layers-to-keep` and the
+#: like, which are needed again to load a draw.
 BlankModel = Callable[[int], tuple[Any, Any]]
 
 
@@ -27,20 +35,20 @@ def why_stock(
     models: Sequence[Any],
     plan: SearchPlan,
     args: Namespace,
-    peculiarity: str | None,
+    task_reason: str | None,
 ) -> str | None:
-    """Why fairseq's generator has to run, if it has to. Refuses what that one cannot honour.
+    """Why fairseq's generator has to run, if it has to. Refuses flags that it cannot honour.
 
-    `peculiarity` is the task's own reason, if it has one.
+    `task_reason` is the result of `customisation`.
     """
-    reason = _obstacle(ensemble, models, plan, args) or peculiarity
+    reason = _reason_for_stock(ensemble, models, plan, args) or task_reason
     if reason is None:
         return None
     largest = max(s.size for s in (plan.candidates, plan.references) if s)
     unsupported = {
         "--mbr-memory": args.mbr_memory is not None,
         "--mbr-precision": args.mbr_precision != "float32",
-        "--mbr-member-weights under tok": ensemble.within is not None,
+        "--mbr-member-weights under tok": ensemble.member_weights is not None,
         "more hypotheses than the dictionary has symbols": (
             largest >= plan.candidates.vocabulary.size
         ),
@@ -54,7 +62,7 @@ def why_stock(
     return reason
 
 
-def _obstacle(
+def _reason_for_stock(
     ensemble: Ensemble, models: Sequence[Any], plan: SearchPlan, args: Namespace
 ) -> str | None:
     if args.mbr_decoder == "stock":
@@ -72,6 +80,35 @@ def _obstacle(
         if any(architectures[m.checkpoint] != architectures[first.checkpoint] for m in others):
             return "the members of one search differ in architecture"
     return None
+
+
+def customisation(generator: Any, generation: Any) -> str | None:
+    """How the task's `generator` differs from the one that the flags describe, if it does."""
+    if type(generator) is not SequenceGenerator:
+        return f"the task searches with a {type(generator).__name__}"
+    if has_own_search(generator):
+        return f"the task searches with a {type(generator.search).__name__}"
+    plain = {
+        "beam_size": min(generation["beam"], generator.vocab_size - 1),
+        "max_len_a": generation["max_len_a"],
+        "max_len_b": generation["max_len_b"],
+        "min_len": generation["min_len"],
+        "normalize_scores": not generation["unnormalized"],
+        "len_penalty": generation["lenpen"],
+        "unk_penalty": generation["unkpen"],
+        "temperature": generation["temperature"],
+    }
+    changed = [name for name, value in plain.items() if getattr(generator, name) != value]
+    for name in ("token_indices_to_suppress", "lm_model"):
+        if getattr(generator, name, None) is not None:
+            changed.append(name)
+    if generator.repeat_ngram_blocker is not None and not generation["no_repeat_ngram_size"]:
+        changed.append("no_repeat_ngram_size")
+    return f"the task sets its generator's {changed[0]}" if changed else None
+
+
+def has_own_search(generator: Any) -> bool:
+    return type(generator.search) is not BeamSearch
 
 
 def _names_match(layout: Mapping[str, Any], model: Any) -> bool:
@@ -110,7 +147,8 @@ def stock_engine(
         loaded = models[member.checkpoint]
         if member.draw is None:
             return loaded
-        # Not a copy: preparing for inference removed weight norm, and with it the draw's names.
+        # A copy of `loaded` would not do: preparing it for inference removed weight norm, which
+        # renames parameters.
         model, config = blank_model(member.checkpoint)
         model.load_state_dict(member.weights(), model_cfg=config)
         model.to(next(loaded.parameters()))
@@ -127,3 +165,107 @@ def build_model(task: Any, config: Any, from_checkpoint: bool) -> Any:
     if "from_checkpoint" in inspect.getfullargspec(task.build_model).args:
         return task.build_model(config, from_checkpoint=from_checkpoint)
     return task.build_model(config)
+
+
+# Which models the fast decoder can run, and their architecture
+
+
+# A subclass may change anything, so these are matched exactly.
+KNOWN_TYPES = (
+    transformer.TransformerEncoder,
+    transformer.TransformerEncoderBase,
+    transformer.TransformerDecoder,
+    transformer.TransformerDecoderBase,
+    transformer_layer.TransformerEncoderLayer,
+    transformer_layer.TransformerEncoderLayerBase,
+    transformer_layer.TransformerDecoderLayer,
+    transformer_layer.TransformerDecoderLayerBase,
+)
+# Besides the encoder and decoder, fairseq's generator calls only these methods of a model. A model
+# that does not override them, such as BART, therefore decodes like a plain Transformer.
+KNOWN_METHODS = {
+    name: [getattr(kind, name) for kind in (BaseFairseqModel, transformer.TransformerModelBase)]
+    for name in ("get_normalized_probs", "get_normalized_probs_scriptable")
+}
+# Adaptive softmax, quantisation noise, NormFormer and the like all bring other parameters.
+KNOWN_PARAMETERS = re.compile(
+    r"""(en|de)coder\.(
+        embed_tokens | embed_positions | layernorm_embedding | layer_norm
+        | project_(in|out)_dim | output_projection
+        | layers\.\d+\.(fc[12] | final_layer_norm)
+        | layers\.\d+\.(self|encoder)_attn(_layer_norm | \.(q|k|v|out)_proj)
+    )\.(weight|bias)""",
+    re.VERBOSE,
+)
+
+
+def obstacle(model: Any) -> str | None:
+    """Why the fast decoder cannot run `model`, or None if it can."""
+    plain = all(getattr(type(model), name) in known for name, known in KNOWN_METHODS.items())
+    if not (plain and isinstance(model.encoder, transformer.TransformerEncoderBase)):
+        return f"the model is a {type(model).__name__}"
+    for side in (model.encoder, model.decoder):
+        for part in (side, *side.layers):
+            if type(part) not in KNOWN_TYPES:
+                return f"the model has a {type(part).__name__}"
+        if len(side.layers) == 0:
+            return "the model has a side without layers"
+    if model.decoder.cross_self_attention or model.decoder.layers[0].encoder_attn is None:
+        return "the model has --cross-self-attention or --no-cross-attention"
+    if any(getattr(module, "use_xformers", False) for module in model.modules()):
+        return "the model uses xFormers attention"
+    unknown = next((name for name in _shapes(model) if not KNOWN_PARAMETERS.fullmatch(name)), None)
+    return unknown and f"the model has the parameter {unknown}"
+
+
+def describe(model: Any) -> Architecture:
+    """Read the architecture off the modules, which are surer than the configuration."""
+    return Architecture(_side(model.encoder), _side(model.decoder), _shapes(model))
+
+
+def own_weights(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The `weights` of the encoder and decoder in use, named `encoder.…` and `decoder.…`.
+
+    A multilingual checkpoint has those of each language pair, and BART's may have classifiers.
+    """
+    found, modules = {}, dict(model.named_modules(remove_duplicate=False))
+    for side in ("encoder", "decoder"):
+        path = next(name for name, module in modules.items() if module is getattr(model, side))
+        for name, tensor in weights.items():
+            if name.startswith(f"{path}."):
+                found[side + name.removeprefix(path)] = tensor
+    return drop_shadows(found)
+
+
+def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    parameters = own_weights(model, dict(model.named_parameters(remove_duplicate=False)))
+    return {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+
+
+def _activation(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor] | None:
+    if function is torch.nn.functional.relu:
+        return None
+    # fairseq makes a new function for each `linear` layer, and no two of those are equal.
+    if getattr(function, "__qualname__", "") == "get_activation_fn.<locals>.<lambda>":
+        return _identity
+    return function
+
+
+def _identity(x: Tensor) -> Tensor:
+    return x
+
+
+def _side(side: Any) -> BlockShape:
+    layer, positions = side.layers[0], side.embed_positions
+    fixed = isinstance(positions, SinusoidalPositionalEmbedding)
+    return BlockShape(
+        layers=len(side.layers),
+        heads=layer.self_attn.num_heads,
+        width=layer.fc1.in_features,
+        hidden=layer.fc1.out_features,
+        pre_norm=layer.normalize_before,
+        epsilon=layer.final_layer_norm.eps,
+        embedding_scale=side.embed_scale,
+        activation=_activation(layer.activation_fn),
+        sinusoids=positions.weights.to(layer.fc1.weight).detach() if fixed else None,
+    )

@@ -13,24 +13,25 @@ from fairseq import checkpoint_utils
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.decoding.engine import Batch
-from fairseq_wumbr.generation.generator import Outcome, Printed
 from fairseq_wumbr.plugin.dictionaries import task_dictionaries
-from fairseq_wumbr.plugin.generation import datasets, raw_text
+from fairseq_wumbr.plugin.generation import batches, raw_text
 from fairseq_wumbr.plugin.generation.build import Setup
 from fairseq_wumbr.plugin.generation.command_line import check_options
-from fairseq_wumbr.plugin.generation.default_search import (
+from fairseq_wumbr.plugin.generation.flags import (
+    TASK,
+    MbrFlags,
     changed_flags,
     choose_rule,
     complete_search,
+    unavailable_in,
 )
-from fairseq_wumbr.plugin.generation.flags import TASK, MbrFlags
-from fairseq_wumbr.plugin.generation.task_decoder import TaskDecoder
-from fairseq_wumbr.plugin.generation.task_wrapper import TaskWrapper
+from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator
+from fairseq_wumbr.plugin.generation.task import TaskWrapper
+from fairseq_wumbr.plugin.generation.task_interface import NBest, Step
 from fairseq_wumbr.plugin.loading import forgetting_checkpoints, read_once
 
+# How the names of our keywords begin.
 OURS = ("mbr_", "posterior_", "sampling_epsilon")
-COMMAND_ONLY = ("mbr_output", "mbr_resume", "mbr_print_confidence")
 
 _tasks: "WeakKeyDictionary[Any, HubTask]" = WeakKeyDictionary()  # by hub interface
 
@@ -120,28 +121,28 @@ class HubTask:
     def __init__(self, hub: Any) -> None:
         self.lock = threading.Lock()
         self._task, self._cfg = hub.task, hub.cfg
-        self._built: tuple[object, TaskDecoder] | None = None
+        self._built: tuple[object, PosteriorSequenceGenerator] | None = None
 
     def use(self, options: Mapping[str, Any], given: set[str], *, bpe: Any, tokenizer: Any) -> None:
-        """For the call that follows, whose keywords name the generation flags in `given`."""
+        """Set our `options` for the next call. `given` names the flags of fairseq that it sets."""
         self._options, self._given, self._bpe, self._tokenizer = options, given, bpe, tokenizer
 
     def build_dataset_for_inference(self, sources: Any, *args: Any, **kwargs: Any) -> Any:
         if self._bpe is None:
             raw_text.check_split(sources, task_dictionaries(self._task).get("source"))
-        return datasets.inference_dataset(self._task, sources, *args, **kwargs)
+        return batches.inference_dataset(self._task, sources, *args, **kwargs)
 
     def get_batch_iterator(self, dataset: Any, **options: Any) -> Any:
         if not options["ignore_invalid_inputs"]:
-            indices = datasets.ordered_indices(dataset)
-            for index, why in datasets.too_long(dataset, indices, options["max_positions"]).items():
+            indices = batches.ordered_indices(dataset)
+            for index, why in batches.too_long(dataset, indices, options["max_positions"]).items():
                 raise WumbrError(f"sentences[{index}] {why}")
-        options["max_positions"] = datasets.own_limit(options["max_positions"])
+        options["max_positions"] = batches.own_limit(options["max_positions"])
         return self._task.get_batch_iterator(dataset, **options)
 
     def build_generator(
         self, models: Sequence[Any], args: Any, prefix_allowed_tokens_fn: Any = None
-    ) -> TaskDecoder:
+    ) -> PosteriorSequenceGenerator:
         generation = {**args, "prefix_allowed_tokens_fn": prefix_allowed_tokens_fn}
         weight = next(models[0].parameters())
         flags = self._options, generation, self._given & generation.keys()
@@ -152,17 +153,24 @@ class HubTask:
         return self._built[1]
 
     def inference_step(
-        self, decoder: TaskDecoder, models: object, sample: Any, **forced: Any
-    ) -> Any:
-        def answer(batch: Batch) -> list[Printed]:
-            outcomes = decoder.generator.translate(batch)
-            for place, why in decoder.generator.cut_off(batch, outcomes).items():
-                raise WumbrError(f"sentences[{int(batch.ids[place])}] {why}")
-            return [_hypotheses(each, decoder) for each in outcomes]
+        self, generator: PosteriorSequenceGenerator, models: object, sample: Any, **arguments: Any
+    ) -> list[NBest]:
+        step = Step(sample["id"])
+        with generator.serving(step):
+            nbests = self._task.inference_step(generator, models, sample, **arguments)
+        for outcome in step.outcomes:
+            if outcome.cut_off:
+                raise WumbrError(f"sentences[{outcome.decision.pool.id}] {outcome.cut_off}")
+        dictionary = generator.tgt_dict
+        tags = generator.symbols_to_strip_from_output - {dictionary.bos(), dictionary.eos()}
+        return [
+            [_without_tags(each, tags) | {"decision": outcome.translation()} for each in nbest]
+            for nbest, outcome in zip(nbests, step.outcomes, strict=True)
+        ]
 
-        return decoder.step(sample, sample["id"], answer, **forced)
-
-    def _build(self, models: Sequence[Any], generation: dict[str, Any]) -> TaskDecoder:
+    def _build(
+        self, models: Sequence[Any], generation: dict[str, Any]
+    ) -> PosteriorSequenceGenerator:
         origins = [getattr(model, "wumbr_origin", {}) for model in models]
         if not all(origins):
             raise WumbrError("import fairseq_wumbr before from_pretrained loads the checkpoints")
@@ -176,7 +184,7 @@ class HubTask:
         args.max_tokens, args.post_process = self._cfg.dataset.max_tokens, None
         with forgetting_checkpoints():
             setup = Setup(self._task, args, [origin["path"] for origin in origins])
-        setup.text.bpe, setup.text.tokenizer = self._bpe, self._tokenizer
+        setup.detokenizer.bpe, setup.detokenizer.tokenizer = self._bpe, self._tokenizer
         raw_text.check_encoder(self._bpe, setup.dictionaries.get("source"))
         task = self._task
 
@@ -187,11 +195,11 @@ class HubTask:
             (model,), _ = checkpoint_utils.load_model_ensemble([path], overrides, task, state=state)
             return model, config
 
-        return setup.decoder(models, generation, blank_model)
+        return setup.generator(models, generation, blank_model)
 
 
 def _parse(options: Mapping[str, Any]) -> argparse.Namespace:
-    """Through the commands' parser, so that a value is checked as its flag is."""
+    """Parse the keywords as flags, so that their values are checked as on the command line."""
 
     def refuse(message: str) -> NoReturn:
         raise WumbrError(message)
@@ -200,7 +208,9 @@ def _parse(options: Mapping[str, Any]) -> argparse.Namespace:
     parser.error = refuse
     parser.add_argument("--seed", type=int)
     gen_parser_from_dataclass(parser, MbrFlags())
-    known = {"seed", *(field.name for field in dataclasses.fields(MbrFlags))} - set(COMMAND_ONLY)
+    known = {"seed", *(field.name for field in dataclasses.fields(MbrFlags))} - set(
+        unavailable_in("hub")
+    )
     words = []
     for name, value in options.items():
         if name not in known:
@@ -218,14 +228,7 @@ def _parse(options: Mapping[str, Any]) -> argparse.Namespace:
     return args
 
 
-def _hypotheses(outcome: Outcome, decoder: TaskDecoder) -> Printed:
-    """Without tags, which the hub interface would decode as words, and with the decision."""
-    dictionary = decoder.stock.tgt_dict
-    tags = decoder.generator.symbols_to_strip_from_output - {dictionary.bos(), dictionary.eos()}
-    hypotheses = []
-    for each in outcome.printed:
-        tokens = each["tokens"].tolist()
-        kept = [place for place, token in enumerate(tokens) if token not in tags]
-        parts = {key: each[key][kept] for key in ("tokens", "positional_scores")}
-        hypotheses.append(each | parts | {"decision": outcome.translation()})
-    return hypotheses
+def _without_tags(hypothesis: dict[str, Any], tags: set[int]) -> dict[str, Any]:
+    """The hub interface would decode a language tag as if it were a word."""
+    kept = [place for place, token in enumerate(hypothesis["tokens"].tolist()) if token not in tags]
+    return hypothesis | {key: hypothesis[key][kept] for key in ("tokens", "positional_scores")}

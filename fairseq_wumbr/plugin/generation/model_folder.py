@@ -27,7 +27,7 @@ Languages = tuple[str, str]
 
 
 def find_checkpoints(model: StrPath | Sequence[StrPath]) -> list[str]:
-    """`model` has files and folders, as a list or with `:` between them."""
+    """The checkpoints that `model` names: files and folders, in a list or separated by `:`."""
     parts = [model] if isinstance(model, str | os.PathLike) else model
     paths = []
     for name in (name for part in parts for name in os.fspath(part).split(os.pathsep)):
@@ -51,7 +51,7 @@ def find_dictionaries(checkpoint: str) -> Path:
 
 
 def find_languages(checkpoint: str, data: Path) -> Languages | None:
-    """As the checkpoint or the data says, or else the only way in which the dictionaries fit."""
+    """The source and target language: from the checkpoint, the data's names or the dictionaries."""
     task = _task_settings(checkpoint)
     if task.get("source_lang") and task.get("target_lang"):
         return str(task["source_lang"]), str(task["target_lang"])
@@ -69,7 +69,7 @@ def find_languages(checkpoint: str, data: Path) -> Languages | None:
 
 
 def shared_dictionary(data: Path) -> Languages | None:
-    """The two languages in any order, if they have one dictionary, so that either order serves."""
+    """The two languages, if their dictionaries are the same, so that their order is irrelevant."""
     languages = languages_in(data)
     contents = {(data / f"dict.{language}.txt").read_bytes() for language in languages[:3]}
     return (languages[0], languages[1]) if len(languages) == 2 and len(contents) == 1 else None

@@ -25,10 +25,10 @@ logger = logging.getLogger(__name__)
 
 FILE_NAMES = {"sentencepiece": ("*.model", "*.spm"), "subword_nmt": ("*code*",)}
 TITLES = {"sentencepiece": "SentencePiece model", "subword_nmt": "file of BPE codes"}
-# The share of the dictionary's common symbols that its subword model must have. The rest are tags.
+# A subword model must have this share of the dictionary's common symbols. The rest may be tags.
 LEAST_COVERAGE = 0.9
-# The share of a file's pieces that must occur within the dictionaries' symbols, for it to be taken
-# unasked. That tells it from a larger model of the same text, which has all the symbols as well.
+# We choose a file by ourselves only if this share of its pieces occurs in the dictionaries. That
+# rules out a larger model of the same text, which would also have all the dictionary's symbols.
 LEAST_USE = 0.75
 _PIECES_TO_TRY = 500
 
@@ -39,7 +39,7 @@ _WORD_WITH_COMMA = re.compile(r"[^\W\d],$")
 def find_subword_model(
     symbols: Sequence[str], target_symbols: Sequence[str], folders: Sequence[Path]
 ) -> Path | None:
-    """The one in `folders`, or just above them, that made the source dictionary's `symbols`."""
+    """The file in `folders`, or in their parents, that made the source dictionary's `symbols`."""
     scheme = scheme_of(symbols)
     if scheme is None:
         return None
@@ -63,7 +63,7 @@ def find_subword_model(
 
 
 def subword_settings(path: Path, symbols: Sequence[str], files: ExitStack) -> Namespace:
-    """For fairseq's `build_bpe`. They may name a temporary file, which `files` deletes."""
+    """The settings for fairseq's `build_bpe`. They may name a temporary file in `files`."""
     scheme = scheme_of(symbols) or "sentencepiece"
     if not path.is_file():
         raise WumbrError(f"there is no subword model {path}; check the path")
@@ -85,7 +85,7 @@ def subword_settings(path: Path, symbols: Sequence[str], files: ExitStack) -> Na
 
 
 def check_encoder(bpe: Any, dictionary: Any) -> None:
-    """Refuse a SentencePiece model that fairseq's own flags name, if it is another model's.
+    """Refuse a `--sentencepiece-model` that did not make the dictionary.
 
     Either side may have more than the other: a dictionary may be trimmed, or serve two languages
     that each have their own pieces. `dictionary` is the source's, or None for speech.
@@ -102,7 +102,7 @@ def check_encoder(bpe: Any, dictionary: Any) -> None:
 
 
 def check_split(sources: Sequence[Any], dictionary: Any) -> None:
-    """Refuse the tokens of raw text that nothing has split for a SentencePiece `dictionary`."""
+    """Refuse `sources` that are mostly unknown words, because they were not split into pieces."""
     if dictionary is None or not all(isinstance(source, Tensor) for source in sources):
         return
     tokens = [token for source in sources for token in source.tolist() if token != dictionary.eos()]
@@ -111,13 +111,13 @@ def check_split(sources: Sequence[Any], dictionary: Any) -> None:
         return
     if scheme_of(dictionary.symbols) == "sentencepiece":
         raise WumbrError(
-            "raw text cannot be read by a model of SentencePiece's pieces; split it with --bpe "
+            "raw text cannot be read by a model that expects SentencePiece; split it with --bpe "
             "sentencepiece --sentencepiece-model FILE, or use `wumbr translate`"
         )
 
 
 def moses_settings(symbols: Sequence[str], languages: tuple[str, str] | None) -> Namespace | None:
-    """For fairseq's `build_tokenizer`, if the training text was tokenised."""
+    """The settings for fairseq's `build_tokenizer`, if the training text was tokenised."""
     if not (has_moses_escapes(symbols) or _splits_commas(symbols)):
         return None
     if languages is None:
@@ -152,14 +152,14 @@ def _splits_commas(symbols: Sequence[str]) -> bool:
 
 
 def _covers(pieces: set[str], symbols: Sequence[str]) -> bool:
-    """Single characters are left out, since BPE codes do not list them."""
+    """Whether `pieces` has most of the common `symbols`. BPE codes list no single characters."""
     bare = (symbol.removesuffix("@@") for symbol in symbols[:COMMON_SYMBOLS])
     wanted = {symbol for symbol in bare if len(symbol) > 1 and not _SPECIAL.fullmatch(symbol)}
     return bool(pieces) and len(wanted & pieces) >= LEAST_COVERAGE * len(wanted)
 
 
 def _pieces(path: Path, scheme: str) -> set[str]:
-    """Those that the file can produce; none if it is something else."""
+    """The subwords that the file can produce. There are none if it is no subword model."""
     if scheme == "subword_nmt":
         try:
             merges = [line.split(" ") for line in read_lines(path)]

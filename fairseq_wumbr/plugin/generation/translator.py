@@ -1,15 +1,18 @@
-"""Translates strings from Python, through the same task as `fairseq-interactive`."""
+"""`Translator`: translates strings from Python, with the same task as `fairseq-interactive`."""
 
 import argparse
 import ast
+import hashlib
 import numbers
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn, overload
 
+import numpy as np
 import torch
 from fairseq import checkpoint_utils, options, tasks, utils
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
@@ -18,29 +21,30 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.decision import Translation
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.host_logging import leaving_logging_alone
-from fairseq_wumbr.core.pool import CheckpointId
+from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS, CheckpointId
 from fairseq_wumbr.plugin.dictionaries import task_dictionaries
-from fairseq_wumbr.plugin.generation import model_folder, raw_text
+from fairseq_wumbr.plugin.generation import batches, model_folder, raw_text
 from fairseq_wumbr.plugin.generation.build import DEFAULT_MAX_TOKENS
-from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK
-from fairseq_wumbr.plugin.generation.translator_call import BatchLimits, Call
+from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, unavailable_in
+from fairseq_wumbr.plugin.generation.task import TaskWrapper
+from fairseq_wumbr.plugin.generation.task_interface import Outcome, Step
 from fairseq_wumbr.plugin.loading import forgetting_checkpoints
 
-# These act on what a command prints or reads, and here the caller has that in hand.
-COMMAND_ONLY = ("mbr_output", "mbr_nbest", "mbr_print_confidence", "constraints")
-# The hypotheses of each search under plain MBR, as in the paper.
+# The number of hypotheses of each search under plain MBR, as in the paper.
 PLAIN_MBR_BEAM = 20
 
 _building = threading.Lock()  # hydra, which composes fairseq's configuration, is global
 
 
 class Translator:
-    """Loads `checkpoints` once: a file, several, or a model's folder.
+    """Loads `checkpoints` once, and then translates. They are a file, several, or a model's folder.
 
-    `data` is the folder with their dictionaries. `subword_model` is a SentencePiece model or a file
-    of BPE codes; `sentencepiece_model` is the former. The folder and the file are looked for if
-    they are not given. Without an `aggregation` or a `beam`, the rule's hold. `flags` takes other
-    options of `fairseq-interactive`, such as `["--mbr-utility", "chrf", "--cpu"]`.
+    `data` is the folder with their dictionaries, and `subword_model` is a SentencePiece model or a
+    file of BPE codes. Both are looked for if they are not given. `sentencepiece_model` is short for
+    the flags `--bpe sentencepiece --sentencepiece-model FILE`. The decision rule sets `aggregation`
+    and `beam` unless they are given. `flags` takes other options of `fairseq-interactive`, such as
+    `["--mbr-utility", "chrf", "--cpu"]`.
+
     Threads may share a translator. Their calls run one after another.
     """
 
@@ -68,7 +72,7 @@ class Translator:
             self._paths = model_folder.find_checkpoints(checkpoints)
             folder = model_folder.find_dictionaries(self._paths[0]) if data is None else Path(data)
             #: The model's files, found or named: checkpoints, dictionaries and subword model.
-            #: Any local models and own functions that score the hypotheses follow them.
+            #: After them come any local models and user's functions that score the hypotheses.
             self.files: list[StrPath] = [*self._paths, *folder.glob("dict*.txt")]
             args = _parse(self._paths, folder, words)
             languages = _set_languages(args, self._paths[0])
@@ -76,12 +80,12 @@ class Translator:
             self._task = tasks.setup_task(self._cfg.task)
             self._build_encoders(args, languages, subword_model)
             self._load(self._cfg)
-            self.files += self._task.scoring_files()
+            self.files += self._task.setup.scoring_files()
 
     def _build_encoders(
         self, args: argparse.Namespace, languages: tuple[str, str] | None, model: StrPath | None
     ) -> None:
-        """Flags that say how the text is split are followed. Without any, the dictionary says."""
+        """Build the tokenizer and the subword model: from their flags, or else the dictionary."""
         task, tokenizer, bpe = self._task, self._cfg.tokenizer, self._cfg.bpe
         dictionaries = task_dictionaries(task)
         #: False for speech, and for sources that the caller has split into subwords.
@@ -105,7 +109,7 @@ class Translator:
                 self._tokenizer, self._bpe = task.build_tokenizer(tokenizer), task.build_bpe(bpe)
             except WumbrError:
                 raise
-            except Exception as error:  # each encoder objects in its own way
+            except Exception as error:  # each encoder raises exceptions of its own
                 detail = str(error).partition("\n")[0]
                 raise WumbrError(
                     f"fairseq cannot build its --bpe or --tokenizer ({detail}); check their flags"
@@ -127,18 +131,18 @@ class Translator:
             task.max_positions(), *(model.max_positions() for model in models)
         )
         tokens = cfg.dataset.max_tokens or DEFAULT_MAX_TOKENS
-        self._limits = BatchLimits(positions, tokens, cfg.dataset.batch_size)
+        self._loaded = _Loaded(task, models, positions, tokens, cfg.dataset.batch_size)
         task.build_generator(models, cfg.generation)
 
     @property
     def checkpoints(self) -> Sequence[CheckpointId]:
-        """Their names and fingerprints, as in a pool file."""
-        return list(self._task.decoder.checkpoints)
+        """The checkpoints' names and fingerprints, as in a pool file."""
+        return list(self._task.setup.checkpoints)
 
     @property
     def signature(self) -> str:
         """The settings, as in a pool file."""
-        return str(self._task.decoder.signature)
+        return str(self._task.generator.signature)
 
     @overload
     def translate(
@@ -179,7 +183,7 @@ class Translator:
             raise WumbrError("translate takes a list of strings; write translate([source])")
         sources, seed = list(sources), self._checked_seed(seed)
         with self._lock:
-            call = Call(self._task, self._limits, sources, self._encode, self._takes_raw_text)
+            call = _Call(self._loaded, sources, self._encode, self._takes_raw_text)
             if call.errors and not return_errors:
                 raise call.errors[min(call.errors)]
             if first_id is None and seed is None:
@@ -216,7 +220,7 @@ def _search_words(aggregation: str | None, beam: int | None, sampling: bool) -> 
 
 
 def _parse(paths: Sequence[str], data: Path, words: list[str]) -> argparse.Namespace:
-    """As the flags of `fairseq-interactive`."""
+    """Parse `words` as the flags of `fairseq-interactive`."""
 
     def refuse(message: str) -> NoReturn:
         raise WumbrError(message)
@@ -233,7 +237,7 @@ def _parse(paths: Sequence[str], data: Path, words: list[str]) -> argparse.Names
         args: argparse.Namespace = options.parse_args_and_arch(parser, [*added, *words])
     except FileNotFoundError as error:
         raise WumbrError(f"there is no --user-dir {error}; check the path") from None
-    for name in COMMAND_ONLY:
+    for name in (*unavailable_in("translator"), "constraints"):
         if getattr(args, name):
             raise WumbrError(f"{spelled(name)} works only in fairseq's commands; drop it")
     if args.mbr_chosen_rule is None and "--beam" not in typed:
@@ -242,7 +246,7 @@ def _parse(paths: Sequence[str], data: Path, words: list[str]) -> argparse.Names
 
 
 def _set_languages(args: argparse.Namespace, checkpoint: str) -> model_folder.Languages | None:
-    """Completes the two flags. Returns the languages, unless nothing tells which is which."""
+    """Fill in --source-lang and --target-lang. Returns them, or None if the direction is open."""
     given = getattr(args, "source_lang", None), getattr(args, "target_lang", None)
     if given[0] and given[1]:
         return given[0], given[1]
@@ -258,3 +262,159 @@ def _set_languages(args: argparse.Namespace, checkpoint: str) -> model_folder.La
         )
     args.source_lang, args.target_lang = pair
     return languages
+
+
+class SourceError(WumbrError):
+    """One source cannot be translated. `why` completes a sentence that starts with its name."""
+
+    def __init__(self, place: int, why: str) -> None:
+        super().__init__(place, why)
+        self.why = why
+
+    def __str__(self) -> str:
+        return f"sources[{self.args[0]}] {self.why}"
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """A translator's task and models, with the limits on what they can be given."""
+
+    task: TaskWrapper
+    models: list[Any]
+    #: fairseq's limit on the length of one sentence.
+    max_positions: Any
+    #: The limits on a batch.
+    max_tokens: int
+    max_sentences: int | None
+
+
+class _Call:
+    """One call of `Translator.translate`: from sources, some of them bad, to a result for each.
+
+    `errors` holds the sources that cannot be translated, by their place in `sources`. Sources that
+    `are_raw_text` go into the pools as they were written, since tokens would lose unknown words.
+    """
+
+    def __init__(
+        self,
+        loaded: _Loaded,
+        sources: Sequence[Any],
+        encode: Callable[[str], str],
+        are_raw_text: bool,
+    ) -> None:
+        self._loaded, self._sources, self._are_raw_text = loaded, sources, are_raw_text
+        task = loaded.task
+        self.errors: dict[int, WumbrError] = {}
+        self._places: list[int] = []  # in `sources`, for each sentence of the data set
+        tokens, lengths = [], []
+        for place, source in enumerate(sources):
+            try:
+                own_tokens, length = _read(task, source, encode)
+            except WumbrError as error:
+                self._fail(place, str(error))
+                continue
+            self._places.append(place)
+            tokens.append(own_tokens)
+            lengths.append(length)
+
+        self._indices = np.empty(0, dtype=np.int64)
+        if self._places:
+            self._dataset = dataset = task.build_dataset_for_inference(tokens, lengths)
+            indices = batches.ordered_indices(dataset)
+            faults = batches.too_large(dataset, indices, loaded.max_tokens)
+            faults |= batches.too_long(dataset, indices, loaded.max_positions)
+            for index, why in faults.items():
+                self._fail(self._places[index], why)
+            self._indices = batches.without(indices, faults)
+
+    def translate(
+        self, first_id: int, seed: int | None, return_errors: bool
+    ) -> list[Translation | WumbrError]:
+        """The sources are numbered from `first_id`."""
+        results: dict[int, Translation | WumbrError] = {}
+        waiting = self._batches(seed)
+        while waiting:
+            indices = waiting.pop(0)
+            try:
+                outcomes = self._translate_batch(indices, first_id, seed)
+            except WumbrError as error:
+                if len(indices) > 1:  # try them one at a time, to learn which one failed
+                    waiting += np.split(indices, len(indices))
+                    continue
+                failure = self._fail(self._places[indices[0]], f"failed ({error})")
+                if not return_errors:
+                    raise failure from error
+                continue
+            for each in outcomes:
+                place = each.decision.pool.id - first_id
+                results[place] = each.translation()
+                if each.cut_off:
+                    failure = self._fail(place, each.cut_off)
+                    if not return_errors:
+                        raise failure
+        results |= self.errors
+        return [results[place] for place in range(len(self._sources))]
+
+    def _fail(self, place: int, why: str) -> WumbrError:
+        self.errors[place] = SourceError(place, why)
+        return self.errors[place]
+
+    def _batches(self, seed: int | None) -> list[np.ndarray]:
+        if not len(self._indices):
+            return []
+        dataset, loaded, groups = self._dataset, self._loaded, [self._indices]
+        # With a seed, a result must not depend on the other sources. But --max-len-a goes by a
+        # batch's longest source, and a speech encoder reads its padding. Then we avoid all padding.
+        is_speech = "source" not in loaded.task.setup.dictionaries
+        padding_counts = loaded.task.generator.plan.length_ratio or is_speech
+        if seed is not None and padding_counts:
+            sizes = np.array([dataset.num_tokens(index) for index in self._indices])
+            groups = [self._indices[sizes == size] for size in np.unique(sizes)]
+        return [
+            np.asarray(batch)
+            for group in groups
+            for batch in dataset.batch_by_size(group, loaded.max_tokens, loaded.max_sentences)
+        ]
+
+    def _translate_batch(
+        self, indices: np.ndarray, first_id: int, seed: int | None
+    ) -> list[Outcome]:
+        wrapper, models = self._loaded.task, self._loaded.models
+        device = next(models[0].parameters()).device
+        sample = batches.collate(self._dataset, indices)
+        places = [self._places[index] for index in sample["id"].tolist()]
+        sources = [self._sources[place] for place in places]
+        sample = utils.apply_to_sample(lambda tensor: tensor.to(device), sample)
+
+        step = Step(torch.tensor(places) + first_id, seed)
+        if seed is not None:
+            step.random_keys = torch.tensor(list(map(_key, sources)), device=device)
+        if self._are_raw_text:
+            step.raw_sources = sources
+        with wrapper.generator.serving(step):
+            wrapper.task.inference_step(wrapper.generator, models, sample)
+        return step.outcomes
+
+
+def _read(task: TaskWrapper, source: object, encode: Callable[[str], str]) -> tuple[Any, int]:
+    """A source's tokens and their number. For speech, its path and the number of frames."""
+    if not isinstance(source, str):
+        raise WumbrError(f"is of type {type(source).__name__}; give a string")
+    if len(source) > MAX_TEXT_CHARACTERS:
+        raise WumbrError(
+            f"is longer than the limit of {MAX_TEXT_CHARACTERS:,} characters; split or shorten it"
+        )
+    try:
+        source.encode()
+    except UnicodeError:
+        raise WumbrError("holds half of a character (a lone surrogate); mend the text") from None
+    try:
+        tokens, lengths = task.get_interactive_tokens_and_lengths([source], encode)
+    except (OSError, ValueError, RuntimeError, EOFError, WumbrError) as error:
+        raise WumbrError(f"cannot be read by the task ({error}); mend it") from None
+    return tokens[0], lengths[0]
+
+
+def _key(text: str) -> int:
+    """A 63-bit hash of `text` that is the same in every process, unlike Python's `hash`."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "big") >> 1

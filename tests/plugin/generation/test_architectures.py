@@ -18,12 +18,12 @@ from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from omegaconf import OmegaConf
 from training_rig import edited
 
-from fairseq_wumbr.decoding.fast_engine import Group, FastEngine, best_ops
+from fairseq_wumbr.decoding.fast_engine import FastEngine, Group, best_ops
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr.generation.generator import batch_of
-from fairseq_wumbr.generation.model_features import ModelFeatures
-from fairseq_wumbr.plugin.generation.architecture import describe, obstacle, own_weights
-from fairseq_wumbr.plugin.generation.stock import StockEngine
+from fairseq_wumbr.plugin.generation.engines import describe, obstacle, own_weights
+from fairseq_wumbr.plugin.generation.model_features import ModelFeatures
+from fairseq_wumbr.plugin.generation.stock_engine import StockEngine
+from fairseq_wumbr.plugin.generation.task_interface import batch_of
 
 # By the name of the model, which stands for all its architectures.
 LEFT_OUT = {

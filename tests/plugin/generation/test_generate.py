@@ -13,7 +13,7 @@ from fairseq_wumbr import Hypothesis, WumbrError, load_posterior, rerank
 from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding import scheduler
 from fairseq_wumbr.formats.fitted_files import threshold_json
-from fairseq_wumbr.generation.generator import PosteriorSequenceGenerator
+from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 SEQ = "--mbr-aggregation seq"

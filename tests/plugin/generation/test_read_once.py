@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from fairseq import checkpoint_utils
 from fairseq.models.transformer import TransformerModel
 from training_rig import edited
 
 from fairseq_wumbr import Translator, WumbrError
-from fairseq_wumbr.plugin.loading import forgetting_checkpoints, read_once
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks /proc")
 
@@ -66,15 +64,14 @@ def test_its_bytes_are_read_once(generate, checkpoint, tmp_path):
     assert 1 <= (bytes_read() - before) / big.stat().st_size < 1.2
 
 
-def test_a_replaced_file_is_read_afresh(checkpoint, adam_checkpoint):
-    with forgetting_checkpoints():
-        assert "ivon_version" in read_once(checkpoint)["last_optimizer_state"]
-        os.replace(shutil.copy(adam_checkpoint, checkpoint.with_name("new.pt")), checkpoint)
-        for state in (
-            checkpoint_utils.load_checkpoint_to_cpu(str(checkpoint)),
-            read_once(checkpoint),
-        ):
-            assert "ivon_version" not in state["last_optimizer_state"]
+def test_a_replaced_file_is_read_afresh(generate, checkpoint, adam_checkpoint):
+    """A run that is refused has read the file, and fairseq never took that reading over."""
+    flags = "--mbr-aggregation seq --beam 1 --posterior-samples 0"
+    with pytest.raises(WumbrError, match="--mbr-member-weights"):
+        generate(f"{flags} --mbr-member-weights 1,2", checkpoint)
+    os.replace(shutil.copy(adam_checkpoint, checkpoint.with_name("new.pt")), checkpoint)
+    scores = [generate(flags, path).hypotheses("score") for path in (checkpoint, adam_checkpoint)]
+    assert scores[0] == scores[1]
 
 
 @on_linux

@@ -15,7 +15,9 @@ from task_rig import RECIPES, decoding_flags
 
 from fairseq_wumbr import Translator, WumbrError, load_posterior
 from fairseq_wumbr.core.rule import Predictor, Rule
+from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.formats.fitted_files import rule_json
+from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 
 SEQ = "--mbr-aggregation seq"
@@ -189,3 +191,52 @@ def test_a_third_partys_task(generate, logs, penalty, engine):
     run = generate(f"{flags} {SEQ} --posterior-samples 0")
     assert engine in logs.text
     assert_search_is(run, 0, generate(f"{flags} --nbest 3"))
+
+
+def twice(generator, models, sample):
+    generator.generate(models, sample)
+    return generator.generate(models, sample)
+
+
+def with_another_beam(generator, models, sample):
+    generator.beam_size = 2
+    return generator.generate(models, sample)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (twice, "does not search once"),
+        (lambda *_: [], "does not search once"),
+        (with_another_beam, "changes its generator's beam_size"),
+        (lambda generator, *rest: generator.generate(*rest, hint=1), "gives its generator hint"),
+    ],
+)
+def test_a_task_that_we_cannot_follow_is_refused(generate, monkeypatch, step, message):
+    monkeypatch.setattr(ThirdPartyTask, "inference_step", lambda _, *args, **__: step(*args))
+    with pytest.raises(WumbrError, match=message):
+        generate(f"--task third_party --beam 1 {SEQ} --posterior-samples 0")
+
+
+@pytest.mark.parametrize(("prefix_is_fixed", "searches"), [(True, 3), (False, 4)])
+def test_looking_ahead_calls_the_task_once_for_each_batch(
+    generate, monkeypatch, prefix_is_fixed, searches
+):
+    """A language tag is foreseen. Any other prefix costs one search in vain, and no result."""
+    steps, runs, run = [], [], Scheduler.run
+
+    def inference_step(_task, generator, models, sample, **_forced):
+        steps.append(1)
+        source = sample["net_input"]["src_tokens"]
+        prefix = source.new_full((len(source), 1), 5 if prefix_is_fixed else 5 + len(steps))
+        return generator.generate(models, {"net_input": sample["net_input"]}, prefix_tokens=prefix)
+
+    monkeypatch.setattr(ThirdPartyTask, "inference_step", inference_step)
+    flags = f"--task third_party --beam 2 {SEQ} --posterior-samples 0 --batch-size 3"
+    expected = generate(flags).hypotheses()
+    steps.clear()
+    always = property(lambda self: True, lambda self, value: None)
+    monkeypatch.setattr(PosteriorSequenceGenerator, "overlap", always, raising=False)
+    monkeypatch.setattr(Scheduler, "run", lambda *args: runs.append(1) or run(*args))
+    assert generate(flags).hypotheses() == expected
+    assert (len(steps), len(runs)) == (3, searches)

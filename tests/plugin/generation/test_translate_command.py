@@ -138,7 +138,9 @@ def test_text_that_is_split_otherwise_than_in_training_is_refused(published):
     train_pieces(other := "other.model", TEXT, 60)
     with pytest.raises(WumbrError, match="--sentencepiece-model did not make the source"):
         Translator(published, sentencepiece_model=other, flags=["--cpu"])
-    with pytest.raises(WumbrError, match="raw text cannot be read by a model of SentencePiece"):
+    with pytest.raises(
+        WumbrError, match="raw text cannot be read by a model that expects SentencePiece"
+    ):
         Translator(published, flags=["--cpu", "--remove-bpe=sentencepiece"]).translate(["w1 w2"])
 
     options = {"source_lang": "src", "target_lang": "tgt", "mbr_aggregation": "seq"}

@@ -1,4 +1,4 @@
-"""Features that need the members: each candidate's probability under all of them together."""
+"""The features that need the models: each candidate's probability under all the members."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Search, SearchResult
+from fairseq_wumbr.decoding.token_averaging import average_probabilities
 from fairseq_wumbr.mbr.feature_names import (
     JOINT_FEATURES,
     MODEL_FEATURES,
@@ -39,7 +40,7 @@ def model_feature_names(settings: Settings, searches: int) -> list[str]:
 
 
 class ModelFeatures:
-    """Scores a batch's candidates. `names` are of `MODEL_FEATURES`; `weights` are the groups'."""
+    """Computes the `MODEL_FEATURES` in `names`, by forced scoring. `weights` weighs the groups."""
 
     def __init__(
         self,
@@ -54,12 +55,14 @@ class ModelFeatures:
     def of(
         self, batch: Batch, candidates: Sequence[Sequence[SearchResult]]
     ) -> list[list[dict[str, float]]]:
-        """From candidates by sentence and group: the features by sentence and hypothesis."""
+        """Each sentence's features by hypothesis, from its `candidates` by group."""
         targets, lengths = _padded(candidates, self._search.vocabulary.pad)
         forced = replace(batch, targets=targets.to(batch.source.device))
         features = []
         for by_group, own in zip(self._scheduler.score(forced, self._search), lengths, strict=True):
-            logprobs = self._mixed(by_group)[: len(own)].sum(1)
+            # Averaged over the groups token by token, as `tok` would do.
+            by_token = average_probabilities(torch.stack(by_group).double(), self._weights)
+            logprobs = by_token.numpy()[: len(own)].sum(1)
             columns = {
                 "ensemble_logprob": logprobs,
                 "ensemble_score": logprobs / own ** float(self._search.length_penalty),
@@ -67,12 +70,6 @@ class ModelFeatures:
             rows = zip(*(columns[name].tolist() for name in self._names), strict=True)
             features.append([dict(zip(self._names, row, strict=True)) for row in rows])
         return features
-
-    def _mixed(self, by_group: Sequence[torch.Tensor]) -> np.ndarray:
-        """The log of the groups' mean probability for each token, as `tok` would have it."""
-        weights = torch.tensor(self._weights or [1.0] * len(by_group), dtype=torch.float64)
-        shares = (weights / weights.sum()).log()[:, None, None]
-        return (torch.stack(list(by_group)).double() + shares).logsumexp(0).numpy()
 
 
 def _padded(

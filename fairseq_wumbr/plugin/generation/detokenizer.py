@@ -1,7 +1,7 @@
-"""Tokens to the text that utilities see: whole words, whichever flags fairseq prints with."""
+"""Turns tokens into the text that utilities see: whole words, whatever fairseq prints."""
 
 from argparse import Namespace
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from fairseq.data.data_utils import post_process
@@ -42,7 +42,7 @@ class Detokenizer:
         self.leave_out(())
 
     def leave_out(self, tags: Collection[str]) -> None:
-        """From now on, on both sides."""
+        """Drop these language tags from all sources and targets that follow."""
         self._dropped = {
             side: {each.bos(), each.eos(), each.pad()}.union(
                 each.indices[tag] for tag in tags if tag in each.indices
@@ -52,23 +52,27 @@ class Detokenizer:
 
     @property
     def unprinted(self) -> set[int]:
-        """What fairseq's own lines leave out. They stay as in stock, unless that would fail."""
+        """The tokens that fairseq should strip from the lines that it prints.
+
+        They are those of stock fairseq, plus the fillers and tags that GPT-2's decoder fails on.
+        """
         target = self._dictionaries["target"]
         unprinted = self._dropped["target"] - {target.pad()}
         if is_gpt2_dictionary(target.symbols):
             return unprinted | self._model_tokens["target"]
         return unprinted
 
-    def sources(self, source: Tensor) -> list[str] | None:
+    def sources(self, source: Tensor) -> Sequence[str | None]:
+        """One for each sentence. Speech has None."""
         if "source" not in self._dictionaries or source.is_floating_point():
-            return None
+            return [None] * len(source)
         return self._texts("source", source.tolist())
 
     def targets(self, sentences: list[list[int]]) -> list[str]:
         return self._texts("target", sentences)
 
     def _texts(self, side: str, sentences: list[list[int]]) -> list[str]:
-        """As `Dictionary.string`, which is too slow for every hypothesis, and then decoded."""
+        """Join and decode the symbols. `Dictionary.string` is too slow for so many hypotheses."""
         symbols = self._dictionaries[side].symbols
         dropped = self._dropped[side] | self._model_tokens[side]
         joined = [
@@ -89,7 +93,7 @@ class Detokenizer:
 
 
 def target_script(task: Any, args: Namespace, dictionary: Any) -> Script | None:
-    """Known before any sentence is, so every shard and every resumed run has the same one.
+    """The target's writing system. It depends on no sentence, so all shards and runs agree.
 
     None if the dictionary mixes scripts, and neither language's code tells which is the target's.
     """
@@ -107,7 +111,7 @@ def target_script(task: Any, args: Namespace, dictionary: Any) -> Script | None:
 
 
 def _scheme(dictionary: Any, remove_bpe: str | None) -> str | None:
-    """The dictionary knows its markers better than a `--remove-bpe` that is missing or mixed up."""
+    """The subword scheme. The dictionary's markers overrule a missing or wrong `--remove-bpe`."""
     if remove_bpe is None or remove_bpe in SCHEMES:
         return scheme_of(dictionary.symbols) or remove_bpe
     return remove_bpe

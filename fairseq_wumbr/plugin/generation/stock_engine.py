@@ -16,23 +16,31 @@ from fairseq.modules import BeamableMM
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fairseq_wumbr.decoding import torch_ops
-from fairseq_wumbr.decoding import sampling
+from fairseq_wumbr.decoding import sampling, torch_ops
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
-from fairseq_wumbr.decoding.search import repeating_tokens
-from fairseq_wumbr.decoding.search import Search, SearchResult, without_unk_penalty
-from fairseq_wumbr.plugin.generation.task_generator import NO_SAMPLING, NO_STRATEGY, Build
+from fairseq_wumbr.decoding.search import (
+    Search,
+    SearchResult,
+    repeating_tokens,
+    without_unk_penalty,
+)
+from fairseq_wumbr.decoding.token_averaging import average_probabilities
+from fairseq_wumbr.plugin.generation.search_plan import NO_STRATEGY
+from fairseq_wumbr.plugin.generation.task_interface import NBest
 
-# One sentence's, as fairseq's generator returns them.
-Hypotheses = list[dict[str, Any]]
+#: A task's `build_generator`: (models, generation flags) -> its own generator.
+Build = Callable[[list[Any], Namespace], Any]
+
+# The flags that switch fairseq's sampling off. We always do the sampling ourselves.
+NO_SAMPLING = {"sampling": False, "sampling_topk": -1, "sampling_topp": -1}
 
 
 class KeyedSampling(stock_search.Search):
-    """Draws the fast decoder's samples, for one batch whose sentences have the `random_keys` [B].
+    """Draws the same samples as the fast decoder, for one batch with the `random_keys` [B].
 
-    fairseq's sampling draws by batch, lacks epsilon, and raises when a forced EOS underflows.
-    Its generator moves the open samples to the front whenever one ends. So this follows each
-    sample from row to row, and gives it its own random numbers wherever it is.
+    fairseq's own sampling depends on the batch, lacks epsilon, and raises when a forced EOS
+    underflows. Its generator moves the unfinished samples to the front whenever one ends. So this
+    class follows each sample from row to row, and gives it its own random numbers wherever it is.
     """
 
     def __init__(self, dictionary: Any, search: Search, group: int, random_keys: Tensor) -> None:
@@ -50,7 +58,10 @@ class KeyedSampling(stock_search.Search):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Scores, tokens and beams [B, N], from `lprobs` [B, N, V] and `scores` [B, N, step]."""
         search, (batch, size, _) = self._search, lprobs.shape
-        uniform, eos = sampling.uniform_numbers(self._keys[self._samples], step), search.vocabulary.eos
+        uniform, eos = (
+            sampling.uniform_numbers(self._keys[self._samples], step),
+            search.vocabulary.eos,
+        )
         rows = torch.arange(batch * size, device=lprobs.device).view(batch, size)
         tokens, totals = torch_ops.draw(lprobs.flatten(0, 1), search.truncation, eos, rows, uniform)
         self._drawn.append(torch.full_like(self._keys, eos).put_(self._samples, tokens))
@@ -64,8 +75,8 @@ class KeyedSampling(stock_search.Search):
         """The generator calls this after each step, with the `rows` [B, N] in their new order."""
         self._samples = self._samples.gather(1, rows)
 
-    def in_draw_order(self, lists: list[Hypotheses]) -> list[Hypotheses]:
-        """fairseq sorts each sentence's samples by score, and the first few are no fair subset."""
+    def in_draw_order(self, lists: list[NBest]) -> list[NBest]:
+        """Undo fairseq's sorting by score, after which the first few samples would be biased."""
         size, eos = self._search.size, self._search.vocabulary.eos
         drawn = torch.stack(self._drawn, 1).view(len(lists), size, -1).tolist()
         ordered = []
@@ -81,7 +92,7 @@ class KeyedSampling(stock_search.Search):
 
 
 class RepeatBlocker(torch.nn.Module):
-    """fairseq's own blocks nothing without its CUDA extension, which a pip install lacks."""
+    """Blocks repeated n-grams. fairseq's class needs a CUDA extension that a pip install lacks."""
 
     def __init__(self, size: int, pad: int) -> None:
         super().__init__()
@@ -116,7 +127,7 @@ class StockEngine:
         return 5 * max_tokens  # what fairseq takes for one model with its default beam
 
     def sentence_bytes(self, length: int, search: Search) -> int:
-        """Of a model that may be anything, only the vocabulary's part is known."""
+        """The architecture is unknown, so this counts only the scores over the vocabulary."""
         return search.size * search.vocabulary.size * (12 * self.group_size + 16)
 
     def load(self, groups: Sequence[int]) -> LoadedGroups:
@@ -143,7 +154,7 @@ class StockEngine:
             generator.search = KeyedSampling(generator.tgt_dict, search, group, batch.random_keys)
         if search.no_repeat:
             generator.repeat_ngram_blocker = RepeatBlocker(search.no_repeat, search.vocabulary.pad)
-        # Unless the task has set a limit of its own.
+        # Apply our length limit, unless the task has set one of its own.
         if (generator.max_len_a, generator.max_len_b) == (flags["max_len_a"], flags["max_len_b"]):
             generator.max_len_a, generator.max_len_b = 0, search.max_length
         generator.model.forward_encoder = partial(_encode, models, batch, search.vocabulary.pad)
@@ -178,7 +189,7 @@ def _score(models: list[Any], batch: Batch, search: Search) -> list[list[Tensor]
             logs = model.get_normalized_probs((logits / search.temperature, *rest), log_probs=True)
             by_member.append(logs.gather(2, targets[..., None])[..., 0].float())
         result = torch.zeros(padded.shape, device=padded.device)
-        result[block] = torch.stack(by_member).logsumexp(0) - math.log(len(models))
+        result[block] = average_probabilities(torch.stack(by_member))
         scores.append(result.masked_fill_(~real, 0).cpu())
     return [scores]
 
@@ -215,7 +226,7 @@ def _reordered(encoder: Any, encoded: Any, sentences: Tensor) -> Any:
 
 
 def _forget_beam_size(models: list[Any]) -> None:
-    """BART and fconv are told a beam size, and would assume it of a search of any other size."""
+    """BART and fconv remember a beam size, which would break a later search of another size."""
     for model in models:
         if hasattr(model, "set_beam_size"):
             model.set_beam_size(1)
@@ -225,8 +236,8 @@ def _forget_beam_size(models: list[Any]) -> None:
                 module.set_beam_size(None)
 
 
-def _found(hypotheses: Hypotheses, search: Search) -> SearchResult:
-    """Those with a finite score."""
+def _found(hypotheses: NBest, search: Search) -> SearchResult:
+    """The hypotheses that have a finite score, as our decoder would return them."""
     scores = np.array(torch.stack([h["score"] for h in hypotheses]).tolist() if hypotheses else [])
     finite = np.isfinite(scores)
     hypotheses = list(itertools.compress(hypotheses, finite))

@@ -1,1 +1,0 @@
-"""From members and inputs to pools and decisions, whichever engine searches."""
