@@ -9,7 +9,8 @@ Two kinds of change are not rows of this table:
 - The repairs that let fairseq 0.12.2 be imported on current Python and torch must run before this
   package can be imported. Their table is `REPAIRS` in `support/fairseq_wumbr_hook/__init__.py`.
 - A patch that lasts for one call, or concerns an object that a patch has just made, is applied by
-  that patch's own code. Its row mentions it.
+  that patch's own code, and its row mentions it. Likewise, `generation/stock_engine.py` replaces
+  the sampling, the n-gram blocking and the encoding of the generators that it builds.
 """
 
 from collections.abc import Callable, Iterable

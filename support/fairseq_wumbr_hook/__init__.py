@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
 
-# Module -> the function in `repairs` that runs around its execution.
+# For each module, the function in `repairs.py` that runs around its import. That function says why.
+# The plugin's own patches are listed in `fairseq_wumbr/plugin/patches.py`.
 REPAIRS = {
     "hydra.conf": "hashable_classes",
     "hydra.core.plugins": "legacy_finders",
@@ -33,7 +34,7 @@ class Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "ModuleSpec | None":
-        # hydra ships a pytest plugin, so a finder that pytest puts first would get to it.
+        # hydra has a pytest plugin, so pytest's own finder would import it before we could.
         if type(sys.meta_path[0]).__name__ == "AssertionRewritingHook":
             sys.meta_path.sort(key=lambda finder: finder is not self)
         if name not in REPAIRS:

@@ -11,7 +11,7 @@ from omegaconf.base import ContainerMetadata, Metadata
 
 
 def allow_plain_data() -> None:
-    """Building one of these calls no function that a file could choose."""
+    """Let torch unpickle these classes. None of them can run code that a file chooses."""
     # --eval-bleu leaves NumPy values in the saved meters, under module names that NumPy 2 changed.
     builders: Any = (np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0])
     allowed: list[Any] = [

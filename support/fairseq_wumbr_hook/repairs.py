@@ -34,7 +34,7 @@ def repaired(specs: Iterator[ModuleSpec | None], repair: Repair) -> ModuleSpec |
 
 @contextmanager
 def hashable_classes(module: ModuleType) -> Iterator[None]:
-    """Python 3.11 refuses unhashable dataclass defaults, and these configs nest each other so.
+    """Python 3.11 refuses unhashable dataclass defaults, which these configs use for each other.
 
     The module gets builtins of its own, so `dataclasses` stays as it is for everyone else.
     """
@@ -67,7 +67,7 @@ def legacy_finders(module: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def plain_tracebacks(module: ModuleType) -> Iterator[None]:
-    """hydra 1.0 reports a crash through a signature that Python 3.10 removed, and crashes too."""
+    """hydra 1.0 prints a traceback with arguments that Python 3.10 removed, and so crashes."""
     yield
     vars(module)["print_exception"] = lambda etype, value, tb: traceback.print_exception(value)
 
@@ -136,6 +136,6 @@ def finish_fairseq(module: ModuleType) -> Iterator[None]:
     allow_plain_data()
     # A record of one number, sent between ranks on resume.
     torch.serialization.add_safe_globals([module.distributed_utils._TensorPlaceholder])
-    # A program that imported the core first gets no second chance from --user-dir.
+    # If a program imported fairseq_wumbr before fairseq, --user-dir will not import it again.
     if user_dir.PLUGIN in sys.modules:
         importlib.import_module(f"{user_dir.PLUGIN}.plugin")

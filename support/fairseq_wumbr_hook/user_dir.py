@@ -10,11 +10,12 @@ from typing import Any
 
 PLUGIN = "fairseq_wumbr"
 
+# How the names of our decoding flags begin.
 DECODING_FLAGS = ("--mbr-", "--posterior-samples", "--posterior-temperature", "--sampling-epsilon")
 
 
 def import_user_module(stock: Callable[[Any], None], args: Any) -> None:
-    """Takes the place of `stock`, which fairseq calls before it builds a parser, and in workers."""
+    """Wraps fairseq's `import_user_module`, which runs before parsing, and in each worker."""
     given = getattr(args, "user_dir", None)
     if given is not None and os.path.basename(os.path.abspath(given)) == PLUGIN:
         _import_named_copy(stock, given)

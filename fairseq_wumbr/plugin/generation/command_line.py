@@ -20,7 +20,13 @@ from fairseq import tasks
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
-from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory, spelled
+from fairseq_wumbr.core.errors import (
+    WumbrError,
+    discard_standard_output,
+    handle_stop_signals,
+    is_out_of_memory,
+    spelled,
+)
 from fairseq_wumbr.plugin.generation.flags import (
     DEFAULT_TASK,
     TASK,
@@ -48,7 +54,7 @@ GENERATE_ONLY = {
 
 
 class Terminated(BaseException):
-    """Not an `Exception`, which logging would swallow if the signal came while it wrote."""
+    """Raised on SIGTERM or SIGHUP. It is no `Exception`, which `logging` could swallow."""
 
 
 def add_mbr_flags(add_generation_args: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
@@ -176,20 +182,17 @@ def _report_failures_plainly() -> None:
                 file=sys.stderr,
             )
         elif isinstance(error, BrokenPipeError):
-            # Python flushes standard output again at exit, and would complain there.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_standard_output()
         else:
             stock(kind, error, trace)
 
     def terminate(number: int, _frame: object) -> None:
         if os.getpid() != command:  # a data worker, which the command will end
             return
-        # A closing terminal sends several, and the next would interrupt the cleaning up.
+        # A closing terminal sends several SIGHUPs, and the next would interrupt the cleaning up.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        # Unwinds, so the partial pool file is removed.
+        # This unwinds the stack, so the partial pool file is removed.
         raise Terminated(f"stopped by {signal.Signals(number).name}")
 
     sys.excepthook = report
-    signal.signal(signal.SIGTERM, terminate)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, terminate)
+    handle_stop_signals(terminate)
