@@ -27,11 +27,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def follow(page, folder, env=None):
+def follow(page, folder):
     """Run the page's commands in one shell, which stops at the first that fails."""
     steps = [step for block in blocks(page, "console") for step in _STEP.findall(block)]
     assert steps, f"{page} has no commands"
     script = "".join(f"{command}\nprintf '{_END}'\n" for command, _ in steps)
-    done = run("bash", "-e", "-o", "pipefail", "-c", script, cwd=folder, env=env)
+    done = run("bash", "-e", "-o", "pipefail", "-c", script, cwd=folder)
     outputs = done.stdout.split(_END)[:-1]
     return [Step(*step, printed) for step, printed in zip(steps, outputs, strict=True)]

@@ -35,7 +35,7 @@ def test_the_commands_page_is_up_to_date():
     assert written == expected, "run python docs/write_commands.py"
 
 
-@pytest.mark.parametrize("name", ["concepts.md", "rerank.md"])
+@pytest.mark.parametrize("name", ["concepts.md", "inputs.md", "rerank.md"])
 def test_the_commands_print_what_the_page_shows(name, tmp_path):
     for step in follow(DOCS / name, tmp_path):
         assert step.printed == step.shown, step.command

@@ -11,5 +11,5 @@ SMALL_MODEL = """
 # that the benchmarks train the same models whatever the defaults are.
 IVON = """
     --optimizer ivon --lr 0.15 --ess 1e7 --hess-init 1e-3 --beta1 0.9 --beta2 0.9995
-    --weight-decay 1e-5 --clip-radius 0.01
+    --weight-decay 1e-5 --clip-radius 0.01 --hessian-estimator plain
 """
