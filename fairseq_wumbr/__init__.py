@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fairseq_wumbr.core.decision import Confidence, Decision, Translation, Word
+    from fairseq_wumbr.core.decision import Confidence, Decision, Span, Translation, Word
     from fairseq_wumbr.core.errors import WumbrError
     from fairseq_wumbr.core.pool import Hypothesis, Pool
     from fairseq_wumbr.mbr.reranker import Reranker, rerank
@@ -27,6 +27,7 @@ __all__ = [
     "Posterior",
     "Reranker",
     "Settings",
+    "Span",
     "Translation",
     "Translator",
     "Word",
@@ -44,6 +45,7 @@ _MODULES = {
     "Posterior": "posterior.gaussian",
     "Reranker": "mbr.reranker",
     "Settings": "mbr.settings",
+    "Span": "core.decision",
     "Translation": "core.decision",
     "Translator": "plugin.generation.translator",
     "Word": "core.decision",

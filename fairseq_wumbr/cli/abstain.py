@@ -5,21 +5,24 @@ from __future__ import annotations
 import argparse
 import json
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fairseq_wumbr.cli.flags import refuse_empty_values
+from fairseq_wumbr.cli.label_flags import add_score_arguments, has_scores
 from fairseq_wumbr.cli.metric_flags import add_metric_arguments, metric_options
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import is_blank
+from fairseq_wumbr.core.rule import GIVEN_SCORES
 from fairseq_wumbr.core.threshold import NEEDS, SIGNS
-from fairseq_wumbr.evaluation.options import METRICS, QUALITIES, MetricOptions
+from fairseq_wumbr.evaluation.options import AIM_TITLES, QUALITIES, MetricOptions
 from fairseq_wumbr.formats.fitted_files import threshold_json
 from fairseq_wumbr.formats.read_options import ReadOptions
-from fairseq_wumbr.formats.record import warn_of_skipped
+from fairseq_wumbr.formats.record import Record, warn_of_skipped
 
 if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.metrics import Scores
@@ -52,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--min-quality",
         type=float,
         metavar="SCORE",
-        help="the least mean sentence score that the answers may have; needs --reference",
+        help="the least mean sentence score that the answers may have; needs --reference or "
+        "--scores",
     )
     fit.add_argument(
         "--confidence",
@@ -64,7 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--score",
         choices=SIGNS,
         help="the confidence score that the threshold applies to (default: predicted if a "
-        "rule decided, logprob for a beam list without samples, and otherwise mean)",
+        "rule decided, logprob for a beam list without samples, mismatch for several systems' "
+        "outputs unless there are references, and otherwise mean)",
     )
     fit.add_argument("--output", required=True, metavar="FILE", help="the threshold file to write")
 
@@ -74,11 +79,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             "--metric", choices=QUALITIES, help="the metric of quality (default: bleu)"
         )
         add_metric_arguments(action)
+        add_score_arguments(
+            action.add_argument_group("your own scores, in place of references").add_argument,
+            scores_help="one number a line for each output or for each hypothesis, or an empty "
+            "line if it has none; higher is better. Or repeat the flag for each member",
+            field_help="the JSON path of the hypotheses' scores in the pool file, such as "
+            "hypotheses[].mqm",
+        )
 
 
 def run(args: argparse.Namespace) -> None:
+    from fairseq_wumbr.formats.inputs import refuse_reading_stdin_twice
+
     refuse_empty_values(args)
-    inputs = [args.pool, args.source, *args.reference]
+    inputs = [args.pool, args.source, *args.reference, *args.scores]
+    refuse_reading_stdin_twice(inputs)
     if args.action == "curve":
         refuse_replacing_input(args.plot, "--plot", inputs)
         _curve(args)
@@ -97,23 +112,25 @@ def _curve(args: argparse.Namespace) -> None:
         scored_records,
         signals,
     )
-    from fairseq_wumbr.evaluation.table import format_table
+    from fairseq_wumbr.evaluation.table import decimals_for, format_table
 
-    options = metric_options(args, [args.metric or "bleu"])
+    options = _metric_options(args)
     with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:
-        system = _read_pool(args.pool)
+        system, given = _read_pool(args)
         records = scored_records(system)
         if mixed := mixed_settings(records, ragged=True):
             raise WumbrError(f"{mixed}; use the records of one run")
         available = signals(records)
         for name, needs in NEEDS.items():
-            # Only a rule predicts a score, so under plain MBR its absence is no news.
-            if name not in available and name != "predicted":
+            # Most pools lack these two, so their absence is no news.
+            if name not in available and name not in ("predicted", "mismatch"):
                 logger.info("there is no curve for %s, which needs %s", name, needs)
-        scores = _score(args, system, options)
+        scores = given or _score(args, system, options)
         result = curves(available, scores)
+        title = "Mean score" if given else AIM_TITLES[scores.metric]
+        decimals = decimals_for(scores.sentences.tolist()) if given else 1
         if axes is not None:
-            draw_curves(axes, result, METRICS[scores.metric])
+            draw_curves(axes, result, title, decimals)
 
     if args.json:
         fields = {
@@ -131,11 +148,15 @@ def _curve(args: argparse.Namespace) -> None:
         return
     shown = PERCENTS[9::10]
     rows = [
-        [name, *(f"{curve.at(percent):.1f}" for percent in shown), f"{curve.area:.2f}"]
+        [
+            name,
+            *(f"{curve.at(percent):.{decimals}f}" for percent in shown),
+            f"{curve.area:.{max(decimals, 2)}f}",
+        ]
         for name, curve in result.items()
     ]
     print(format_table([["coverage", *(f"{percent}%" for percent in shown), "area"], *rows]))
-    print(f"\n{METRICS[scores.metric]}: {scores.signature}")
+    print(f"\n{title}: {scores.signature}")
 
 
 def _fit(args: argparse.Namespace) -> None:
@@ -143,21 +164,31 @@ def _fit(args: argparse.Namespace) -> None:
     from fairseq_wumbr.evaluation.thresholds import DevConfidence
 
     _check_fit_flags(args)
-    options = metric_options(args, [args.metric or "bleu"] if args.coverage is None else [])
+    options = _metric_options(args) if args.coverage is None else metric_options(args, [])
     with atomic_path(args.output) as temporary:
         # A coverage needs no references, so no line has to be matched with another file's.
-        system = _read_pool(args.pool, one_shard=args.coverage is not None)
-        dev = DevConfidence.of(scored_records(system), args.score)
+        system, given = _read_pool(args, one_shard=args.coverage is not None)
+        dev = DevConfidence.of(scored_records(system), args.score, bool(args.reference))
+        level = args.confidence or DEFAULT_CONFIDENCE
         if args.coverage is not None:
             threshold, facts = dev.fit_coverage(args.coverage, args.force)
+            if given:
+                passing = given.sentences[dev.confidence >= SIGNS[dev.score] * threshold.value]
+                facts["dev_quality"] = float(passing.mean())
+                logger.info("the dev sentences that pass have a mean score of %.4g", passing.mean())
+        elif given:
+            threshold, facts = dev.fit_given_quality(given.sentences, args.min_quality, level)
         else:
-            scores, level = _score(args, system, options), args.confidence or DEFAULT_CONFIDENCE
+            scores = _score(args, system, options)
             threshold, facts = dev.fit_quality(scores, args.min_quality, level)
         temporary.write_text(threshold_json(threshold, facts), encoding="utf-8")
 
 
 def _check_fit_flags(args: argparse.Namespace) -> None:
-    for name, most in (("coverage", 1), ("confidence", 1), ("min_quality", 100)):
+    limits = {"coverage": 1, "confidence": 1}
+    if not has_scores(args):
+        limits["min_quality"] = 100
+    for name, most in limits.items():
         if (value := getattr(args, name)) is not None and not 0 < value < most:
             raise WumbrError(f"{spelled(name)} must be above 0 and below {most}, not {value:g}")
     for name in ("confidence", "metric", "reference", "source"):
@@ -165,27 +196,69 @@ def _check_fit_flags(args: argparse.Namespace) -> None:
             raise WumbrError(f"--{name} has no effect with --coverage; drop it")
 
 
-def _read_pool(path: str, one_shard: bool = False) -> SystemOutput:
+def _metric_options(args: argparse.Namespace) -> MetricOptions:
+    if not has_scores(args):
+        if not args.reference and args.metric != "labse":
+            raise WumbrError("there is no measure of quality; give --reference or --scores")
+        return metric_options(args, [args.metric or "bleu"])
+    if args.source:
+        raise WumbrError("--source has no effect when scores are given; drop it")
+    return metric_options(args, [])
+
+
+def _read_pool(
+    args: argparse.Namespace, one_shard: bool = False
+) -> tuple[SystemOutput, Scores | None]:
+    """The pool file, and any given scores of its outputs. What is left out counts as skipped."""
     from fairseq_wumbr.evaluation.systems import system_of
     from fairseq_wumbr.formats.reader import Input
 
-    file = Input.open(path, ReadOptions(one_shard=one_shard, takes_any_text=True))
+    uses_scores = has_scores(args)
+    layout = ReadOptions(
+        one_shard=one_shard and not uses_scores, takes_any_text=True, scores_field=args.scores_field
+    )
+    file = Input.open(args.pool, layout)
     if file.format != "pool":
         raise WumbrError(
             f"{file.name} is not a pool file; write one with `wumbr rerank --output` or "
             "`fairseq-generate --mbr-output`"
         )
-    system = system_of(file)
+    records = list(file.records()) if uses_scores else None
+    system = system_of(file, records)
     if len(system.skipped) == len(system.outputs):
         raise WumbrError(f"every source of {system.name} was skipped; decode again")
     warn_of_skipped(list(system.skipped.values()), "they are left out")
     # Empty lines would take a part of the coverage, so they are left out as well.
+    system = _without(system, [is_blank(each.source, each.output) for each in system.records or ()])
+    if len(system.skipped) == len(system.outputs):
+        raise WumbrError(f"every source of {system.name} is empty; decode a dev set")
+    return (system, None) if records is None else _with_given_scores(args, system, records)
+
+
+def _with_given_scores(
+    args: argparse.Namespace, system: SystemOutput, records: Sequence[Record]
+) -> tuple[SystemOutput, Scores]:
+    """`system` without the outputs that have no score, and the scores of the others."""
+    from fairseq_wumbr.cli.label_inputs import scores_of_outputs
+    from fairseq_wumbr.evaluation.metrics import Scores
+
+    values = scores_of_outputs(args, records)
+    scored = _without(system, [math.isnan(value) for value in values])
+    if len(scored.skipped) == len(scored.outputs):
+        raise WumbrError(f"no output of {system.name} has a score; check the scores")
+    if missing := len(scored.skipped) - len(system.skipped):
+        logger.info("%d output(s) have no score, and are left out", missing)
+    values = values[[each for each in range(len(values)) if each not in scored.skipped]]
+    signature = f"given|n:{len(values)}|negated:{'yes' if args.lower_is_better else 'no'}"
+    return scored, Scores.averaged(GIVEN_SCORES, signature, values)
+
+
+def _without(system: SystemOutput, unwanted: Sequence[bool]) -> SystemOutput:
+    """`system` with the `unwanted` sentences marked as skipped."""
     records, skipped = list(system.records or ()), dict(system.skipped)
     for position, record in enumerate(records):
-        if is_blank(record.source, record.output):
+        if unwanted[position]:
             records[position], skipped[position] = replace(record, skipped=True), record.where
-    if len(skipped) == len(records):
-        raise WumbrError(f"every source of {system.name} is empty; decode a dev set")
     return replace(system, records=records, skipped=skipped)
 
 

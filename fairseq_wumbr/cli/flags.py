@@ -145,6 +145,11 @@ def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -
     )
     if not scores:
         return
+    add(
+        "--member-field",
+        metavar="FIELD",
+        help="the field with the name of each hypothesis's system, if one file holds several",
+    )
     add("--score-field", metavar="FIELD", help="the field with the model's score")
     add(
         "--logprob-field",

@@ -79,6 +79,8 @@ def input_options(
     }
     values = {**vars(args), **others}
     options = InputOptions(**{field.name: values[field.name] for field in fields(InputOptions)})
+    if options.layout.member_field and len(options.files) > 1:
+        raise WumbrError("--member-field is for one file that holds all systems; give only one")
     for name in filter(is_computed, options.feature_files):
         raise WumbrError(f"--feature-file: {name} is a built-in feature; choose another name")
     return options
@@ -108,7 +110,7 @@ def _unknown_systems(options: InputOptions, rule: Rule) -> WumbrError:
     return WumbrError(
         f"{rule.origin} has a weight for each of the systems {', '.join(rule.members)}, but the "
         f"files' names give {', '.join(given)}; name the files as those of the dev set were, or "
-        "give them in that order with --force"
+        "give them in that order with --force, or give --member-field for one file with them all"
     )
 
 
@@ -219,6 +221,8 @@ class Decider:
         refuse_empty_values(args)
         self._args, self._only_outputs = args, only_outputs
         self._flags = {name: getattr(args, name) for name in OPTIONS if getattr(args, name)}
+        of_words = {name: getattr(args, name) for name in ("word_confidence", "span_threshold")}
+        self._span_threshold = Settings.from_flags(of_words, "--").span_threshold
         starts_afresh = "utility" in self._flags or "rule" in self._flags
         # None until `sentences` has seen the settings that the input stores. It stays None if the
         # stored decisions are kept.
@@ -247,7 +251,7 @@ class Decider:
         """Open the input, and settle the settings from its first sentences."""
         head, sentences = self._read()
         record = head[0].records[0] if head and len(head[0].records) == 1 else None
-        asked = self._flags.keys() - {"word_confidence"}
+        asked = self._flags.keys() - {"word_confidence", "span_threshold"}
         asked |= {name for name in _FLAGS_THAT_DECIDE_AGAIN if getattr(self._args, name, None)}
         is_decided = record is not None and record.output is not None
         # These two flags repeat the computation without changing a decision, so abstentions stay.
@@ -289,6 +293,10 @@ class Decider:
         """Call `read_head`, with the files in the order of the rule's members if it weighs them."""
         rule = None if self._settings is None else self._settings.fitted_rule
         if not (rule and rule.members and rule.weighs_members):
+            return read_head(read_sentences(self.options), self.options)
+        if self.options.layout.member_field:
+            layout = replace(self.options.layout, member_names=rule.members)
+            self.options = replace(self.options, layout=layout)
             return read_head(read_sentences(self.options), self.options)
         ordered = _in_order_of_rule(self.options, rule)
         self.options = ordered or self.options
@@ -356,7 +364,14 @@ class Decider:
                 f'{record.where}: the record has no "confidence", or a hypothesis has no '
                 f'"utility"; {ANOTHER_DECISION}'
             )
-        return stored_decision(record, sentence.pool, explained=self._args.word_confidence)
+        # `wumbr rerank` keeps the words that the file has. `wumbr explain` needs more than those.
+        is_new = record.words is None or self._span_threshold or self._args.command == "explain"
+        return stored_decision(
+            record,
+            sentence.pool,
+            explained=bool(self._args.word_confidence and is_new),
+            span_threshold=self._span_threshold,
+        )
 
     def _abstains(self, sentence: Sentence, decision: Decision) -> bool:
         if self.threshold is not None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from fairseq_wumbr.cli.flags import (
@@ -17,9 +17,11 @@ from fairseq_wumbr.cli.flags import (
     add_settings_arguments,
     check_reference_layout,
 )
+from fairseq_wumbr.cli.label_flags import add_score_arguments, has_scores, refuse_both
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.matching import system_names
+from fairseq_wumbr.core.rule import GIVEN_SCORES
 from fairseq_wumbr.formats.fitted_files import rule_json
 from fairseq_wumbr.formats.lines import display_name
 from fairseq_wumbr.formats.outputs import print_lines
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.systems import SystemOutput
     from fairseq_wumbr.formats.combine import Sentence
     from fairseq_wumbr.tuning.fitting import Fit, Request
+    from fairseq_wumbr.tuning.span_threshold import SpanFit
 
 # The dev set is held in memory. This is 2,000 sentences with lists of 1,000.
 MAX_HYPOTHESES = 2_000_000
@@ -43,18 +46,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-r",
         "--reference",
         action="append",
-        required=True,
+        default=[],
         metavar="REF",
         help="the dev set's translations, one on each line; repeat the flag for several",
     )
     add_reference_layout_arguments(add)
+    add_score_arguments(
+        add,
+        scores_help="fit to your own scores in place of references, such as MQM: one number a "
+        "line for each hypothesis, or an empty line if it has none; higher is better. Repeat the "
+        "flag for each FILE",
+        field_help="the column or JSON path of each FILE that holds such scores",
+    )
+    add(
+        "--spans",
+        action="append",
+        default=[],
+        metavar="SPANS",
+        help="also fit the threshold of error spans, to labelled ones: for each hypothesis, a line "
+        "such as [[4, 9], [15, 20]] in characters, or an empty line if it was not labelled. Repeat "
+        "the flag for each FILE",
+    )
+    add("--spans-field", metavar="FIELD", help="the column or JSON path that holds such spans")
+    add(
+        "--documents",
+        metavar="FILE",
+        help="the name of each source's document, one on each line; cross-validation then keeps "
+        "a document together",
+    )
+    add("--document-field", metavar="FIELD", help="the column or JSON path that holds that name")
     add("--output", required=True, metavar="RULE", help="the rule file to write")
     add(
         "--metric",
-        default=DEFAULT_AIM,
         metavar="NAME",
         help=f"the corpus metric to raise: {', '.join(METRICS)}, or a mix such as bleu:2,chrf:1 "
-        "(default: %(default)s)",
+        f"(default: {DEFAULT_AIM})",
     )
     add("--lowercase", action="store_true", help="ignore case when scoring against the references")
     add(
@@ -68,9 +94,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--length",
         choices=("keep", "fit"),
-        default="keep",
-        help="keep: the outputs stay as long in all as the baseline's (the default); fit: their "
-        "length is fitted to these references, which may not suit other test sets",
+        help="keep: the outputs stay as long in all as the baseline's (the default with "
+        "references, whose length may not suit other test sets); fit: their length is fitted too "
+        "(the default with scores)",
     )
     group = parser.add_argument_group("the plain MBR baseline, and the utilities that are features")
     add_settings_arguments(group, RULE_OPTIONS)
@@ -78,6 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from fairseq_wumbr.cli.label_inputs import read_documents, with_label_files
     from fairseq_wumbr.cli.read_and_decide import (
         checked_sentences,
         input_options,
@@ -85,30 +112,49 @@ def run(args: argparse.Namespace) -> None:
         settings_for,
     )
     from fairseq_wumbr.formats.combine import read_sentences
+    from fairseq_wumbr.formats.inputs import refuse_reading_stdin_twice
     from fairseq_wumbr.tuning.fitting import Request
     from fairseq_wumbr.tuning.summary import describe_fit
 
     check_reference_layout(args)
-    aim = parse_aim(args.metric)
+    refuse_both(args, "spans", "spans_field")
+    refuse_both(args, "documents", "document_field")
+    uses_scores = has_scores(args)
+    if not (uses_scores or args.reference):
+        raise WumbrError("there is nothing to fit to; give --reference, --scores or --scores-field")
+    aim = {GIVEN_SCORES: 1.0} if uses_scores else parse_aim(args.metric or DEFAULT_AIM)
+    keep_length = args.length == "keep" if args.length else not uses_scores
     features = None if args.features is None else parse_features(args.features, "--features")
     settings = _settings(args, features or (), aim)
     options = input_options(args, named_scores=True)
     for name in options.feature_files:
         if features and name not in features:
             raise WumbrError(f"--feature-file gives {name}; add it to --features, or drop the file")
-    refuse_replacing_input(args.output, "--output", [*options.paths, *args.reference])
+    inputs = [*options.paths, *args.reference, *args.scores, *args.spans, args.documents]
+    refuse_replacing_input(args.output, "--output", inputs)
+    refuse_reading_stdin_twice(inputs)
 
     with atomic_path(args.output) as temporary:
         head, unchecked = read_head(read_sentences(options), options)
         settings = settings_for(settings, head, options)
         sentences = list(_within_limit(checked_sentences(unchecked, settings)))
+        sentences = read_documents(args, with_label_files(args, sentences))
+        if all(each.skipped for each in sentences):
+            name = display_name(args.files[0])
+            raise WumbrError(f"every sentence of {name} was skipped; decode a dev set")
+
         build = settings.build_options(args.threads, args.device)
-        request = Request(settings, features, aim, args.length == "keep", build, args.lowercase)
-        fit = _fit_to_references(args, sentences, request)
-        members = system_names(args.files) if len(args.files) > 1 else []
-        rule = replace(fit.rule, members=tuple(members))
-        temporary.write_text(rule_json(rule, fit.facts), encoding="utf-8")
-    print_lines([describe_fit(rule, fit.facts, fit.dev)])
+        request = Request(settings, features, aim, keep_length, build, args.lowercase)
+        fit = (_fit_to_scores if uses_scores else _fit_to_references)(args, sentences, request)
+        rule, facts = replace(fit.rule, members=_member_names(args, sentences)), fit.facts
+        if args.spans or args.spans_field:
+            spans = _fit_to_spans(args, sentences, fit, settings)
+            rule, facts = (
+                replace(rule, span_threshold=spans.threshold),
+                facts | {"spans": asdict(spans)},
+            )
+        temporary.write_text(rule_json(rule, facts), encoding="utf-8")
+    print_lines([describe_fit(rule, facts, fit.dev)])
 
 
 def _fit_to_references(
@@ -116,7 +162,7 @@ def _fit_to_references(
 ) -> Fit:
     from fairseq_wumbr.cli.scoring_inputs import check_scored, read_references
     from fairseq_wumbr.evaluation.metrics import script_of_files
-    from fairseq_wumbr.tuning.fitting import fit_rule
+    from fairseq_wumbr.tuning.fitting import fit_to_references
 
     system = _as_system(display_name(args.files[0]), sentences)
     references = read_references(args, system)
@@ -124,18 +170,47 @@ def _fit_to_references(
     sentences, system = sentences[:size], system.at(range(size))
     check_scored(args, [system], references, system.sources, list(request.aim))
     translated = [position for position, each in enumerate(sentences) if not each.skipped]
-    if not translated:
-        raise WumbrError(f"every sentence of {system.name} was skipped; decode a dev set")
 
     # The references' script decides how BLEU splits words.
     script = script_of_files([each.texts for each in references], [system.outputs])
     settings = replace(request.settings, script=script)
     build = settings.build_options(args.threads, args.device)
-    return fit_rule(
+    return fit_to_references(
         [sentences[position] for position in translated],
         [[each.texts[position] for each in references] for position in translated],
         replace(request, settings=settings, options=build),
     )
+
+
+def _fit_to_scores(
+    args: argparse.Namespace, sentences: Sequence[Sentence], request: Request
+) -> Fit:
+    from fairseq_wumbr.evaluation.given_scores import GivenScores
+    from fairseq_wumbr.explanation.contents import member_names
+    from fairseq_wumbr.tuning.fitting import fit_to_scores
+
+    translated = [each for each in sentences if not each.skipped]
+    files = [display_name(path) for path in args.scores]
+    given = GivenScores.of([each.records for each in translated], files, args.lower_is_better)
+    names = member_names(max(translated, key=lambda each: each.members).records)
+    return fit_to_scores(translated, given, names, request, args.force)
+
+
+def _fit_to_spans(
+    args: argparse.Namespace, sentences: Sequence[Sentence], fit: Fit, settings: Settings
+) -> SpanFit:
+    from fairseq_wumbr.tuning.span_threshold import fit_span_threshold
+
+    # The fit may have left out empty lines at the end of the input.
+    translated = [each for each in sentences if not each.skipped][: len(fit.dev.sizes)]
+    return fit_span_threshold(translated, fit.dev.fold_numbers, settings, args.force)
+
+
+def _member_names(args: argparse.Namespace, sentences: Sequence[Sentence]) -> tuple[str, ...]:
+    """The names by which the rule will find its systems in other input."""
+    if len(args.files) > 1:
+        return tuple(system_names(args.files))
+    return max((each.records[0].member_names for each in sentences), key=len)
 
 
 def _settings(args: argparse.Namespace, features: Sequence[str], aim: Aim) -> Settings:
@@ -144,9 +219,10 @@ def _settings(args: argparse.Namespace, features: Sequence[str], aim: Aim) -> Se
             "--utility names the plain MBR that a rule is compared with, so it cannot be none; "
             "to weigh no utility, give --features logprob,score,length"
         )
+    metrics = [name for name in aim if name != GIVEN_SCORES]
     # The metrics count as features here, so that --tokenize or --comet-model is accepted even
     # where only a metric uses it.
-    used = tuple(dict.fromkeys([*features, "bleu", *aim]))
+    used = tuple(dict.fromkeys([*features, "bleu", *metrics]))
     return Settings.from_flags({**vars(args), "features": used}, "--")
 
 

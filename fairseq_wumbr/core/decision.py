@@ -26,18 +26,41 @@ class Confidence:
     disagreement: float | None = None
     predicted: float | None = None
 
+    def mismatch(self, output: str) -> float:
+        """About how many characters of `output` the references disagree with. Lower is safer.
+
+        Unlike `best`, it grows with the length, as the number of errors that a person finds does.
+        """
+        return len(output) * (100 - self.best) / 100
+
 
 @dataclass(frozen=True, slots=True)
 class Word:
     """A word of the output. `confidence` is the share of the references that have it, 0 to 1.
 
     `alternative` is what the others most often have in its place: the empty string if they leave
-    it out, and None if all agree.
+    it out, and None if all agree. `risk` ranks words by how likely a person is to mark them as
+    wrong. It runs from 0 to 1, but is not a probability.
     """
 
     text: str
     confidence: float
     alternative: str | None = None
+    risk: float | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """`output[start:end]` may be wrong. `risk` is the highest of its words'.
+
+    If `missing` is set, the span is an omission, and `start` equals `end`: most references have
+    words here that the output lacks. `missing` is an example, and `risk` is their share.
+    """
+
+    start: int
+    end: int
+    risk: float
+    missing: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +72,7 @@ class Decision:
     Under an approximation it counts the pairs that were scored.
 
     `features[name][i]` is set for the features that a rule or the settings name. With a `rule`,
-    `scores[i]` is what it ranked by. `words` is set if word confidence was asked for.
+    `scores[i]` is what it ranked by. `words` and `spans` are set if word confidence was asked for.
     `support[m]` is the output's mean utility against the references of member m.
 
     `matrix[i, j]`, if it was asked for, is the utility of hypothesis i against reference j, and
@@ -67,6 +90,7 @@ class Decision:
     support: Mapping[int, float] = field(default_factory=dict, compare=False)
     matrix: "np.ndarray | None" = field(default=None, compare=False, repr=False)
     rule: Rule | None = field(default=None, compare=False, repr=False, kw_only=True)
+    spans: tuple[Span, ...] | None = field(default=None, kw_only=True)
 
     @property
     def output(self) -> str:
@@ -74,7 +98,9 @@ class Decision:
         return self.pool.hypotheses[self.ranking[0]].text
 
     def confidence_score(self, name: str) -> float | None:
-        """A field of `confidence`, or for `logprob` the output's log-probability."""
+        """A score of `confidence`, or for `logprob` the output's log-probability."""
+        if name == "mismatch":
+            return self.confidence.mismatch(self.output)
         if name == "logprob":
             return mean_logprob(self.pool, self.output)
         value: float | None = getattr(self.confidence, name)

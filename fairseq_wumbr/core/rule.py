@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,24 +14,51 @@ from fairseq_wumbr.core.signature import describe, parse_signature, search_diffe
 
 # A signature's value for a size that differs from pool to pool, as in sacreBLEU's.
 VARYING = "var"
+# What stands in the place of a metric's name, if a rule was fitted to the user's own scores.
+GIVEN_SCORES = "scores"
+
+#: A piecewise linear function, as its points (x, y) by rising x. It is flat beyond its ends.
+Curve = tuple[tuple[float, float], ...]
+
+
+def value_at(curve: Curve, x: float) -> float:
+    after = bisect(curve, x, key=lambda point: point[0])
+    if after in (0, len(curve)):
+        return curve[0][1] if after == 0 else curve[-1][1]
+    (left, low), (right, high) = curve[after - 1], curve[after]
+    return low + (high - low) * (x - left) / (right - left)
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """The output's sentence score under `metric`, as a linear function of its features."""
+    """The output's sentence score under `metric`, as a linear function of its features.
+
+    A predictor of the user's own scores also has curves. A feature first goes through its curve in
+    `percentiles`, if it has one, and the weighted sum then goes through `calibration`.
+    """
 
     metric: str
     intercept: float
     weights: Mapping[str, float]
+    percentiles: Mapping[str, Curve] = field(default_factory=dict)
+    calibration: Curve = ()
 
     def total(self, features: Mapping[str, float]) -> float:
-        return self.intercept + sum(
-            weight * features[name] for name, weight in self.weights.items()
-        )
+        inputs = dict(features)
+        for name, curve in self.percentiles.items():
+            inputs[name] = value_at(curve, features[name])
+        return self.intercept + sum(weight * inputs[name] for name, weight in self.weights.items())
 
     def predict(self, features: Mapping[str, float]) -> float:
-        """The predicted score, clipped to the metric's range of 0 to 100."""
+        """The predicted score, on the scale of the given scores or else from 0 to 100."""
+        if self.calibration:
+            return value_at(self.calibration, self.total(features))
         return min(max(self.total(features), 0.0), 100.0)
+
+    @property
+    def highest(self) -> float:
+        """The best score that it can predict."""
+        return self.calibration[-1][1] if self.calibration else 100.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +67,7 @@ class Rule:
 
     `settings` holds the fields of `Settings` under which the features were computed. `signature`
     and `checkpoints` are those of the dev set. `origin` is the rule's name in messages. `members`
-    names the systems that it was fitted on, if each was a file.
+    names the systems that it was fitted on, if the input named them.
 
     The `built_in` rule is not tied to a dev set, and applies to any search that has separate
     pseudo-references.
@@ -53,6 +81,8 @@ class Rule:
     origin: str = field(default="the rule")
     built_in: bool = False
     members: tuple[str, ...] = ()
+    #: The risk from which a word joins an error span, if that was fitted to labelled spans.
+    span_threshold: float | None = None
 
     @property
     def weighs_members(self) -> bool:
@@ -64,7 +94,7 @@ class Rule:
     def predict(self, features: Mapping[str, float]) -> float:
         """Predict the winner's sentence score from its `features`."""
         total = self.predictor.total(features)
-        if not math.isfinite(total):
+        if not math.isfinite(total) or math.isnan(predicted := self.predictor.predict(features)):
             raise WumbrError(
                 f'{self.origin}: the weights under "confidence" are too large to add up; correct '
                 "them, or make the rule again with `wumbr tune`"
@@ -74,12 +104,15 @@ class Rule:
         # tell them apart.
         if self.built_in and total < 1:
             return 1 / (2 - total)
-        return self.predictor.predict(features)
+        return predicted
 
     @property
     def digest(self) -> str:
         """A hash of the rule's numbers, which identifies it in a signature."""
-        content = [dict(self.weights), self.predictor.intercept, dict(self.predictor.weights)]
+        predictor = self.predictor
+        content = [dict(self.weights), predictor.intercept, dict(predictor.weights)]
+        if predictor.calibration:
+            content += [dict(predictor.percentiles), predictor.calibration]
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:8]
         return f"builtin-{digest}" if self.built_in else digest
 

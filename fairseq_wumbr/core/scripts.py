@@ -203,6 +203,11 @@ def count_word_repeats(text: str) -> int:
     return repeats
 
 
+def is_unspaced_character(word: str) -> bool:
+    """Whether this word of `split_words` is a character of a script without spaces."""
+    return _UNSPACED_LETTER.match(word) is not None
+
+
 def is_long_word(word: str) -> bool:
     """Whether `count_repeats` would count it."""
     return _LONG_WORD.fullmatch(word) is not None

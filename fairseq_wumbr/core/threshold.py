@@ -9,21 +9,29 @@ from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.core.signature import describe, differences, parse_signature
 
 # Each score of `Decision.confidence_score`, and the sign that makes a higher value the safer one.
-SIGNS = {"best": 1, "mean": 1, "disagreement": -1, "predicted": 1, "logprob": 1}
+SIGNS = {"best": 1, "mean": 1, "disagreement": -1, "predicted": 1, "logprob": 1, "mismatch": -1}
 # What a pool needs in order to have each optional score, for error messages.
 NEEDS = {
     "disagreement": "several members in every pool, and the pooled estimator",
     "predicted": "a pool that a rule decided",
     "logprob": "the log-probability of every output",
+    "mismatch": "one hypothesis from each of several systems, compared by BLEU or chrF",
 }
+
+
+def has_mismatch(signature: str) -> bool:
+    """Whether a pool is of the kind on which the `mismatch` score was measured."""
+    fields = parse_signature(signature)
+    is_combination = fields.get("N") == "1" and fields.get("M") != "1" and "refs" not in fields
+    return is_combination and fields.get("utility") in ("bleu", "chrf", "chrf++")
 
 
 def best_signal(signature: str, available: Collection[str], agreement: str) -> str:
     """Choose the `available` confidence score that best tells good outputs from bad ones.
 
-    `agreement` is `best` or `mean`, which do about equally well when the pseudo-references are
-    samples. The hypotheses of a beam agree with each other even when they are wrong, so when a beam
-    is compared with itself, the log-probability is the better score.
+    `agreement` names the score to use where the hypotheses' agreement can be trusted. Those of a
+    beam agree with each other even when they are wrong, so when a beam is compared with itself, the
+    log-probability is the better score.
     """
     if "predicted" in available:
         return "predicted"
@@ -52,7 +60,7 @@ def required_score(decision: Decision, name: str) -> float:
 
 @dataclass(frozen=True)
 class Threshold:
-    """Abstain when `score` is on the unsafe side of `value`: below, or above for `disagreement`.
+    """Abstain when `score` is on the unsafe side of `value`, which `SIGNS` tells.
 
     `signature` and `checkpoints` are the dev pool's. `origin` is what messages call this threshold.
     """

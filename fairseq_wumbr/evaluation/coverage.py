@@ -18,7 +18,7 @@ import numpy as np
 from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.signature import SIZES, differences
-from fairseq_wumbr.core.threshold import SIGNS
+from fairseq_wumbr.core.threshold import SIGNS, has_mismatch
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
 from fairseq_wumbr.evaluation.systems import RecordSummary, SystemOutput
 
@@ -65,6 +65,8 @@ def signals(records: Sequence[RecordSummary]) -> dict[str, Floats]:
     for name, sign in SIGNS.items():
         if name == "logprob":
             values = [each.logprob for each in records]
+        elif name == "mismatch":
+            values = [_mismatch(each) for each in records]
         else:
             values = [getattr(each.confidence, name) for each in records]
         if None not in values:
@@ -75,6 +77,12 @@ def signals(records: Sequence[RecordSummary]) -> dict[str, Floats]:
         found["logprob/char"] = found["logprob"] / (lengths + 1)
     found["length"] = -lengths
     return found
+
+
+def _mismatch(record: RecordSummary) -> float | None:
+    if record.confidence is None or not has_mismatch(record.signature or ""):
+        return None
+    return record.confidence.mismatch(record.output)
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,7 @@ STYLES = {
     "mean": ("#D55E00", "-"),
     "disagreement": ("#009E73", "-"),
     "predicted": ("#000000", "-"),
+    "mismatch": ("#8C510A", "-"),
     "logprob": ("#CC79A7", "--"),
     "logprob/char": ("#56B4E9", "--"),
     "length": ("#E69F00", "--"),
@@ -144,10 +153,11 @@ def saved_axes(path: str) -> Iterator[Any]:
         figure.savefig(temporary, format=kind, dpi=150)
 
 
-def draw_curves(axes: Any, curves: Mapping[str, Curve], metric: str) -> None:
+def draw_curves(axes: Any, curves: Mapping[str, Curve], metric: str, decimals: int = 1) -> None:
     for name, curve in curves.items():
         colour, dashes = STYLES[name]
-        axes.plot(PERCENTS, curve.quality, dashes, color=colour, label=f"{name} ({curve.area:.1f})")
+        label = f"{name} ({curve.area:.{decimals}f})"
+        axes.plot(PERCENTS, curve.quality, dashes, color=colour, label=label)
     axes.set(xlabel="Coverage (% of inputs answered)", ylabel=f"{metric} of the answers")
     axes.set_xlim(0, 100)
     axes.grid(alpha=0.3)

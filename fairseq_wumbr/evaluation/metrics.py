@@ -38,6 +38,12 @@ class Scores:
     sentences: Floats  # [sentences], each sentence's own score
     from_sum: Callable[[Floats], float]  # a set's summed statistics [K] -> its corpus score
 
+    @classmethod
+    def averaged(cls, metric: str, signature: str, sentences: Floats) -> "Scores":
+        """For a metric whose corpus score is the mean of the sentences' scores."""
+        statistics = np.stack([sentences, np.ones_like(sentences)], axis=1)
+        return cls(metric, signature, statistics, sentences, _mean)
+
     @property
     def corpus(self) -> float:
         return self.from_sum(self.statistics.sum(axis=0))
@@ -164,10 +170,7 @@ def _neural(
                 items = [tuple(lines[i] for lines in texts) for i in chunk for texts in aligned]
                 values.append(model(items).reshape(len(chunk), len(systems), -1).mean(axis=2))
                 progress.update(len(chunk))
-        return [
-            Scores(name, signature, np.stack([each, np.ones_like(each)], axis=1), each, _mean)
-            for each in np.concatenate(values).T
-        ]
+        return [Scores.averaged(name, signature, each) for each in np.concatenate(values).T]
 
     return score
 

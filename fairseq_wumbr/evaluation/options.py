@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fairseq_wumbr.core.rule import GIVEN_SCORES
 from fairseq_wumbr.core.scripts import Script
 from fairseq_wumbr.utilities.catalogue import DEFAULT_COMET_MODEL, DEFAULT_EMBEDDING_MODEL
 
@@ -11,6 +12,7 @@ ERROR_RATES = {"ter": "TER", "wer": "WER", "cer": "CER"}
 METRICS = QUALITIES | ERROR_RATES
 # `wumbr tune` maximises, so it shows an error rate as 100 less the rate.
 AIM_TITLES = QUALITIES | {name: f"(100-{title})" for name, title in ERROR_RATES.items()}
+AIM_TITLES[GIVEN_SCORES] = "score"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What evaluation needs from a system's file, and the references and sources that go with it."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar, cast
@@ -66,11 +66,14 @@ def read_system(path: StrPath) -> SystemOutput:
     return system_of(Input.open(path, ReadOptions(beside=True)))
 
 
-def system_of(file: Input) -> SystemOutput:
-    """A pool file's outputs, or the only text that another file has for each source."""
+def system_of(file: Input, records: Iterable[Record] | None = None) -> SystemOutput:
+    """A pool file's outputs, or the only text that another file has for each source.
+
+    `records` are the file's, if they have been read already.
+    """
     outputs: list[str] = []
     summaries, ids, sources, skipped = [], [], [], {}
-    for record in _records(file):
+    for record in _records(file) if records is None else records:
         if record.in_other_shard:
             continue
         if record.skipped:

@@ -20,6 +20,7 @@ import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import CheckpointId
+from fairseq_wumbr.core.rule import GIVEN_SCORES
 from fairseq_wumbr.core.threshold import NEEDS, SIGNS, Threshold, best_signal
 from fairseq_wumbr.evaluation.coverage import mixed_settings, signals
 from fairseq_wumbr.evaluation.metrics import Floats, Scores
@@ -107,8 +108,14 @@ class DevConfidence:
     checkpoints: tuple[CheckpointId, ...] = ()
 
     @classmethod
-    def of(cls, records: Sequence[RecordSummary], score: str | None = None) -> "DevConfidence":
-        """`score` names the confidence score. The default is the best one that the records have."""
+    def of(
+        cls, records: Sequence[RecordSummary], score: str | None = None, for_metric: bool = False
+    ) -> "DevConfidence":
+        """`score` names the confidence score. The default is the best one that the records have.
+
+        People count more errors in a longer output, so they agree better with `mismatch`. A metric
+        does not, so `for_metric` says that quality will be measured against references.
+        """
         first, available = records[0], signals(records)
         if not first.signature:
             raise WumbrError(
@@ -119,7 +126,8 @@ class DevConfidence:
             raise WumbrError(
                 f"{mixed}; use the records of one run, and `wumbr rerank --samples` to even out N"
             )
-        score = score or best_signal(first.signature, available, agreement="mean")
+        agreement = "mismatch" if "mismatch" in available and not for_metric else "mean"
+        score = score or best_signal(first.signature, available, agreement)
         if score not in available:
             raise WumbrError(f"--score {score} needs {NEEDS[score]}; choose another score")
         return cls(score, first.signature, available[score], first.checkpoints)
@@ -147,13 +155,7 @@ class DevConfidence:
         quality = np.maximum(scores.sentences, 0)
         cut = cut_for_quality(self.confidence, quality, minimum, level)
         if cut is None:
-            top = quality[self.confidence >= cut_for_coverage(self.confidence, 1 / CUTS)]
-            raise WumbrError(
-                f"no threshold can be shown to reach --min-quality {minimum:g} with --confidence "
-                f"{level:g}: of {len(quality):,} dev sentences, the {len(top):,} most confident "
-                f"have a mean {scores.metric} of {top.mean():.1f}; lower either flag, or use a "
-                "larger dev set"
-            )
+            raise self._out_of_reach(quality, scores.metric, minimum, level)
         mean = float(scores.sentences[self.confidence >= cut].mean())
         if quality[self.confidence >= cut].mean() - mean > 0.1:
             raise WumbrError(
@@ -169,6 +171,46 @@ class DevConfidence:
             "dev_quality": mean,
         }
         return self._result(cut, facts)
+
+    def fit_given_quality(
+        self, scores: Floats, minimum: float, level: float
+    ) -> tuple[Threshold, dict[str, object]]:
+        """As `fit_quality`, for the user's own `scores`, whose range is not known beforehand.
+
+        The test needs a lower bound, so the promise is for scores that are cut off at the lowest
+        one in the dev set.
+        """
+        worst, best = float(scores.min()), float(scores.max())
+        if not worst < minimum < best:
+            raise WumbrError(
+                f"--min-quality must lie between the outputs' lowest and highest scores, {worst:g} "
+                f"and {best:g}, not at {minimum:g}; with --lower-is-better, scores are negated"
+            )
+        scale = 100 / (best - worst)
+        quality = (scores - worst) * scale
+        cut = cut_for_quality(self.confidence, quality, (minimum - worst) * scale, level)
+        if cut is None:
+            raise self._out_of_reach(scores, "score", minimum, level)
+        mean = float(scores[self.confidence >= cut].mean())
+        logger.info("the dev sentences that pass have a mean score of %.4g", mean)
+        facts = {
+            "min_quality": minimum,
+            "confidence": level,
+            "metric": GIVEN_SCORES,
+            "worst_score": worst,
+            "dev_quality": mean,
+        }
+        return self._result(cut, facts)
+
+    def _out_of_reach(
+        self, quality: Floats, metric: str, minimum: float, level: float
+    ) -> WumbrError:
+        top = quality[self.confidence >= cut_for_coverage(self.confidence, 1 / CUTS)]
+        return WumbrError(
+            f"no threshold can be shown to reach --min-quality {minimum:g} with --confidence "
+            f"{level:g}: of {len(quality):,} dev sentences, the {len(top):,} most confident "
+            f"have a mean {metric} of {top.mean():.3g}; lower either flag, or use a larger dev set"
+        )
 
     def _result(self, cut: float, facts: dict[str, object]) -> tuple[Threshold, dict[str, object]]:
         size, kept = len(self.confidence), int((self.confidence >= cut).sum())

@@ -4,9 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean
 
-from fairseq_wumbr.core.decision import Decision, Word
+from fairseq_wumbr.core.decision import Decision, Span, Word
 from fairseq_wumbr.core.scripts import word_spans
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.core.threshold import required_score
@@ -37,6 +38,7 @@ class Explanation:
     confidence: float
     abstained: bool
     words: tuple[Word, ...]
+    spans: tuple[Span, ...]
     #: The best few, winner first.
     candidates: tuple[Candidate, ...]
     #: The number of distinct candidates in the pool.
@@ -47,6 +49,10 @@ class Explanation:
     @property
     def output(self) -> str:
         return self.candidates[0].text
+
+    @property
+    def omissions(self) -> list[Span]:
+        return [span for span in self.spans if span.missing is not None]
 
     @property
     def doubts(self) -> list[Word]:
@@ -81,10 +87,16 @@ def explain(decision: Decision, confidence: str, abstained: bool, shown: int) ->
         required_score(decision, confidence),
         abstained,
         decision.words or (),
+        decision.spans or (),
         tuple(candidates),
         len(decision.ranking),
         decision.support,
     )
+
+
+def shown_confidence(value: float) -> str:
+    """With one decimal, or with three for a score on a small scale, such as COMET's."""
+    return f"{value:.1f}" if abs(value) >= 1 else f"{value:.3f}"
 
 
 def doubt_level(word: Word | None) -> str | None:
@@ -107,6 +119,40 @@ def pieces(text: str, words: tuple[Word, ...]) -> Iterator[tuple[str, Word | Non
             yield text[start:end], word
             done = end
     yield text[done:], None
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A part of the output that lies wholly inside one error span, or outside all of them."""
+
+    pieces: list[tuple[str, Word | None]]
+    span: Span | None
+    #: The omissions, by the number of the piece that each stands before.
+    omissions: dict[int, Span]
+
+
+def stretches(explanation: Explanation) -> Iterator[Stretch]:
+    """The output, cut at the ends of its error spans, and within those into `pieces`."""
+    text = explanation.output
+    omissions = {span.start: span for span in explanation.spans if span.missing is not None}
+    spans = {span.start: span for span in explanation.spans if span.missing is None}
+    offsets = zip(word_spans(text), explanation.words, strict=True)
+    doubts = {bounds: word for bounds, word in offsets if doubt_level(word)}
+    span_ends = sorted({0, len(text), *spans, *(span.end for span in spans.values())})
+    cuts = sorted({*span_ends, *omissions, *(offset for bounds in doubts for offset in bounds)})
+    for start, end in pairwise(span_ends):
+        own = list(pairwise(cut for cut in cuts if start <= cut <= end))
+        yield Stretch(
+            [(text[first:last], doubts.get((first, last))) for first, last in own],
+            spans.get(start),
+            {
+                number: omissions[first]
+                for number, (first, _) in enumerate(own)
+                if first in omissions
+            },
+        )
+    if len(text) in omissions:
+        yield Stretch([("", None)], None, {0: omissions[len(text)]})
 
 
 @dataclass
@@ -160,10 +206,12 @@ def member_names(records: Sequence[Record]) -> list[str]:
     """
     short = [os.path.basename(record.file) for record in records]
     files = short if len(set(short)) == len(short) else [record.file for record in records]
-    names = []
+    names: list[str] = []
     for file, record in zip(files, records, strict=True):
         count = max(each.member for each in record.pool.hypotheses) + 1
-        if count == 1:
+        if record.member_names:
+            names += record.member_names
+        elif count == 1:
             names.append(file)
         else:
             prefix = f"{file}: " if len(records) > 1 else ""
@@ -172,7 +220,9 @@ def member_names(records: Sequence[Record]) -> list[str]:
 
 
 def _names_in_pool_file(record: Record, count: int) -> list[str]:
-    """Its `count` members are checkpoints, or posterior samples of them, or else just numbers."""
+    """Its `count` members are a rule's systems, checkpoints, their draws, or just numbers."""
+    if record.rule is not None and len(record.rule.members) == count:
+        return list(record.rule.members)
     checkpoints = [each.name for each in record.checkpoints]
     if len(checkpoints) == count:
         return checkpoints

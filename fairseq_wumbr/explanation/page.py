@@ -34,13 +34,18 @@ class Page:
             lstrip_blocks=True,
             keep_trailing_newline=True,
         )
-        environment.filters.update(percent="{:.0%}".format, thousands="{:,}".format, hint=_hint)
+        environment.filters.update(
+            percent="{:.0%}".format,
+            thousands="{:,}".format,
+            hint=_hint,
+            confidence=contents.shown_confidence,
+        )
         return environment.get_template("page.html.jinja").generate(
             page=self,
             explanations=explanations,
             DOUBTFUL=contents.DOUBTFUL,
             UNSURE=contents.UNSURE,
-            pieces=contents.pieces,
+            stretches=contents.stretches,
             doubt_level=contents.doubt_level,
             wins_table=contents.wins_table,
             support_table=contents.support_table,

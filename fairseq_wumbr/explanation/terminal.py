@@ -13,6 +13,7 @@ from fairseq_wumbr.explanation.contents import (
     doubt_level,
     name_of,
     pieces,
+    shown_confidence,
     support_table,
     wins_table,
 )
@@ -56,7 +57,8 @@ class Terminal:
         return "\n\n".join([wins, counts, *map(self._outline, least_confident)])
 
     def _outline(self, explanation: Explanation) -> str:
-        title = f"id {explanation.id}: {self.confidence_name} {explanation.confidence:.1f}"
+        confidence = shown_confidence(explanation.confidence)
+        title = f"id {explanation.id}: {self.confidence_name} {confidence}"
         lines = [f"{title}, abstained" if explanation.abstained else title]
         if explanation.source is not None:
             lines.append(f"  source  {printable(explanation.source)}")
@@ -64,6 +66,8 @@ class Terminal:
         doubts = [f"{w.text} {w.confidence:.2f} {alternative_of(w)}" for w in explanation.doubts]
         if doubts:
             lines.append(f"  doubts  {printable('; '.join(doubts))}")
+        for span in explanation.omissions:
+            lines.append(f"  lacks   {printable(span.missing or '')} (at character {span.start})")
         return "\n".join(lines)
 
     def _candidates(self, explanation: Explanation) -> str:

@@ -8,13 +8,16 @@ from itertools import chain, islice
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import Hypothesis
+from fairseq_wumbr.formats.labels import parse_score, parse_spans
 from fairseq_wumbr.formats.layout import is_log_message
 from fairseq_wumbr.formats.read_options import SEPARATORS, ReadOptions
 from fairseq_wumbr.formats.rows import Row, oriented
 
 _PLACE = r"-?[1-9][0-9]{0,8}"
 _SPAN = re.compile(f"({_PLACE}):({_PLACE})?")
-_FIELDS = ("id_field", "score_field", "logprob_field", "source_field")
+_FIELDS = ("id_field", "score_field", "logprob_field", "source_field", "document_field")
+# These have a value for each text, so with several columns of text they name several too.
+_FIELDS_OF_EACH_TEXT = ("member_field", "scores_field", "spans_field")
 # Spreadsheets and pandas quote a cell that has quotes, between tabs too.
 _QUOTED_QUOTES = re.compile(r'"[^"]*(""[^"]*)+"')
 _QUOTED_HEADER = re.compile(r'"\w*"(\t"\w*")+')
@@ -114,13 +117,25 @@ class _Columns:
             last = self._place(span[2] or "-1", "text_field")
             self._span = slice(self._place(span[1], "text_field"), last + 1 or None)
         else:
-            fields = [text] if text in self._first else text.split(",")
-            self._texts = [self._place(field, "text_field") for field in fields]
+            self._texts = self._several_places(text, "text_field")
+        self._of_each_text = {
+            name: self._several_places(field, name)
+            for name in _FIELDS_OF_EACH_TEXT
+            if (field := getattr(options, name)) is not None
+        }
+        for name, places in self._of_each_text.items():
+            if len(places) != max(len(self._texts), 1):
+                raise WumbrError(f"{spelled(name)} must name as many columns as --text-field does")
         if separator != " " and not self.has_header and _has_header([row for _, row in head]):
             raise WumbrError(
                 f"{where}: this looks like a header; give {options.flag('text_field')} one of its "
                 f"names ({', '.join(self._first)}), or remove the line"
             )
+
+    def _several_places(self, field: str, option: str) -> list[int]:
+        """The columns that `A,B` names, unless that is the name of one column."""
+        fields = [field] if field in self._first else field.split(",")
+        return [self._place(each, option) for each in fields]
 
     def _place(self, field: str, option: str) -> int:
         if re.fullmatch(_PLACE, field):
@@ -146,6 +161,7 @@ class _Columns:
         try:
             named = {name: cells[place] for name, place in self._places.items()}
             texts = [cells[place] for place in self._texts]
+            listed = {name: [cells[i] for i in own] for name, own in self._of_each_text.items()}
         except IndexError:
             raise WumbrError(
                 f"{where}: this line has only {len(cells)} column(s); fix it, or name others"
@@ -164,6 +180,10 @@ class _Columns:
             line,
             None if name is None else _bare(name).removesuffix("."),
             named.get("source_field"),
+            named.get("document_field"),
+            systems=[cell.strip() for cell in listed.get("member_field", ())],
+            scores=[parse_score(cell, where) for cell in listed.get("scores_field", ())],
+            spans=[parse_spans(cell, where) for cell in listed.get("spans_field", ())],
         )
 
     def _joined(self, cells: list[str], span: slice, where: str) -> str:

@@ -54,7 +54,7 @@ class Sentence:
 def read_sentences(options: InputOptions) -> Iterator[Sentence]:
     """Yield the sentences in id order, without holding them all in memory."""
     count = len(options.files)
-    candidates, references = _MemberNumbers(), _MemberNumbers()
+    candidates, references = MemberNumbers(), MemberNumbers()
     sizes: Counter[int] = Counter()
     is_first = True
     for row in read_rows(options):
@@ -103,7 +103,7 @@ def read_sentences(options: InputOptions) -> Iterator[Sentence]:
             logger.warning("%d of %d lists are shorter than --samples", short, sizes.total())
 
 
-class _MemberNumbers:
+class MemberNumbers:
     """Numbers members across files. A file has as many as its first record shows."""
 
     def __init__(self) -> None:
@@ -139,7 +139,7 @@ def _shifted(hypotheses: Sequence[Hypothesis], offset: int) -> list[Hypothesis]:
 def _gather(
     records: Sequence[Record],
     provenance: Sequence[Mapping[str, str]],
-    members: _MemberNumbers,
+    members: MemberNumbers,
     options: InputOptions,
 ) -> tuple[list[Hypothesis], list[Hypothesis] | None]:
     """The chosen hypotheses of all files, and the references that they store, if any."""

@@ -5,15 +5,16 @@ Each is one small JSON object with a version. The structs below declare their fi
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import CheckpointId
-from fairseq_wumbr.core.rule import VARYING, Predictor, Rule
+from fairseq_wumbr.core.rule import VARYING, Curve, Predictor, Rule
 from fairseq_wumbr.core.signature import SIZES, parse_signature
 from fairseq_wumbr.core.threshold import SIGNS, Threshold
 from fairseq_wumbr.formats.lines import display_name, read_lines
@@ -36,12 +37,23 @@ class _StoredPredictor(Struct):
     weights: Object
 
 
+class _StoredScorePredictor(Struct):
+    """The predictor of the user's own scores. Its weights apply to percentiles, not to values."""
+
+    metric: Text
+    intercept: Number
+    percentile_weights: Object
+    percentiles: Object
+    calibration: Annotated[list[Any], Meta(description="a list of points")]
+
+
 class _StoredRule(Struct):
     weights: Object
-    confidence: Annotated[_StoredPredictor, Meta(description="an object")]
+    confidence: Object
     settings: Object
     signature: Text
     members: Annotated[tuple[str, ...], Meta(description="a list of names")] = ()
+    span_threshold: Annotated[float, Meta(gt=0, lt=1, description="between 0 and 1")] | None = None
     checkpoints: Any = None
 
 
@@ -64,8 +76,6 @@ def load_rule(path: StrPath) -> Rule:
 def rule_json(rule: Rule, fit: Mapping[str, object]) -> str:
     """The text of a rule file. `fit` records how the rule did on its dev set, for people only."""
     fields = {"version": RULE_VERSION, **rule_fields(rule)}
-    if rule.members:
-        fields["members"] = list(rule.members)
     return _file_text(fields, rule.checkpoints, fit)
 
 
@@ -93,35 +103,72 @@ def threshold_json(threshold: Threshold, fit: Mapping[str, object]) -> str:
 
 def rule_fields(rule: Rule) -> dict[str, object]:
     """The JSON fields that are needed to apply a rule. The records of a pool file hold them too."""
-    return {
+    fields: dict[str, object] = {
         "weights": dict(rule.weights),
-        "confidence": {
-            "metric": rule.predictor.metric,
-            "intercept": rule.predictor.intercept,
-            "weights": dict(rule.predictor.weights),
-        },
+        "confidence": _predictor_fields(rule.predictor),
         "settings": dict(rule.settings),
         "signature": rule.signature,
     }
+    if rule.members:
+        fields["members"] = list(rule.members)
+    if rule.span_threshold is not None:
+        fields["span_threshold"] = rule.span_threshold
+    return fields
 
 
 def parse_rule(fields: Mapping[str, Any], origin: str, built_in: bool = False) -> Rule:
     """The reverse of `rule_fields`. Raises a `FieldError` if they do not describe a rule."""
     stored = validate(fields, _StoredRule)
-    weights, confidence = _weights(stored.weights), stored.confidence
+    weights = _weights(stored.weights)
     if not any(weights.values()):
         raise FieldError('"weights" must have a number that is not 0')
     _check_sizes(stored.signature)
     return Rule(
         weights,
-        Predictor(confidence.metric, confidence.intercept, _weights(confidence.weights)),
+        _predictor(stored.confidence),
         _settings(stored.settings),
         stored.signature,
         parse_checkpoints(stored.checkpoints),
         origin,
         built_in,
         stored.members,
+        stored.span_threshold,
     )
+
+
+def _predictor_fields(predictor: Predictor) -> dict[str, object]:
+    fields: dict[str, object] = {"metric": predictor.metric, "intercept": predictor.intercept}
+    if not predictor.calibration:
+        return {**fields, "weights": dict(predictor.weights)}
+    return {
+        **fields,
+        "percentile_weights": dict(predictor.weights),
+        "percentiles": dict(predictor.percentiles),
+        "calibration": predictor.calibration,
+    }
+
+
+def _predictor(fields: Mapping[str, Any]) -> Predictor:
+    if "calibration" not in fields:
+        linear = validate(fields, _StoredPredictor)
+        return Predictor(linear.metric, linear.intercept, _weights(linear.weights))
+    stored = validate(fields, _StoredScorePredictor)
+    weights = _weights(stored.percentile_weights)
+    for name in stored.percentiles.keys() - weights.keys():
+        raise FieldError(f'{name} is in "percentiles", but not in "percentile_weights"')
+    percentiles = {name: _curve(points, name) for name, points in stored.percentiles.items()}
+    calibration = _curve(stored.calibration, '"calibration"')
+    return Predictor(stored.metric, stored.intercept, weights, percentiles, calibration)
+
+
+def _curve(points: Any, name: str) -> Curve:
+    try:
+        curve = msgspec.convert(points, tuple[tuple[Number, Number], ...])
+    except msgspec.ValidationError:
+        curve = ()
+    if not curve or any(left >= right for (left, _), (right, _) in pairwise(curve)):
+        raise FieldError(f"the curve of {name} must be a list of points [x, y], by rising x")
+    return curve
 
 
 def checkpoints_json(checkpoints: Sequence[CheckpointId]) -> list[dict[str, str]]:

@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
+from fairseq_wumbr.formats.labels import parse_score, parse_spans
 from fairseq_wumbr.formats.layout import is_log_message
 from fairseq_wumbr.formats.read_options import ReadOptions
+from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.rows import Row, oriented
 from fairseq_wumbr.formats.schema import HALF_A_CHARACTER, is_number, list_keys
 
@@ -28,6 +31,16 @@ def parse_json(lines: Iterable[str], file: str, options: ReadOptions) -> Iterato
         )
     for line, label, key, value in _records(json_values(lines, file), file, options):
         yield _Fields(value, options, f"{file}, line {line}{label}").row(line, key)
+
+
+def with_labels(record: Record, line: str, options: ReadOptions) -> Record:
+    """A record of a pool file, with the scores, spans and document that the options find in it."""
+    if record.skipped or not options.label_fields:
+        return record
+    row = Row(list(record.pool.hypotheses), record.line)
+    _Fields(json.loads(line), options, record.where).add_labels(row, [len(row.hypotheses)])
+    scores, spans = tuple(row.scores), tuple(row.spans)
+    return replace(record, document=row.document, scores=scores, labelled_spans=spans)
 
 
 def json_values(lines: Iterable[str], file: str) -> Iterator[tuple[int, Any]]:
@@ -101,21 +114,25 @@ def _records(
             )
 
 
-def select(value: Any, steps: Sequence[str]) -> Any:
-    """Follow a path into a JSON value. At a list, any step but an index applies to each item."""
+def select(value: Any, steps: Sequence[str], optional: bool = False) -> Any:
+    """Follow a path into a JSON value. At a list, any step but an index applies to each item.
+
+    If the value is `optional`, a key that is absent gives None.
+    """
     if not steps:
         return value
     step, rest = steps[0], steps[1:]
     if isinstance(value, list):
         if _INDEX.fullmatch(step):
-            return select(value[int(step)], rest)
-        return [select(each, rest if step in (EACH, "[*]") else steps) for each in value]
-    if not isinstance(value, dict):
-        raise LookupError(step)
-    # A key may hold dots itself.
-    for count in range(1, len(steps) + 1):
-        if (key := ".".join(steps[:count])) in value:
-            return select(value[key], steps[count:])
+            return select(value[int(step)], rest, optional)
+        return [select(each, rest if step in (EACH, "[*]") else steps, optional) for each in value]
+    if isinstance(value, dict):
+        # A key may hold dots itself.
+        for count in range(1, len(steps) + 1):
+            if (key := ".".join(steps[:count])) in value:
+                return select(value[key], steps[count:], optional)
+    if optional:
+        return None
     raise LookupError(step)
 
 
@@ -137,11 +154,49 @@ class _Fields:
         logprobs = self._numbers("logprob_field", len(texts))
         source = self._options.source_field and self._single("source_field", str)
         hypotheses = list(map(Hypothesis, texts, [0] * len(texts), logprobs, scores))
-        return Row(hypotheses, line, name, source)
+        row = Row(hypotheses, line, name, source)
+        if self._options.member_field or self._options.label_fields:
+            paths = (self._options.text_field or "").split(",")
+            found = [self.find(path, "text_field") for path in paths]
+            self.add_labels(row, [len(each) if isinstance(each, list) else None for each in found])
+        return row
 
-    def find(self, path: str, option: str) -> Any:
+    def add_labels(self, row: Row, sizes: Sequence[int | None]) -> None:
+        """`sizes` has the length of each path's list of texts, or None for a single text."""
+        if self._options.document_field:
+            row.document = str(self._single("document_field", str, int))
+        systems = self._of_each_text("member_field", sizes, optional=False)
+        if not all(type(name) in (str, int) for name in systems):
+            raise self._wrong_type("member_field", "a name for each text")
+        row.systems = [self._checked(str(name)) for name in systems]
+        scores = self._of_each_text("scores_field", sizes, optional=True)
+        row.scores = [parse_score(each, self._where) for each in scores]
+        spans = self._of_each_text("spans_field", sizes, optional=True)
+        row.spans = [parse_spans(each, self._where) for each in spans]
+
+    def _of_each_text(self, option: str, sizes: Sequence[int | None], optional: bool) -> list[Any]:
+        if (field := getattr(self._options, option)) is None:
+            return []
+        paths, values = field.split(","), []
+        if len(paths) != len(sizes):
+            raise WumbrError(
+                f"{self._options.flag(option)} must name as many paths as --text-field does"
+            )
+        for path, size in zip(paths, sizes, strict=True):
+            found = self.find(path, option, optional)
+            if size is None:
+                values.append(found)
+            elif isinstance(found, list) and len(found) == size:
+                values += found
+            elif found is None:
+                values += [None] * size
+            else:
+                raise self._wrong_type(option, f"a value for each of the {size} text(s)")
+        return values
+
+    def find(self, path: str, option: str, optional: bool = False) -> Any:
         try:
-            return select(self._value, _STEP.findall(path))
+            return select(self._value, _STEP.findall(path), optional)
         except (LookupError, RecursionError):
             advice = "fix it, or name another field"
             if option == "text_field" and not self._options.for_references:

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fairseq_wumbr.core.atomic import StrPath, atomic_path
-from fairseq_wumbr.core.decision import Confidence, Decision, Word
+from fairseq_wumbr.core.decision import Confidence, Decision, Span, Word
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import (
     MAX_MEMBERS,
@@ -81,6 +81,14 @@ class _StoredWord(Struct, omit_defaults=True):
     text: Text
     confidence: Number
     alternative: Text | None = None
+    risk: Number | None = None
+
+
+class _StoredSpan(Struct, omit_defaults=True):
+    start: Count
+    end: Count
+    risk: Number
+    missing: Text | None = None
 
 
 _Hypotheses = Annotated[
@@ -99,6 +107,7 @@ class _StoredRecord(Struct, kw_only=True, omit_defaults=True):
     confidence: Annotated[_StoredConfidence, Meta(description="an object")] | None = None
     abstained: Flag | None = None
     words: Any = None
+    spans: Any = None
     hypotheses: _Hypotheses
     references: _Hypotheses | None = None
     rule: Any = None
@@ -205,6 +214,7 @@ def _record(stored: _StoredRecord, file: str, number: int, where: str) -> Record
         original_id=stored.original_id if isinstance(stored.original_id, str) else None,
         skipped=stored.skipped is True and not any(each.text for each in hypotheses),
         words=_words(stored.words),
+        spans=_spans(stored.spans),
         rule=rule,
         features=features,
     )
@@ -239,7 +249,17 @@ def _words(stored: Any) -> tuple[Word, ...] | None:
         words = msgspec.convert(stored, list[_StoredWord])
     except msgspec.ValidationError:
         return None
-    return tuple(Word(each.text, each.confidence, each.alternative) for each in words)
+    return tuple(Word(each.text, each.confidence, each.alternative, each.risk) for each in words)
+
+
+def _spans(stored: Any) -> tuple[Span, ...] | None:
+    if stored is None:
+        return None
+    try:
+        spans = msgspec.convert(stored, list[_StoredSpan])
+    except msgspec.ValidationError:
+        return None
+    return tuple(Span(each.start, each.end, each.risk, each.missing) for each in spans)
 
 
 def _rule_and_features(
@@ -297,7 +317,13 @@ class PoolWriter:
         )
         if decision.words is not None:
             record.words = [
-                _StoredWord(each.text, each.confidence, each.alternative) for each in decision.words
+                _StoredWord(each.text, each.confidence, each.alternative, each.risk)
+                for each in decision.words
+            ]
+        if decision.spans is not None:
+            record.spans = [
+                _StoredSpan(each.start, each.end, each.risk, each.missing)
+                for each in decision.spans
             ]
         if pool.references is not None:
             record.references = list(map(_stored_hypothesis, pool.references))

@@ -21,6 +21,7 @@ _WITH_TEXT_FIELD = (
     "score_field",
     "logprob_field",
     "source_field",
+    "member_field",
     "records_field",
     "separator",
     "ranked_ids",
@@ -37,6 +38,13 @@ class ReadOptions:
     score_field: str | None = None
     logprob_field: str | None = None
     source_field: str | None = None
+    member_field: str | None = None
+    # The only names that `member_field` may hold, in the order of a rule's members.
+    member_names: tuple[str, ...] = ()
+    # These three may also be paths in a pool file's records.
+    scores_field: str | None = None
+    spans_field: str | None = None
+    document_field: str | None = None
     records_field: str | None = None
     separator: str | None = None
     ranked_ids: bool = False
@@ -69,6 +77,12 @@ class ReadOptions:
             )
         if self.ranked_ids and self.id_field is None:
             raise WumbrError("--ranked-ids needs --id-field, to say where the ids are")
+
+    @property
+    def label_fields(self) -> list[str]:
+        """Those of the options for scores, spans and documents that are set."""
+        names = ("scores_field", "spans_field", "document_field")
+        return [name for name in names if getattr(self, name)]
 
     def flag(self, name: str) -> str:
         """The flag that sets the option `name` for this file."""

@@ -11,7 +11,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.columns import parse_columns
 from fairseq_wumbr.formats.fairseq_log import MISSING_ID_ADVICE, parse_fairseq_log
 from fairseq_wumbr.formats.ids import in_id_order
-from fairseq_wumbr.formats.json_records import parse_json
+from fairseq_wumbr.formats.json_records import parse_json, with_labels
 from fairseq_wumbr.formats.layout import detect_format
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.nbest import parse_nbest
@@ -85,11 +85,17 @@ class Input:
 
     def _parse(self, size: int, flag: str, named_scores: bool) -> Iterator[Record]:
         lines, name, options = self.lines, self.name, self.options
+        if options.label_fields and self.format not in ("pool", "columns", "json"):
+            raise WumbrError(
+                f"{options.flag(options.label_fields[0])} is for columns, JSON or a pool file, but "
+                f"{name} is in the {self.format} format; give the values in a file of their own"
+            )
         if self.format == "text":
             records = parse_plain_text(lines, name, size, flag, options)
         elif self.format == "pool":
             parsed = parse_pool_file(lines, name, options.flag("format"))
-            records = in_id_order((record for record, _ in parsed), one_shard=options.one_shard)
+            labelled = (with_labels(record, line, options) for record, line in parsed)
+            records = in_id_order(labelled, one_shard=options.one_shard)
         elif self.format == "fairseq":
             unordered = parse_fairseq_log(lines, name, options)
             records = in_id_order(unordered, MISSING_ID_ADVICE, options.one_shard)
@@ -147,5 +153,6 @@ def _cleaned(record: Record, cleaner: PoolCleaner) -> Record:
         return record
     pairs = zip(record.pool.hypotheses, pool.hypotheses, strict=True)
     output = next((new.text for old, new in pairs if old.text == record.output), record.output)
-    words = record.words if output == record.output else None
-    return replace(record, pool=pool, output=output, words=words, is_cleaned=True)
+    if output != record.output:
+        record = replace(record, words=None, spans=None)
+    return replace(record, pool=pool, output=output, is_cleaned=True)

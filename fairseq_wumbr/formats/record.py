@@ -4,11 +4,14 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fairseq_wumbr.core.decision import Confidence, Word
+from fairseq_wumbr.core.decision import Confidence, Span, Word
 from fairseq_wumbr.core.pool import CheckpointId, Hypothesis, Pool
 from fairseq_wumbr.core.rule import Rule
 
 logger = logging.getLogger(__name__)
+
+#: Where a span starts and ends, in characters.
+Offsets = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,14 @@ class Record:
     features: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     is_cleaned: bool = False
     lacks_log_base: bool = False
+    spans: tuple[Span, ...] | None = None
+    #: The systems' names by member number, if a field of the file names them.
+    member_names: tuple[str, ...] = ()
+    #: What `wumbr tune` and `wumbr abstain` may be told: the source's document, and for each
+    #: hypothesis a rater's score and error spans, which are None where they are missing.
+    document: str | None = None
+    scores: tuple[float | None, ...] = ()
+    labelled_spans: tuple[tuple[Offsets, ...] | None, ...] = ()
 
     @property
     def is_blank_line(self) -> bool:

@@ -4,13 +4,20 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.pool import Hypothesis, Pool, check_count, check_length, check_size
+from fairseq_wumbr.core.pool import (
+    MAX_MEMBERS,
+    Hypothesis,
+    Pool,
+    check_count,
+    check_length,
+    check_size,
+)
 from fairseq_wumbr.formats.read_options import ReadOptions
-from fairseq_wumbr.formats.record import Record, skipped_record
+from fairseq_wumbr.formats.record import Offsets, Record, skipped_record
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +35,18 @@ class Row:
     line: int
     name: str | None = None
     source: str | None = None
+    document: str | None = None
+    # Each of these has a value for each hypothesis, or is empty if no field was named for it.
+    systems: list[str] = field(default_factory=list)
+    scores: list[float | None] = field(default_factory=list)
+    spans: list[tuple[Offsets, ...] | None] = field(default_factory=list)
+
+    def extend(self, other: "Row") -> None:
+        """Take in the hypotheses of another row of the same source."""
+        self.hypotheses += other.hypotheses
+        self.systems += other.systems
+        self.scores += other.scores
+        self.spans += other.spans
 
 
 def oriented(score: float | None, options: ReadOptions, where: str) -> float | None:
@@ -55,6 +74,7 @@ def gather_rows(
         pools = _by_count(rows, file, size)
     else:
         pools = _by_name(list(rows), file, format, options, size)
+    members = {name: number for number, name in enumerate(options.member_names)}
     for number, row in enumerate(pools):
         where = f"{file}, line {row.line}"
         if not row.hypotheses:
@@ -67,8 +87,37 @@ def gather_rows(
             )
         check_size(row.hypotheses, where)
         check_length(len(row.source or ""), where)
-        pool = Pool(number, tuple(row.hypotheses), row.source)
-        yield Record(pool, file, row.line, signature=f"input:{format}", original_id=row.name)
+        if row.systems:
+            _number_members(row, members, options, where)
+        yield Record(
+            Pool(number, tuple(row.hypotheses), row.source),
+            file,
+            row.line,
+            signature=f"input:{format}",
+            original_id=row.name,
+            member_names=tuple(members),
+            document=row.document,
+            scores=tuple(row.scores),
+            labelled_spans=tuple(row.spans),
+        )
+
+
+def _number_members(row: Row, members: dict[str, int], options: ReadOptions, where: str) -> None:
+    """Give each hypothesis the number of its system. A new name is added to `members`."""
+    for name in sorted(set(row.systems) - members.keys()):
+        if options.member_names:
+            raise WumbrError(
+                f"{where}: the rule was fitted on the systems {', '.join(members)}, and not on "
+                f"{name[:80]}; leave that one out, or run `wumbr tune` again"
+            )
+        if len(members) == MAX_MEMBERS:
+            raise WumbrError(
+                f"{where}: --member-field names more systems than the limit of {MAX_MEMBERS:,}; "
+                "name another field"
+            )
+        members[name] = len(members)
+    pairs = zip(row.hypotheses, row.systems, strict=True)
+    row.hypotheses = [replace(each, member=members[name]) for each, name in pairs]
 
 
 def _by_count(rows: Iterable[Row], file: str, size: int) -> Iterator[Row]:
@@ -79,7 +128,7 @@ def _by_count(rows: Iterable[Row], file: str, size: int) -> Iterator[Row]:
         elif not row.hypotheses:
             raise WumbrError(f"{file}, line {row.line}: a text is missing from its list; add it")
         else:
-            pool.hypotheses += row.hypotheses
+            pool.extend(row)
         if len(pool.hypotheses) >= size or not pool.hypotheses:
             yield pool
             pool = None
@@ -110,7 +159,7 @@ def _by_name(
                     f"{where}: the id {row.name} has another source in line {pool.line}; name an "
                     "--id-field that tells the sources apart"
                 )
-            pool.hypotheses += row.hypotheses
+            pool.extend(row)
             check_count(len(pool.hypotheses), where)
     # Speech corpora leave out utterances, whereas a batch of requests has one for each source.
     are_utterances = format == "columns" and not all(name.isdecimal() for name in pools)

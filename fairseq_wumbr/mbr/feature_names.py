@@ -39,6 +39,8 @@ class Feature:
     needs_source: bool = False
     #: It uses `MODEL_FEATURES` in place of the search's own numbers, if the pool has them.
     prefers_ensemble: bool = False
+    #: The features that it reads from `Candidates.table`.
+    reads: tuple[str, ...] = ()
 
 
 def _of_each_text(count: Callable[[str], float]) -> Feature:
@@ -82,6 +84,12 @@ def _length_ratio(candidates: Candidates) -> Matrix:
     return np.log((characters + 1) / (len(candidates.pool.source or "") + 1))
 
 
+def _mismatch(candidates: Candidates) -> list[float]:
+    """About how many of each candidate's characters the references disagree with."""
+    pairs = zip(candidates.texts, candidates.table["chrf"], strict=True)
+    return [len(text) * (100 - chrf) / 100 for text, chrf in pairs]
+
+
 #: The features that need only the pool.
 POOL_FEATURES = {
     "logprob": Feature(lambda candidates: candidates.stored("logprob")),
@@ -92,6 +100,7 @@ POOL_FEATURES = {
     "repeats": _of_each_text(count_repeats),
     "word_repeats": _of_each_text(count_word_repeats),
     "rank": Feature(_rank),
+    "mismatch": Feature(_mismatch, reads=("chrf",)),
     "ratio": Feature(_length_ratio, needs_source=True),
     "ratio_squared": Feature(lambda candidates: _length_ratio(candidates) ** 2, needs_source=True),
 }
@@ -110,6 +119,18 @@ def pool_feature(name: str) -> Feature | None:
         member = int(match[1])
         return Feature(lambda candidates: candidates.produced_by(member))
     return POOL_FEATURES.get(name)
+
+
+def with_features_read(names: Iterable[str]) -> tuple[str, ...]:
+    """Each of `names` once, after the features that it is computed from."""
+    ordered: list[str] = []
+    for name in names:
+        ordered += [*POOL_FEATURES[name].reads, name] if name in POOL_FEATURES else [name]
+    return tuple(dict.fromkeys(ordered))
+
+
+def is_member_feature(name: str) -> bool:
+    return _MEMBER_FEATURE.fullmatch(name) is not None
 
 
 def is_computed(name: str) -> bool:

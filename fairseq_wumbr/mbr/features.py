@@ -47,17 +47,18 @@ class Features:
         if not self._names:
             return [{} for _ in estimates]
         pools = [Candidates(estimate, self._settings) for estimate in estimates]
-        columns = {}
         for name in self._names:
             if all(name in each for each in known):
-                columns[name] = [each[name] for each in known]
+                column = [each[name] for each in known]
             elif name in self._terms:
-                columns[name] = self._terms[name].values(estimates)
+                column = self._terms[name].values(estimates)
             elif feature := pool_feature(name):
-                columns[name] = [np.asarray(feature.compute(each), float) for each in pools]
+                column = [np.asarray(feature.compute(each), float) for each in pools]
             else:
-                columns[name] = [each.stored(name) for each in pools]
-        return [{name: columns[name][i] for name in self._names} for i in range(len(estimates))]
+                column = [each.stored(name) for each in pools]
+            for pool, values in zip(pools, column, strict=True):
+                pool.table[name] = values
+        return [pool.table for pool in pools]
 
 
 class Candidates:
@@ -66,6 +67,8 @@ class Candidates:
     def __init__(self, estimate: Estimate, settings: Settings):
         self.pool = estimate.pool
         self.texts = estimate.candidates.texts
+        #: The features that have been computed so far.
+        self.table: FeatureTable = {}
         self._multiset = estimate.candidates
         self._settings = settings
         self._best_copies = _best_copies(estimate)

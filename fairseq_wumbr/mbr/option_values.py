@@ -55,3 +55,12 @@ def parse_approximation(text: str, flag: str) -> Approximation | None:
         f"{flag} takes {EXACT}, {', '.join(DEFAULT_SIZES)}, and a size from 2 to {MAX_SIZE} as in "
         f"shortlist:64, not {text!r}"
     )
+
+
+def parse_risk(text: str, flag: str) -> float:
+    try:
+        if 0 < float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise WumbrError(f"{flag} must be a number above 0 and below 1, not {text!r}")

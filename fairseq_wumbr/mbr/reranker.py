@@ -18,12 +18,12 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis, Pool, is_blank, may_win
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.core.scripts import Script, script_of
+from fairseq_wumbr.mbr.error_spans import words_and_spans
 from fairseq_wumbr.mbr.expected_utility import Estimate, pool_confidence, rank_candidates
 from fairseq_wumbr.mbr.feature_names import SEARCH_FEATURES, is_computed
 from fairseq_wumbr.mbr.features import Features, FeatureTable
 from fairseq_wumbr.mbr.objective import Objective, Valuation
 from fairseq_wumbr.mbr.settings import Settings
-from fairseq_wumbr.mbr.word_confidence import word_confidence
 from fairseq_wumbr.utilities.catalogue import BuildOptions, depends_on_script, entry_of
 from fairseq_wumbr.utilities.protocol import Matrix
 
@@ -149,9 +149,10 @@ class Reranker:
         winner = candidates.index[ranking[0]]
         confidence = self._confidence(estimate, valuation, table, winner)
 
-        words = None
+        words = spans = None
         if self.settings.word_confidence:
-            words = word_confidence(candidates.texts[winner], estimate)
+            output, threshold = candidates.texts[winner], self.settings.span_threshold
+            words, spans = words_and_spans(output, estimate, threshold, self._rule)
         support = {}
         if valuation.by_member is not None:
             support = member_support(estimate, valuation.by_member, winner)
@@ -174,6 +175,7 @@ class Reranker:
             scores=None if totals is None else by_hypothesis(totals),
             features={name: by_hypothesis(values) for name, values in table.items()},
             words=words,
+            spans=spans,
             support=support,
             matrix=matrix,
             rule=self._rule,
@@ -219,7 +221,7 @@ class Reranker:
         if self._rule is None:
             return confidence
         if is_blank(pool.source, candidates.texts[winner]):
-            return replace(confidence, predicted=100.0)
+            return replace(confidence, predicted=self._rule.predictor.highest)
         features = {name: float(values[winner]) for name, values in table.items()}
         return replace(confidence, predicted=self._rule.predict(features))
 

@@ -21,12 +21,14 @@ from fairseq_wumbr.mbr.feature_names import (
     SOURCE_FEATURES,
     check_features,
     parse_features,
+    with_features_read,
 )
 from fairseq_wumbr.mbr.option_values import (
     EXACT,
     Approximation,
     check_weights,
     parse_approximation,
+    parse_risk,
     parse_weights,
 )
 from fairseq_wumbr.mbr.rule_settings import find_rule, refuse_contradictions, values_to_adopt
@@ -109,8 +111,18 @@ class Settings(UtilitySettings):
     )
     word_confidence: bool = option(
         False,
-        "add to the pool file how far the references support each word of the output",
+        "add to the pool file how far the references support each word of the output, and the "
+        "spans that may be errors",
         switch=True,
+        signed="never",
+        in_rule=False,
+    )
+    span_threshold: float | None = option(
+        None,
+        "the risk, between 0 and 1, from which a word joins an error span; a higher one marks "
+        "fewer words (default: the rule's, or 0.4)",
+        metavar="RISK",
+        parse=parse_risk,
         signed="never",
         in_rule=False,
     )
@@ -184,7 +196,7 @@ class Settings(UtilitySettings):
         names = list(self.features)
         if rule := self.fitted_rule:
             names = [*rule.weights, *rule.predictor.weights, *names]
-        return tuple(dict.fromkeys(names))
+        return with_features_read(names)
 
     # What the utility and the features need.
 
@@ -257,6 +269,12 @@ class Settings(UtilitySettings):
         if self.member_weights is not None:
             self._set(member_weights=tuple(self.member_weights))
             check_weights(self.member_weights, self.flag("member_weights"))
+        if self.span_threshold is not None:
+            parse_risk(str(self.span_threshold), self.flag("span_threshold"))
+            if not self.word_confidence:
+                raise WumbrError(
+                    f"{self.flag('span_threshold')} needs {self.flag('word_confidence')}; add it"
+                )
         if self.rule is None:
             self.refuse_changed(self._options_without_effect())
         if self.approximation:

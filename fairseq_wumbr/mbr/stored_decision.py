@@ -21,6 +21,7 @@ from fairseq_wumbr.core.signature import describe, parse_signature
 from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
+from fairseq_wumbr.mbr.error_spans import words_and_spans
 from fairseq_wumbr.mbr.expected_utility import Estimate, expectations_by_member, rank_candidates
 from fairseq_wumbr.mbr.feature_names import SEARCH_FEATURES
 from fairseq_wumbr.mbr.features import stored_names
@@ -28,7 +29,6 @@ from fairseq_wumbr.mbr.reranker import member_support, rule_scores
 from fairseq_wumbr.mbr.rule_settings import rule_functions
 from fairseq_wumbr.mbr.settings import MBR_OPTIONS, OPTIONS, Settings
 from fairseq_wumbr.mbr.signature import SIGNATURE_KEYS, build_signature
-from fairseq_wumbr.mbr.word_confidence import word_confidence
 from fairseq_wumbr.utilities.building import build_utility
 from fairseq_wumbr.utilities.catalogue import Entry, entry_of, options_read_by, parse_utility
 from fairseq_wumbr.utilities.protocol import Utility
@@ -123,11 +123,13 @@ def _shares(signature: str) -> list[float]:
 # The decision itself.
 
 
-def stored_decision(record: Record, pool: Pool, *, explained: bool) -> Decision:
+def stored_decision(
+    record: Record, pool: Pool, *, explained: bool, span_threshold: float | None = None
+) -> Decision:
     """The decision as it was made, with no utility computed. `pool` has the record's hypotheses.
 
     Numbers that another tool's record lacks are NaN. If the decision is to be `explained`, it gains
-    the confidence of its words and, under a cheap utility, each member's support.
+    its words and error spans and, under a cheap utility, each member's support.
     """
     if record.output is None:
         raise WumbrError(f'{record.where}: the record has no "output"; {ANOTHER_DECISION}')
@@ -158,6 +160,7 @@ def stored_decision(record: Record, pool: Pool, *, explained: bool) -> Decision:
         record.features,
         record.words,
         rule=record.rule,
+        spans=record.spans,
     )
     if not explained:
         return decision
@@ -165,7 +168,8 @@ def stored_decision(record: Record, pool: Pool, *, explained: bool) -> Decision:
     if len(estimate.member_weights) > 1 and (utility := _cheap_utility(record.signature or "")):
         (by_member,) = expectations_by_member(utility, [estimate])
         support = member_support(estimate, by_member, winner)
-    return replace(decision, words=word_confidence(record.output, estimate), support=support)
+    words, spans = words_and_spans(record.output, estimate, span_threshold, record.rule)
+    return replace(decision, words=words, spans=spans, support=support)
 
 
 @lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from fairseq_wumbr.core.pool import MAX_HYPOTHESES
 from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
 from fairseq_wumbr.mbr.features import stored_names
@@ -23,6 +24,8 @@ class Baselines:
     weights: dict[str, Weights]
     #: The baseline whose total output length the rule keeps.
     for_length: str
+    #: With given scores for several systems, the baseline that always takes the best of them.
+    best_member: str | None = None
 
     @classmethod
     def of(cls, sentences: Sequence[Sentence], settings: Settings) -> "Baselines":
@@ -33,6 +36,15 @@ class Baselines:
         if suits_built_in_rule(pools, sentences[0].provenance.get("search")):
             weights[BUILT_IN] = dict(BUILT_IN_RULE.weights)
         return cls(weights, TOP if _is_beam_list(sentences[0]) else MBR)
+
+    def with_best_member(self, member: int, name: str, has_lists: bool) -> "Baselines":
+        """With that member's first hypothesis in the place of the top of the list."""
+        title = f"the best single member, {name}"
+        weights = {f"member{member}": 1.0}
+        if has_lists:
+            weights["rank"] = -1 / MAX_HYPOTHESES  # too small to outweigh the member
+        others = {each: own for each, own in self.weights.items() if each != TOP}
+        return Baselines({title: weights, **others}, for_length=title, best_member=title)
 
 
 def _is_beam_list(sentence: Sentence) -> bool:

@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from fairseq_wumbr.core.rule import GIVEN_SCORES
+from fairseq_wumbr.evaluation.table import decimals_for
 from fairseq_wumbr.mbr.expected_utility import ROUNDING
 from fairseq_wumbr.utilities.protocol import Matrix
 
@@ -21,7 +23,11 @@ FOLDS = 5
 class Candidates:
     sizes: Indices  # [sentences], the number of rows of each
     features: Mapping[str, Matrix]  # [rows] for each
-    statistics: Mapping[str, Matrix]  # [rows, K] for each metric
+    #: [rows, K] for each metric. For given scores, a row is (score, 1), or (0, 0) if it has none.
+    statistics: Mapping[str, Matrix]
+    #: [sentences]: each one's document, numbered in order of appearance, if the input names them.
+    documents: Indices | None = None
+    texts: Sequence[str] = ()  # [rows]
 
     @cached_property
     def starts(self) -> Indices:
@@ -66,17 +72,50 @@ class Candidates:
     def winners(self, weights: Mapping[str, float]) -> Indices:
         return self.best_rows(self.scores(weights))
 
-    def folds(self) -> Iterator[NDArray[np.bool_]]:
-        """The sentences of each fold. They are consecutive, so a document mostly stays in one."""
+    @cached_property
+    def fold_numbers(self) -> Indices:
+        """[sentences]: each one's fold of the cross-validation. A document stays in one fold.
+
+        Without documents, a fold is a run of consecutive sentences, so it splits few of them.
+        """
         sentences = len(self.sizes)
-        fold = np.arange(sentences) * FOLDS // sentences
-        return (fold == number for number in np.unique(fold))
+        if self.documents is None or not self.documents.any():
+            return np.arange(sentences) * FOLDS // sentences
+        lengths = np.bincount(self.documents)
+        middles = np.cumsum(lengths) - lengths / 2
+        return (middles * FOLDS // sentences).astype(np.intp)[self.documents]
+
+    def folds(self) -> Iterator[NDArray[np.bool_]]:
+        """For each fold, which sentences are in it."""
+        return (self.fold_numbers == number for number in np.unique(self.fold_numbers))
+
+    @cached_property
+    def is_scored(self) -> NDArray[np.bool_]:
+        """[rows]: False for a candidate whose given score is missing."""
+        if GIVEN_SCORES not in self.statistics:
+            return np.ones(self.sizes.sum(), bool)
+        return self.statistics[GIVEN_SCORES][:, 1] > 0
+
+    @property
+    def decimals(self) -> int:
+        """How many decimals a mean score needs in a report."""
+        if GIVEN_SCORES not in self.statistics:
+            return 2
+        return decimals_for(self.statistics[GIVEN_SCORES][self.is_scored, 0].tolist())
+
+    def comparable(self) -> "Candidates":
+        """The scored candidates of the sentences that have two or more of them."""
+        counts = np.add.reduceat(self.is_scored.astype(np.intp), self.starts)
+        rows = self.is_scored & np.repeat(counts > 1, self.sizes)
+        return self._of_rows(rows, counts[counts > 1])
 
     def subset(self, chosen: NDArray[np.bool_]) -> "Candidates":
         """The sentences that `chosen` [sentences] marks."""
-        rows = np.repeat(chosen, self.sizes)
+        return self._of_rows(np.repeat(chosen, self.sizes), self.sizes[chosen])
+
+    def _of_rows(self, rows: NDArray[np.bool_], sizes: Indices) -> "Candidates":
         return Candidates(
-            self.sizes[chosen],
+            sizes,
             {name: values[rows] for name, values in self.features.items()},
             {name: values[rows] for name, values in self.statistics.items()},
         )

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fairseq_wumbr.core.rule import GIVEN_SCORES
 from fairseq_wumbr.evaluation.bootstrap import RESAMPLES, resample_counts
 from fairseq_wumbr.evaluation.options import AIM_TITLES
 from fairseq_wumbr.tuning.baselines import BUILT_IN, MBR, Baselines
@@ -49,8 +51,11 @@ def choose_weights(
     if sentences >= MIN_SENTENCES and goal.length_of is not None:
         # The rule has to keep a given length, so plain MBR is compared at that length too.
         rivals[MBR] = rounded(keep_length(dev, rivals[MBR], goal.length_of))
-    to_beat = _baseline_to_beat(dev, rivals, baselines.for_length, goal)
+    to_beat = baselines.best_member or _baseline_to_beat(dev, rivals, baselines.for_length, goal)
 
+    if GIVEN_SCORES in goal.aim and names and len(dev.comparable().sizes) < MIN_SENTENCES:
+        _warn_of_fallback(to_beat, f"under {MIN_SENTENCES} sentences have two scored hypotheses")
+        return ChosenWeights(rivals[to_beat], to_beat, None, {})
     if sentences < MIN_SENTENCES or not names:
         reason = f"{sentences} sentence(s) are too few" if names else "no feature varies"
         _warn_of_fallback(to_beat, reason)
@@ -64,15 +69,23 @@ def choose_weights(
     over_baselines = {
         name: gains(dev, held_out, dev.winners(weights), goal)
         for name, weights in baselines.weights.items()
+        if _can_compare(dev, held_out, dev.winners(weights))
     }
-    lead = gains(dev, held_out, dev.winners(rivals[to_beat]), goal)
+    rival = dev.winners(rivals[to_beat])
+    if not _can_compare(dev, held_out, rival):
+        _warn_of_fallback(
+            to_beat, "too few sentences have a score for both its and the rule's output"
+        )
+        return ChosenWeights(rivals[to_beat], to_beat, held_out, over_baselines)
+    lead = gains(dev, held_out, rival, goal)
     fallen = _fallen_metric(lead, goal)
     if lead[AIM].low > 0 and fallen is None:
         return ChosenWeights(fit(dev), None, held_out, over_baselines)
 
     gain, metric = lead[fallen or AIM], f" {AIM_TITLES[fallen]}" if fallen else ""
-    bounds = f"[{gain.low:+.2f}, {gain.high:+.2f}]"
-    _warn_of_fallback(to_beat, f"fitted weights gain {gain.value:+.2f}{metric} {bounds} over it")
+    style = f"+.{dev.decimals}f"
+    bounds = f"[{gain.low:{style}}, {gain.high:{style}}]"
+    _warn_of_fallback(to_beat, f"fitted weights gain {gain.value:{style}}{metric} {bounds} over it")
     return ChosenWeights(rivals[to_beat], to_beat, held_out, over_baselines)
 
 
@@ -92,17 +105,23 @@ def corpus_scores(dev: Candidates, rows: Indices, goal: Goal) -> dict[str, float
 
 
 def gains(dev: Candidates, rows: Indices, baseline: Indices, goal: Goal) -> dict[str, Gain]:
-    """What the winners `rows` gain over the winners `baseline`, keyed as `corpus_scores` is."""
+    """What the winners `rows` gain over the winners `baseline`, keyed as `corpus_scores` is.
+
+    A sentence counts only if both of its winners have a score.
+    """
+    paired = dev.is_scored[rows] & dev.is_scored[baseline]
+    rows, baseline = rows[paired], baseline[paired]
     both = {
         name: np.stack([statistics[rows], statistics[baseline]])  # [2, sentences, K]
         for name, statistics in dev.statistics.items()
     }
+    units = resampling_units(dev, paired)
     # numpy has promised never to change this generator's stream, so a dev set keeps its rule.
     random = np.random.RandomState(0)
     resampled: dict[str, list[np.ndarray]] = {name: [] for name in both}
-    for counts in resample_counts(len(rows), RESAMPLES, random):
+    for counts in resample_counts(units.max() + 1, RESAMPLES, random):
         for name, statistics in both.items():
-            resampled[name].append(counts @ statistics)
+            resampled[name].append(counts[units] @ statistics)
     sums = {name: np.stack(each) for name, each in resampled.items()}  # [resamples, 2, K]
     scores = {name: goal.formulas[name](each) for name, each in sums.items()}
     scores[AIM] = goal.value(sums)
@@ -113,6 +132,23 @@ def gains(dev: Candidates, rows: Indices, baseline: Indices, goal: Goal) -> dict
         low, high = np.percentile(pairs[:, 0] - pairs[:, 1], [2.5, 97.5]).tolist()
         result[name] = Gain(ours[name] - theirs[name], low, high)
     return result
+
+
+def resampling_units(dev: Candidates, chosen: NDArray[np.bool_]) -> Indices:
+    """For each chosen sentence, the unit that the bootstrap draws it with, numbered from 0.
+
+    That is its document, since a document's sentences share their topic and often their rater.
+    Where there are too few documents to resample, each sentence is drawn on its own.
+    """
+    if dev.documents is not None:
+        documents, units = np.unique(dev.documents[chosen], return_inverse=True)
+        if len(documents) >= MIN_SENTENCES:
+            return units
+    return np.arange(chosen.sum())
+
+
+def _can_compare(dev: Candidates, rows: Indices, others: Indices) -> bool:
+    return bool((dev.is_scored[rows] & dev.is_scored[others]).sum() >= MIN_SENTENCES)
 
 
 def _baseline_to_beat(
@@ -126,6 +162,16 @@ def _baseline_to_beat(
     scores = {name: corpus_scores(dev, rows, goal)[AIM] for name, rows in winners.items()}
     best = max(scores, key=lambda name: (scores[name], name == preferred))
     usual = BUILT_IN if BUILT_IN in rivals else preferred
+    if not dev.is_scored.all():
+        # Each baseline's mean is then over other sentences, so only a paired gain can be trusted.
+        leads = {
+            name: gains(dev, rows, winners[usual], goal)[AIM].low
+            for name, rows in winners.items()
+            if _can_compare(dev, rows, winners[usual])
+        }
+        return max(
+            (name for name in leads if leads[name] > 0), key=leads.__getitem__, default=usual
+        )
     if best == usual or len(dev.sizes) < MIN_SENTENCES:
         return BUILT_IN if usual == BUILT_IN else best
     lead = gains(dev, winners[best], winners[usual], goal)

@@ -6,10 +6,11 @@ weights do not overfit single sentences.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fairseq_wumbr.core.rule import GIVEN_SCORES
 from fairseq_wumbr.tuning.candidates import Candidates
 from fairseq_wumbr.tuning.metric_names import Aim
 from fairseq_wumbr.utilities.protocol import Matrix
@@ -21,6 +22,8 @@ RATE = 0.3
 # The L2 penalty on standardised weights, in points of the metric. It is divided by the number of
 # sentences, so it matters less on a larger dev set.
 PENALTY = 5.0
+# Given scores are rescaled to this standard deviation among the candidates of a sentence.
+SCORE_SPREAD = 10.0
 SIGNIFICANT_DIGITS = 6
 
 
@@ -40,6 +43,10 @@ class Goal:
 
 def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
     """A weight for each of the features `names`, which must vary, on that feature's own scale."""
+    if GIVEN_SCORES in goal.aim:
+        dev = _with_standard_scores(dev)
+        if not len(dev.sizes):
+            return dict.fromkeys(names, 0.0)
     columns = np.stack([dev.tamed(dev.features[name]) for name in names], axis=1)
     scales = np.array([_root_mean_square(column) for column in columns.T])
     scales[scales == 0] = 1  # a fold may lack the few sentences in which a feature varies
@@ -73,6 +80,19 @@ def fit_weights(dev: Candidates, names: Sequence[str], goal: Goal) -> Weights:
     return dict(zip(names, (weights / scales).tolist(), strict=True))
 
 
+def _with_standard_scores(dev: Candidates) -> Candidates:
+    """The candidates that can be compared by their given scores, on a scale like a metric's.
+
+    The penalty is in points of a metric, so it would otherwise depend on the scores' unit.
+    """
+    dev = dev.comparable()
+    if not len(dev.sizes):
+        return dev
+    differences = dev.centred(dev.statistics[GIVEN_SCORES][:, 0])
+    scores = 50 + SCORE_SPREAD * differences / (_root_mean_square(differences) or 1)
+    return replace(dev, statistics={GIVEN_SCORES: np.stack([scores, np.ones(len(scores))], axis=1)})
+
+
 def spreads(dev: Candidates, names: Sequence[str]) -> Matrix:
     """Each feature's standard deviation among the candidates of a sentence."""
     return np.array([_root_mean_square(dev.tamed(dev.features[name])) for name in names])
@@ -102,7 +122,11 @@ def keep_length(dev: Candidates, weights: Weights, length_of: Weights) -> Weight
 
 def rounded(weights: Mapping[str, float]) -> Weights:
     """Rounded, so that they are readable and the same on every processor."""
-    return {name: float(f"{weight:.{SIGNIFICANT_DIGITS}g}") for name, weight in weights.items()}
+    return {name: to_significant_digits(weight) for name, weight in weights.items()}
+
+
+def to_significant_digits(value: float) -> float:
+    return float(f"{value:.{SIGNIFICANT_DIGITS}g}")
 
 
 def _root_mean_square(values: Matrix) -> float:

@@ -1,11 +1,14 @@
 import math
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.thresholds import (
+    DevConfidence,
     cut_for_coverage,
     cut_for_quality,
     log_evidence,
@@ -120,3 +123,19 @@ def test_the_guarantee_still_answers_most_of_what_it_could():
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_a_tiny_dev_set_shows_nothing(size):
     assert cut_for_quality(np.arange(float(size)), np.full(size, 100.0), 50, 0.95) is None
+
+
+def test_given_scores_with_a_long_tail_rarely_fall_short():
+    """Their lowest value is not known beforehand, so the dev set's own stands in for it."""
+    rng, passed = np.random.default_rng(0), []
+    for minimum in (-4.99, -8):  # the true mean is -5 at every confidence
+        cuts = 0
+        for _ in range(100):
+            dev = DevConfidence("predicted", "", rng.random(500))
+            with suppress(WumbrError):
+                dev.fit_given_quality(
+                    -rng.exponential(25, 500) * (rng.random(500) < 0.2), minimum, LEVEL
+                )
+                cuts += 1
+        passed.append(cuts / 100)
+    assert passed[0] <= 1 - LEVEL < passed[1]

@@ -9,10 +9,11 @@ from sacrebleu.metrics import BLEU, CHRF
 from scipy.stats import spearmanr
 from sklearn.linear_model import Ridge
 
+from fairseq_wumbr.evaluation.ranks import spearman
 from fairseq_wumbr.tuning.candidates import Candidates
 from fairseq_wumbr.tuning.corpus_metrics import corpus_metric
 from fairseq_wumbr.tuning.cross_validation import held_out_winners
-from fairseq_wumbr.tuning.predictor import RIDGE, fit_predictor, spearman
+from fairseq_wumbr.tuning.predictor import RIDGE, fit_predictor
 from fairseq_wumbr.tuning.weights import Goal, fit_weights
 from fairseq_wumbr.utilities.catalogue import BuildOptions
 from fairseq_wumbr.utilities.protocol import Comparison
