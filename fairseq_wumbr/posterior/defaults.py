@@ -62,8 +62,9 @@ def choose(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
     # Bayes' rule: the prior's precision, here width / 16, is spread over the units of the corpus.
     # It also bounds σ, so it must not fall too low for a small `ess` that was given.
     weight_decay = run.width / 16 / min(units, ess / 20)
-    # The second term keeps the first draws' σ under 15% of a typical weight, 1 / √width.
-    hess_init = max(typical_hessian(run), run.width / (0.15**2 * ess))
+    # The median Hessian is about half the mean. The second term keeps the first draws' σ under 15%
+    # of a typical weight, which is 1 / √width.
+    hess_init = max(mean_hessian(run) / 2, run.width / (0.15**2 * ess))
 
     # h remembers the whole of a short run, and a shrinking share of a longer one.
     memory = max(min(run.updates, math.sqrt(500 * run.updates)), MIRRORED_PAIRS)
@@ -102,9 +103,9 @@ def suitable_step(run: Run) -> float:
     return step
 
 
-def typical_hessian(run: Run) -> float:
-    """The Hessian of a token's loss has a trace of roughly 8 × width, shared among the weights."""
-    return 8 * run.width / run.weights * run.tokens_per_unit
+def mean_hessian(run: Run) -> float:
+    """The Hessian of a token's loss has a trace of roughly 4 × width, shared among the weights."""
+    return 4 * run.width / run.weights * run.tokens_per_unit
 
 
 def _rounded(value: float) -> float:

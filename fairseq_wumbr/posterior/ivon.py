@@ -14,7 +14,7 @@ last term of h's update turns noise into growth, so with a large λ, h ends far 
 
 The mirrored estimator avoids that. On every k-th update it runs each batch twice, at m + σε and at
 m − σε, so that the batch's own gradient cancels out of the mean of the two ĥ. Only those updates
-change h. They use β₂ᵏ for β₂, so that h forgets at the same pace under both estimators.
+change h, in `_learn_from_pair`. They use β₂ᵏ for β₂, so h forgets at the same pace as before.
 
 `arithmetic.py` does the sums, in torch or in a C++ kernel.
 """
@@ -190,21 +190,43 @@ class IVON(torch.optim.Optimizer):
             # A parameter that no loss reached stays as it is. Asking `.grad` would not tell:
             # half-precision and data-parallel wrappers fill it with zeros.
             active = [index for index, was_reached in enumerate(reached) if was_reached]
+            slots = [self.slots[index] for index in active]
+            is_plain = settings.hessian_estimator == "plain"
+            if updates_learned and not is_plain:
+                for slot in slots:
+                    self._learn_from_pair(slot, count, beta2)
             terms = UpdateTerms(
                 lr=self.param_groups[0]["lr"],
                 ess=settings.ess,
                 decay=settings.weight_decay,
                 radius=settings.clip_radius,
                 momentum_rate=1 - settings.beta1,
-                hess_rate=1 - beta2,
+                hess_rate=1 - beta2 if is_plain else 0.0,
                 debias=1 / (1 - settings.beta1**self.steps),
                 correlation_scale=1 / count,
             )
-            self.arithmetic.update(
-                [self.slots[i] for i in active], [grads[i] for i in active], terms
-            )
+            self.arithmetic.update(slots, [grads[index] for index in active], terms)
         self._draws = 0
         self.discard()
+
+    def _learn_from_pair(self, slot: Slot, count: float, beta2: float) -> None:
+        """Update one tensor's h from a mirrored pair. Here u = ĥ / (h + δ).
+
+        One weight's u is still mostly noise, from the draws of all other weights. But the tensor's
+        sum of u is accurate, and the size of the noise is informative: the mean of u² is
+        proportional to that weight's Hessian over h + δ. So the sum is shared out by u²:
+
+            h ← β₂ h + (1 − β₂) (h + δ) u² Σu / Σu²
+
+        This estimate is never negative, so it needs no term that would inflate h.
+        """
+        precision = slot.hess + self.settings.weight_decay
+        u = slot.correlation.mul_((self.settings.ess / precision).sqrt_()).div_(count)
+        total = u.sum(dtype=torch.float64).clamp(min=0)
+        squares = u.square_()
+        total_of_squares = squares.sum(dtype=torch.float64).clamp(min=1e-30)
+        estimate = squares.mul_((total / total_of_squares).float()).mul_(precision)
+        slot.hess.lerp_(estimate, 1 - beta2)
 
     def _add_up_ranks(self, learns_hessian: bool) -> tuple[float, list[bool]]:
         """The count of all ranks, and for each parameter whether any of them had a gradient."""

@@ -142,7 +142,7 @@ def test_a_mirrored_pair_sees_the_curvature_and_not_the_slope(arithmetic, device
         optimizer.step()
     torch.testing.assert_close(offsets[1], -offsets[0])
     estimate, beta2 = 3 * offsets[0] ** 2 * 200 * 0.51, 0.9**2
-    expected = beta2 * 0.5 + (1 - beta2) * estimate + ((1 - beta2) * (0.5 - estimate)) ** 2 / 1.02
+    expected = beta2 * 0.5 + (1 - beta2) * estimate.sum() * estimate**2 / (estimate**2).sum()
     torch.testing.assert_close(flat(optimizer, "hess"), expected, rtol=1e-3, atol=1e-3)
     assert optimizer.initial_share == pytest.approx(beta2)
 

@@ -6,7 +6,7 @@ from decoding_rig import generate
 from training_rig import IVON, assert_same_bits, train
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.generation.ensemble import plan_ensemble
+from fairseq_wumbr.plugin.generation.generator import plan_ensemble
 from fairseq_wumbr.posterior.checkpoint import load_posterior, read_checkpoint
 from fairseq_wumbr.posterior.members import plan_members
 from fairseq_wumbr.posterior.shadow_weights import shadow_names

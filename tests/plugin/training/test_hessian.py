@@ -6,6 +6,7 @@ steps are clipped to nothing. The exact answer sums over every dropout mask.
 
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
@@ -52,7 +53,7 @@ def exact(dropout=DROPOUT, smoothing=SMOOTHING):
     return chances @ torch.stack(diagonal, 1), chances @ grad.detach().square()
 
 
-def learned(copies, updates, ess, beta2, draws=1):
+def learned(copies, updates, ess, beta2, draws=1, **options):
     """h, from 1, for one copy's loss. fairseq's mean over all copies is `copies` times flatter."""
 
     def criterion(task):
@@ -61,7 +62,7 @@ def learned(copies, updates, ess, beta2, draws=1):
         return stock
 
     settings = {"ess": ess * copies, "hess_init": 1 / copies, "weight_decay": 1 / copies}
-    settings |= {"beta2": beta2, "mc_samples": draws, "clip_radius": 1e-20}
+    settings |= {"beta2": beta2, "mc_samples": draws, "clip_radius": 1e-20, **options}
     trainer = toy_trainer(Copies(copies), criterion, optimizer=settings)
     batch = {"net_input": {}, "target": TARGETS.repeat(copies), "ntokens": 3 * copies}
     for _ in range(updates):
@@ -86,3 +87,13 @@ def test_the_running_value_settles_above_it_by_the_documented_term():
     # The gradient at the draws is a little larger than that at the mean.
     torch.testing.assert_close(learned(5000, 70, ess, beta2), expected, rtol=0.1, atol=0.005)
     assert (expected / hessian.abs()).max() > 2
+
+
+@pytest.mark.parametrize("ess", [1e3, 2e4, 2e5])
+def test_the_mirrored_estimate_does_not_grow_with_the_ess(ess):
+    """By the term above, the plain one would grow in proportion to it."""
+    mirrored = {"hessian_estimator": "mirrored", "mirror_interval": 1}
+    hessian = exact()[0]
+    estimate = learned(500, 70, ess, beta2=0.9, **mirrored)
+    assert estimate.mean().item() == pytest.approx(hessian.mean().item(), rel=0.1)
+    assert 0.5 < (estimate / hessian.abs()).median() < 2
