@@ -79,7 +79,7 @@ setup(
         "labse": ["sentence-transformers>=3"],
         "mbrs": ["mbrs>=0.1.8", "setuptools<81"],
         "plot": ["matplotlib>=3.7"],
-        "examples": ["flask>=3"],
+        "examples": ["flask>=3", "pooch>=1.8"],
         "benchmarks": ["ctranslate2", "fastchrf", "ivon-opt", "jiwer", "mbrs"],
         "test": [
             "bert-score",

@@ -1,6 +1,10 @@
 """Small corpora and settings for the pipelines in examples/. Also makes their stages importable."""
 
+import os
 import random
+import re
+import signal
+import subprocess
 import sys
 import time
 
@@ -30,7 +34,7 @@ TINY = {
     "--encoder-normalize-before --decoder-normalize-before",
     "train_flags": "--max-tokens 100 --lr-scheduler inverse_sqrt --warmup-updates 10 "
     "--num-workers 0",
-    "ivon_flags": "--lr 0.6 --beta2 0.99",
+    "ivon_flags": "--lr 0.6",
     "max_epoch": 4,
     "first_snapshot_epoch": 2,
     "seeds": "1 2",
@@ -72,7 +76,8 @@ def write_own_corpus(folder, target="en"):
 
 def command(corpus, work, data, settings, *flags):
     overrides = [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
-    words = [EXAMPLES / corpus / "run.sh", "--work", work, "--data", data, *overrides, *flags]
+    words = [EXAMPLES / corpus / "run.sh", "--work", work, *overrides, *flags]
+    words += ["--data", data] if data else []
     return ["env", f"PYTHON={sys.executable}", *map(str, words)]
 
 
@@ -81,10 +86,37 @@ def pipeline(corpus, work, data, settings, *flags, **options):
 
 
 def unfinished(corpus, work, data, settings):
-    """The names of the tasks that a run would do."""
+    """The names of the steps that a run would do."""
     lines = pipeline(corpus, work, data, settings, "--status").stdout.splitlines()
     paths = [line[8:].removeprefix(f"{work}/") for line in lines if not line.startswith("done")]
-    return {path[:-11] if path[-11:-10] == "." else path for path in paths}
+    return {path.rpartition(".")[0] for path in paths}
+
+
+def kill_when(job, condition):
+    """Start a pipeline, and kill it with all its processes once `condition` holds."""
+    process = subprocess.Popen(command(*job, "--jobs", 1), start_new_session=True)
+    try:
+        wait_until(lambda: process.poll() is not None or condition(), 800)
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def planned(corpus, *overrides, only=None):
+    """The settings, the corpus and the steps of a shipped pipeline."""
+    from corpora import find_corpus
+    from plan import plan_steps
+    from settings import load_settings
+
+    settings = load_settings(EXAMPLES / corpus / "settings.ini", overrides)
+    found = find_corpus(settings, None)
+    return settings, found, plan_steps(settings, found, EXAMPLES / corpus / "paper.csv", only)
+
+
+def report_of(work):
+    """The Markdown report, without bold marks or the spaces that line up its columns."""
+    text = (work / "report/report.md").read_text(encoding="utf-8")
+    return re.sub(" +", " ", text.replace("**", ""))
 
 
 def wait_until(condition, seconds=300):

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# From your own text, binarised data or trained runs to tables. See docs/own-corpus.md.
+# From your own text, binarised data or trained runs to tables. See docs/pipelines.md.
 set -euo pipefail
 here=$(dirname -- "$(realpath -- "$0")")
 exec "$here/../stages/run.sh" "$here/settings.ini" "$@"

@@ -27,7 +27,7 @@ TEST = "test_2016_flickr"
 UPDATES = {"Multi30k": 800, "generated": 500}
 
 TRAIN = """
-    --optimizer ivon --lr 0.15
+    --optimizer ivon
     --arch transformer --encoder-layers 2 --decoder-layers 2 --encoder-embed-dim 128
     --encoder-ffn-embed-dim 512 --encoder-attention-heads 4 --decoder-attention-heads 4
     --encoder-normalize-before --decoder-normalize-before --share-all-embeddings --dropout 0

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from run_files import Run, given_checkpoints, trained_with
+from runs import Run, given_checkpoints, trained_with
 
 from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
@@ -15,7 +15,7 @@ from fairseq_wumbr.posterior.learned import is_own_state
 
 
 def epoch_of(state: dict[str, Any]) -> int:
-    """0 if the checkpoint does not say. At the end of an epoch, fairseq saves the next one's."""
+    """0 if it is not stored. At the end of an epoch, fairseq stores the next one's number."""
     position = (state.get("extra_state") or {}).get("train_iterator") or {}
     ended = position.get("version", 1) >= 2 and not position.get("iterations_in_epoch")
     return int(position.get("epoch", 0)) - 1 if ended else int(position.get("epoch", 0))

@@ -24,7 +24,7 @@ def check_alignment(
 ) -> None:
     """`lengths` has the length of each line, for each of the two files of a `split`.
 
-    With `force`, only their numbers are compared.
+    With `force`, only the numbers of lines are compared.
     """
     counts = [len(side) for side in lengths]
     if counts[0] != counts[1]:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
@@ -28,6 +29,20 @@ def read_split(raw: Path, name: str) -> dict[str, list[str]]:
     return sides
 
 
+def learn_subwords(lines: Sequence[str], path: Path, pieces: int, **options: Any) -> None:
+    with path.open("wb") as model:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=pieces,
+            character_coverage=1.0,
+            hard_vocab_limit=False,
+            minloglevel=2,
+            **options,
+        )
+
+
 def binarize(raw: Path, out: Path, splits: Sequence[str], pieces: int) -> Path:
     """`splits` names the training, validation and test sets. Returns the binarised folder.
 
@@ -35,29 +50,21 @@ def binarize(raw: Path, out: Path, splits: Sequence[str], pieces: int) -> Path:
     """
     texts = {name: read_split(raw, name) for name in splits}
     out.mkdir(parents=True, exist_ok=True)
-    with (out / "spm.model").open("wb") as model:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(line for side in texts[splits[0]].values() for line in side),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=pieces,
-            character_coverage=1.0,
-            hard_vocab_limit=False,
-            minloglevel=2,
-        )
+    training = [line for side in texts[splits[0]].values() for line in side]
+    learn_subwords(training, out / "spm.model", pieces)
     encoder = sentencepiece.SentencePieceProcessor(model_file=str(out / "spm.model"))
     for name, sides in texts.items():
         for language, lines in sides.items():
             encoded = "".join(" ".join(line) + "\n" for line in encoder.encode(lines, out_type=str))
             (out / f"{name}.{language}").write_text(encoded, encoding="utf-8")
-    return preprocess(out, LANGUAGES, splits)
+    return preprocess(out, LANGUAGES, splits, "--joined-dictionary")
 
 
-def preprocess(out: Path, languages: Sequence[str], splits: Sequence[str]) -> Path:
-    """Makes `out/bin` of the pieces in `out`, with one dictionary for both languages."""
+def preprocess(out: Path, languages: Sequence[str], splits: Sequence[str], *flags: str) -> Path:
+    """Run fairseq-preprocess on the subwords in `out`. Returns `out/bin`."""
     partial, final = out / "bin.partial", out / "bin"
     shutil.rmtree(partial, ignore_errors=True)
-    command = [sys.executable, "-m", "fairseq_cli.preprocess", "--joined-dictionary"]
+    command = [sys.executable, "-m", "fairseq_cli.preprocess", *flags]
     command += ["-s", languages[0], "-t", languages[1], "--destdir", partial.name]
     command += ["--trainpref", splits[0], "--validpref", splits[1]]
     command += ["--testpref", ",".join(splits[2:])]

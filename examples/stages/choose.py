@@ -6,69 +6,26 @@ weights of that run's epochs up to its best. `chosen.txt` says which.
 """
 
 import argparse
-import os
-import random
-from collections.abc import Sequence
 from pathlib import Path
 
 from log_warnings import warn
-from run_files import Run
+from runs import Run, saved_epochs, shuffled, write_average
+from steps import SKIPPED
 
-from fairseq_wumbr.core.errors import WumbrError, exit_on_error
-
-Member = tuple[Path, int]  # a run's folder, and an epoch
+from fairseq_wumbr.core.errors import exit_on_error
 
 
-def rank(runs: dict[Path, Run]) -> tuple[list[Member], str]:
-    members = [(folder, run.best) for folder, run in runs.items()]
-    scores = {f: score for f, run in runs.items() if (score := run.scores[run.best]) is not None}
-    if len(scores) < len(runs) or len({run.metric for run in runs.values()}) > 1:
+def rank(runs: dict[Path, Run]) -> tuple[list[Path], str]:
+    """The runs' folders, best first, and a sentence for the report."""
+    scores = {folder: run.scores[run.best] for folder, run in runs.items()}
+    if None in scores.values() or len({run.metric for run in runs.values()}) > 1:
         listed = ", ".join(folder.name for folder in runs)
-        return members, (
-            f"The runs have no validation score in common, so the first counts as best: {listed}."
-        )
+        note = f"The runs have no validation score in common, so the first counts as best: {listed}"
+        return list(runs), f"{note}."
     first = next(iter(runs.values()))
-    members.sort(key=lambda member: scores[member[0]], reverse=first.maximize)
-    listed = ", ".join(f"{folder.name} (epoch {e}, {scores[folder]:g})" for folder, e in members)
-    return members, f"The runs by validation {first.metric}, best first: {listed}."
-
-
-def snapshots(folder: Path, run: Run, first: int, count: int) -> tuple[list[Member], str]:
-    epochs = [epoch for epoch in run.scores if first <= epoch != run.best]
-    if len(epochs) < count - 1:
-        raise WumbrError(
-            f"{folder.name} stopped after epoch {max(run.scores)}, too early for "
-            f"{count - 1} snapshots beside its best; lower first_snapshot_epoch"
-        )
-    chosen = [run.best, *sorted(random.Random(1).sample(epochs, count - 1), reverse=True)]
-    note = f"The snapshots are epochs {', '.join(map(str, chosen))} of {folder.name}."
-    return [(folder, epoch) for epoch in chosen], note
-
-
-def epochs_to_average(folder: Path, run: Run, count: int) -> tuple[list[Member], str]:
-    epochs = [epoch for epoch in run.scores if epoch <= run.best][-count:]
-    if len(epochs) < count:
-        warn(f"{folder.name} has only {len(epochs)} saved epoch(s) up to its best, not {count}")
-    note = (
-        f"The average is of the weights of epochs {', '.join(map(str, epochs))} of {folder.name}."
-    )
-    return [(folder, epoch) for epoch in epochs], note
-
-
-def write_average(paths: Sequence[Path], output: Path) -> None:
-    import torch
-
-    from fairseq_wumbr.posterior.checkpoint import read_checkpoint
-    from fairseq_wumbr.posterior.slim import plain_checkpoint
-
-    sums: dict[str, torch.Tensor] = {}
-    for path in paths:  # one at a time, since each holds an optimizer's state too
-        state = read_checkpoint(path)
-        for name, tensor in state["model"].items():
-            if tensor.is_floating_point():
-                sums[name] = sums.get(name, 0) + tensor.float()
-    weights = {**state["model"], **{name: total / len(paths) for name, total in sums.items()}}
-    torch.save(plain_checkpoint(state, weights), output)
+    folders = sorted(runs, key=scores.__getitem__, reverse=first.maximize)
+    listed = ", ".join(f"{f.name} (epoch {runs[f].best}, {scores[f]:g})" for f in folders)
+    return folders, f"The runs by validation {first.metric}, best first: {listed}."
 
 
 @exit_on_error()
@@ -81,22 +38,34 @@ def main() -> None:
     args = parser.parse_args()
 
     runs = {folder: Run.read(folder) for folder in args.runs}
-    members, note = rank(runs)
-    best = members[0][0]
-    if args.snapshots_from is not None:
-        members, note = snapshots(best, runs[best], args.snapshots_from, args.members or len(runs))
-    elif args.average:
-        members, note = epochs_to_average(best, runs[best], args.average)
+    folders, note = rank(runs)
+    members = [folder / "best.pt" for folder in folders]
+    name, run = folders[0].name, runs[folders[0]]
+    saved = {epoch: path for epoch, path in saved_epochs(folders[0]).items() if epoch in run.scores}
 
-    paths = [folder / f"checkpoint{epoch}.pt" for folder, epoch in members]
-    for path in paths:
-        if not path.is_file():
-            raise WumbrError(f"{os.path.realpath(path)} is gone; delete its folder to retrain")
-    if args.average:
-        write_average(paths, Path("1.pt"))
-    else:
-        for number, path in enumerate(paths, 1):
-            Path(f"{number}.pt").symlink_to(path)
+    if args.snapshots_from is not None:
+        count = args.members or len(runs)
+        others = shuffled(epoch for epoch in saved if args.snapshots_from <= epoch != run.best)
+        if len(others) < count - 1:
+            warn(
+                f"the snapshots are left out: {name} stopped after epoch {max(run.scores)}, with "
+                f"{len(others)} saved epoch(s) from first_snapshot_epoch on beside its best, and "
+                f"{count - 1} are needed"
+            )
+            Path(SKIPPED).touch()
+            return
+        epochs = [run.best, *sorted(others[: count - 1], reverse=True)]
+        members = [saved[epoch] for epoch in epochs]
+        note = f"The snapshots are epochs {', '.join(map(str, epochs))} of {name}."
+    elif args.average:
+        epochs = [epoch for epoch in saved if run.best - args.average < epoch <= run.best]
+        if len(epochs) < args.average:
+            warn(f"{name} has {len(epochs)} saved epoch(s) of the {args.average} up to its best")
+        write_average([saved[epoch] for epoch in epochs], Path("1.pt"))
+        members = []
+        note = f"The average is of the weights of epochs {', '.join(map(str, epochs))} of {name}."
+    for number, path in enumerate(members, 1):
+        Path(f"{number}.pt").symlink_to(path)
     Path("chosen.txt").write_text(f"{note}\n", encoding="utf-8")
 
 

@@ -6,7 +6,7 @@ They are the whole validation set or, where that is large, evenly spaced lines o
 import argparse
 from pathlib import Path
 
-from references import write_lines
+from corpora import write_lines
 
 from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.formats.lines import read_lines

@@ -2,46 +2,30 @@
 
 The first cycle starts from the middle of the run `--trunk`, and together they have as many epochs
 as that run. `N.pt` is the mean of the weights over the later half of cycle N, and the next cycle
-starts from it. Other flags are fairseq-train's. docs/payoff.md measures what this gains.
+starts from it. The other flags are fairseq-train's.
 """
 
 import argparse
 import math
 import os
-import sys
-from collections.abc import Sequence
+import shutil
 from pathlib import Path
 
-import train
-from choose import write_average
-from run_files import Run, saved_epochs
+from runs import Run, saved_epochs, write_average
+from train import train
 
-from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 
 
 def average_later_half(folder: Path, epochs: int, output: Path) -> None:
     """Of the first `epochs` epochs of the run in `folder`."""
-    paths = [folder / f"checkpoint{epoch}.pt" for epoch in range(epochs // 2 + 1, epochs + 1)]
-    for path in paths:
-        if not path.is_file():
-            raise WumbrError(
-                f"the cycles need {os.path.realpath(path)}; delete its folder to retrain, and drop "
-                "any flag of train_flags that removes epochs or stops before the last"
-            )
-    with atomic_path(output) as temporary:
-        write_average(paths, temporary)
-
-
-def train_cycle(folder: Path, data: Path, start: Path, flags: Sequence[str]) -> None:
-    """In this process, so that whatever stops the task also stops the training."""
-    folder.mkdir(exist_ok=True)
-    sys.argv[1:] = [str(".." / data), *flags]
-    if not saved_epochs(folder):  # or else it resumes
-        sys.argv += ["--finetune-from-model", str(".." / start)]
-    os.chdir(folder)
-    train.main()
-    os.chdir("..")
+    saved, later = saved_epochs(folder), range(epochs // 2 + 1, epochs + 1)
+    if missing := [epoch for epoch in later if epoch not in saved]:
+        raise WumbrError(
+            f"the cycles need epoch {missing[0]} of {folder.resolve()}; delete that folder to "
+            "train it again, and drop any flag of train_flags that stops before the last epoch"
+        )
+    write_average([saved[epoch] for epoch in later], output)
 
 
 @exit_on_error()
@@ -59,14 +43,20 @@ def main() -> None:
         average_later_half(args.trunk, middle, Path("0.pt"))
     for number in range(1, args.cycles + 1):
         folder, member = Path(f"cycle{number}"), Path(f"{number}.pt")
-        if not member.exists():
-            own = ["--seed", str(100 * args.seed + number - 1), "--max-epoch", str(length)]
-            train_cycle(folder, args.data, Path(f"{number - 1}.pt"), [*flags, *own])
-            average_later_half(folder, length, member)
+        if member.exists():
+            continue
+        folder.mkdir(exist_ok=True)
+        own = ["--seed", str(100 * args.seed + number - 1), "--max-epoch", str(length)]
+        if not saved_epochs(folder):  # or else it resumes
+            own += ["--finetune-from-model", f"../{number - 1}.pt"]
+        os.chdir(folder)
+        train([str(".." / args.data), *flags, *own, "--keep-all"])
+        os.chdir("..")
+        average_later_half(folder, length, member)
+        shutil.rmtree(folder)
     Path("chosen.txt").write_text(
         f"The {args.cycles} cycles have {length} epoch(s) each, and start from epoch {middle} of "
-        f"{args.trunk.name}.\n",
-        encoding="utf-8",
+        f"{args.trunk.name}.\n"
     )
 
 

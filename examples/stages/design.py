@@ -1,34 +1,38 @@
 """The design of the experiment: which systems there are, and where the report shows each.
 
-A decoding is one run of fairseq-generate, which gives a pool. A selection is one way to choose from
-that pool, so many share one. The report calls each selection a system.
+A decoding is one run of fairseq-generate, which gives a pool of hypotheses. A selection is one way
+to choose from a pool, so many selections can share one. The report calls each selection a system.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from captions import RULE_REFERENCES, search_title, table_caption
-from settings import ExperimentConfig
+from settings import Settings
 
-Layout = list[dict[str, Any]]
+from fairseq_wumbr.mbr.builtin_rule import BEAM as BUILT_IN_BEAM
+from fairseq_wumbr.report.experiment import Point, Table, TableRow
 
-# The posteriors that are one set of weights, and their labels.
+PLAIN_BEAM = 5  # fairseq's default
+# With these flags a beam search is not plain, and gives no log-probabilities to the built-in rule.
+RESCORING = ("--diverse-beam-groups", "--diversity-rate", "--lm-path", "--match-source-len")
+# The labels of the posteriors that are one set of weights, and of ensembles that the paper lacks.
 SINGLE = {"mean": "best mean", "adam": "Adam", "average": "averaged epochs", "long": "long run"}
-# The labels of the ensembles that the paper lacks.
 ENSEMBLES = {"adams": "Adam ensemble", "cycles": "Adam cycles"}
+# Each way to choose from a pool, and what it adds to a system's name.
+SUFFIXES = {"pooled": "", "blocks": "-blocks", "none": "-top", "rule": "-rule", "builtin": ""}
 
 
 @dataclass(frozen=True)
 class Decoding:
-    search: str  # sampling or beam
+    search: str  # sampling, beam, or builtin for the search of the built-in rule
     posterior: str  # one of SINGLE or ENSEMBLES, or unimodal, snapshot or mixture
     aggregation: str  # seq or tok
     members: int
     samples: int
     temperature: float = 1
-    references: int = 0  # samples that the candidates are compared with, if not with each other
-    dev: bool = False  # of the sentences that a rule is tuned on, not of the test set
+    references: int = 0  # so many samples are drawn as pseudo-references for a tuned rule
+    dev: bool = False  # decodes the sentences that a rule is tuned on, not the test set
 
     @property
     def searches(self) -> int:
@@ -52,17 +56,16 @@ class Decoding:
 @dataclass(frozen=True)
 class Selection:
     pool: Decoding
-    used: Decoding  # the part of the pool that is kept: its first members, and their first samples
-    estimator: str = "pooled"  # or blocks, rule, or none for the search's own first choice
+    used: Decoding  # the part of the pool that is used: its first members, and their first samples
+    estimator: str = "pooled"  # a key of SUFFIXES; none takes the search's own first choice
 
     @property
     def name(self) -> str:
-        suffixes = {"pooled": "", "blocks": "-blocks", "none": "-top", "rule": "-rule"}
-        return self.used.name + suffixes[self.estimator]
+        return self.used.name + SUFFIXES[self.estimator]
 
     @property
     def dev(self) -> Decoding:
-        """What its rule is tuned on."""
+        """The decoding that its rule is tuned on."""
         return replace(self.used, dev=True)
 
     @property
@@ -70,29 +73,36 @@ class Selection:
         used = self.used
         single = SINGLE.get(used.posterior)
         name = single or ENSEMBLES.get(used.posterior, f"{used.aggregation}, {used.posterior}")
-        if self.estimator == "none":
-            return f"{name}, no MBR"
-        if self.estimator == "rule":
-            return f"{name}, tuned rule"
+        ways = {"none": "no MBR", "rule": "tuned rule", "builtin": "built-in rule"}
+        if self.estimator in ways:
+            return f"{name}, {ways[self.estimator]}"
         if single:
             return f"{name}, N = {used.samples}"
         return f"{name}, {self.estimator}" if used.aggregation == "seq" else name
 
 
-class Design:
-    """`layout` is the part of experiment.json that arranges the systems."""
+def whole(pool: Decoding, estimator: str = "pooled") -> Selection:
+    return Selection(pool, pool, estimator)
 
-    def __init__(self, settings: ExperimentConfig) -> None:
+
+def top(system: Selection) -> Selection:
+    """The same search without MBR."""
+    return replace(system, estimator="none")
+
+
+Row = tuple[Selection, Selection | None]  # a system, and the baseline that it is tested against
+
+
+class Design:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._m, self._n = settings.members, settings.samples
         self.systems: dict[str, Selection] = {}
-        self.greedy: dict[str, Decoding] = {}
-        self.layout = {
-            "tables": [self._table(search) for search in settings.searches],
-            "diversity": self._diversity() if 1 in settings.figures else [],
-            "coverage": self._coverage() if 2 in settings.figures else [],
-            "scaling": self._scaling() if 3 in settings.figures else [],
-        }
+        self.greedy: dict[str, Decoding] = {}  # for the diversity in Figure 1
+        self.tables = [self._table(search) for search in settings.searches]
+        self.diversity = self._figure1() if 1 in settings.figures else []
+        self.coverage = self._figure2() if 2 in settings.figures else []
+        self.scaling = self._figure3() if 3 in settings.figures else []
 
     @property
     def pools(self) -> dict[str, Decoding]:
@@ -102,192 +112,206 @@ class Design:
         return {pool.name: pool for pool in pools} | self.greedy
 
     def _add(self, system: Selection) -> str:
-        """The first pool that offers a system keeps it."""
+        """Returns its name. If two pools offer the same system, the first is used."""
         return self.systems.setdefault(system.name, system).name
 
     def _mean(self, search: str, samples: int) -> Selection:
         used = Decoding(search, "mean", "seq", 1, samples)
+        # Part of a set of samples is a smaller set, but the top of a wide beam is no narrow beam.
         if search == "sampling":
-            return Selection(replace(used, samples=self._m * self._n), used)
-        # The top of a wide beam is not a narrow beam, so each width needs a search of its own.
-        return Selection(used, used)
-
-    def _adam(self, search: str) -> Selection:
-        pool = Decoding(search, "adam", "seq", 1, self._n)
-        return Selection(pool, pool)
+            return Selection(replace(used, samples=max(samples, self._m * self._n)), used)
+        return whole(used)
 
     def _ensemble(
         self, search: str, posterior: str, aggregation: str, temperature: float = 1
     ) -> Selection:
+        """At sequence level it has the authors' estimator, blocks."""
         pool = Decoding(search, posterior, aggregation, self._m, self._n, temperature)
-        return Selection(pool, pool)
+        return whole(pool, "blocks" if aggregation == "seq" else "pooled")
 
-    def _table(self, search: str) -> dict[str, Any]:
+    # Table 1
+
+    def _table(self, search: str) -> Table:
+        rows = self._papers_rows(search)
+        rows += self._extra_rows(search, [system for system, _ in rows])
+        labels = {system.name: system.label for system, _ in rows}
+        # What a user would run without the paper, and what we advise.
+        beam = Decoding("beam", "mean", "seq", 1, PLAIN_BEAM)
+        beams = [beam]
+        if any(word.startswith(RESCORING) for word in self._settings.decode_flags):
+            beams = []
+        elif "mixture" in self._settings.posteriors and "tok" in self._settings.aggregations:
+            beams.append(replace(beam, posterior="mixture", aggregation="tok", members=self._m))
+        for pool in beams:
+            plain = whole(pool, "none")
+            ours = whole(replace(pool, search="builtin", samples=BUILT_IN_BEAM), "builtin")
+            if plain.name not in labels:  # it is there already if N is 5
+                rows.append((plain, None))
+                labels[plain.name] = plain.label.replace("no MBR", "plain beam search")
+            rows.append((ours, plain))
+            labels[ours.name] = ours.label
+
+        mean, shown, table_rows = self._mean(search, self._n), set(), []
+        for system, baseline in rows:
+            shown |= {system.estimator, system.used.posterior, system.used.aggregation}
+            is_papers = system.used.members > 1 and system == self._ensemble(
+                search, system.used.posterior, system.used.aggregation
+            )
+            example = is_papers or system in (mean, top(mean)) or system.estimator == "rule"
+            against = self._add(baseline) if baseline else None
+            table_rows.append(TableRow(labels[system.name], self._add(system), against, example))
+        return Table(
+            title=search_title(self._settings, search),
+            rows=table_rows,
+            plain=top(mean).name if search == "beam" else None,
+            caption=table_caption(self._settings, search, shown),
+        )
+
+    def _papers_rows(self, search: str) -> list[Row]:
         """A row's baseline makes as many comparisons: N² (tok), M·N² (blocks), (M·N)² (pooled)."""
         settings, m, n = self._settings, self._m, self._n
         widths = {"tok": n, "blocks": round(math.sqrt(m) * n), "pooled": m * n}
         means = {budget: self._mean(search, width) for budget, width in widths.items()}
-        plain = replace(means["tok"], estimator="none")
-
-        rows: list[tuple[Selection, Selection | None]] = []
+        rows: list[Row] = []
         if settings.adam_members:
-            adam = self._adam(search)
-            if search == "beam":
-                rows.append((replace(adam, estimator="none"), plain))
-            rows += [(adam, means["tok"])]
+            rows += _with_top(whole(Decoding(search, "adam", "seq", 1, n)), means["tok"])
         if search == "beam":
-            rows.append((plain, None))
+            rows.append((top(means["tok"]), None))
         rows += [(mean, None) for mean in dict.fromkeys(means.values())]
         for aggregation in settings.aggregations:
             for posterior in settings.posteriors:
                 system = self._ensemble(search, posterior, aggregation)
                 if aggregation == "seq":
                     rows += [(replace(system, estimator=e), means[e]) for e in ("blocks", "pooled")]
-                    continue
-                # The paper has snapshots only at sequence level, in its first figure.
-                if posterior != "snapshot":
+                elif posterior == "mixture":
+                    rows += _with_top(system, means["tok"])
+                elif posterior == "unimodal":
                     rows.append((system, means["tok"]))
-                if search == "beam" and posterior == "mixture":
-                    rows += [(replace(system, estimator="none"), plain)]
-        rows += self._extras(search, [system for system, _ in rows])
-        shown = {system.estimator for system, _ in rows}
-        for system, _ in rows:
-            shown |= {system.used.posterior, system.used.aggregation}
-        return {
-            "title": search_title(settings, search),
-            "caption": table_caption(settings, search, shown),
-            "plain": self._add(plain) if search == "beam" else None,
-            "rows": [
-                {
-                    "label": system.label,
-                    "system": self._add(system),
-                    "baseline": baseline and self._add(baseline),
-                    "example": system in (plain, means["tok"])
-                    or (system.used.members > 1 and system.estimator == "pooled")
-                    or system.estimator == "rule",
-                }
-                for system, baseline in rows
-            ],
-        }
+        return rows
 
-    def _extras(self, search: str, tabled: list[Selection]) -> list[tuple[Selection, Selection]]:
-        """What a reader will ask to see beside the paper's rows, each with its baseline."""
+    def _extra_rows(self, search: str, tabled: list[Selection]) -> list[Row]:
         settings, n = self._settings, self._n
         mean, mixture = self._mean(search, n), self._ensemble(search, "mixture", "tok")
+        adam = whole(Decoding(search, "adam", "seq", 1, n))
         # The Adam ensemble and the long run cost as much to train as the mixture.
         rival = mixture if mixture in tabled else mean
-        others = {
+        extras = {
             "average": (Decoding(search, "average", "seq", 1, n), mean),
             "long_run": (Decoding(search, "long", "seq", 1, n), rival),
             "adam_ensemble": (Decoding(search, "adams", "tok", settings.adam_members, n), rival),
-            "cycles": (Decoding(search, "cycles", "tok", self._m, n), self._adam(search)),
+            "cycles": (Decoding(search, "cycles", "tok", self._m, n), adam),
         }
-        rows = []
-        for extra, (pool, baseline) in others.items():
+        rows: list[Row] = []
+        for extra, (pool, baseline) in extras.items():
             if settings.has_extra(extra):
-                if search == "beam":
-                    rows.append(
-                        (Selection(pool, pool, "none"), replace(baseline, estimator="none"))
-                    )
-                rows.append((Selection(pool, pool), baseline))
-        if settings.has_extra("rule"):
+                rows += _with_top(whole(pool), baseline)
+        if settings.has_extra("rule") and search == "sampling":
+            rows.append((replace(mean, estimator="rule"), mean))
+        elif settings.has_extra("rule"):
             for system in dict.fromkeys([mean, rival]):
-                if search == "beam":
-                    pool = replace(system.pool, references=RULE_REFERENCES * n)
-                    rows.append((Selection(pool, pool, "rule"), replace(system, estimator="none")))
-                elif system == mean:
-                    rows.append((replace(system, estimator="rule"), system))
+                pool = replace(system.pool, references=RULE_REFERENCES * n)
+                rows.append((whole(pool, "rule"), top(system)))
         return rows
+
+    # The figures
 
     def _temperatures(self, search: str) -> list[float]:
         swept = search in self._settings.sweep_searches
         return sorted({1, *self._settings.temperatures}) if swept else [1]
 
-    def _diversity(self) -> Layout:
-        points: Layout = []
-        for search in self._settings.searches:
-            mean = self._mean(search, self._m * self._n)
-            panel = search_title(self._settings, search)
-            points.append({"panel": panel, "series": "best mean", "system": self._add(mean)})
+    def _curves(self, search: str) -> dict[str, Selection]:
+        """The paper's five systems, which Figures 2 and 3 follow, by their labels."""
+        curves = {"best mean": self._mean(search, self._n)}
+        for aggregation in self._settings.aggregations:
+            for posterior in self._settings.posteriors:
+                if posterior != "snapshot":
+                    system = self._ensemble(search, posterior, aggregation)
+                    curves[f"{aggregation}, {posterior}"] = system
+        return curves
+
+    def _figure1(self) -> list[Point]:
+        """Quality at token level, against the diversity of the members' greedy outputs."""
+        points = []
+        for search in self._settings.sweep_searches:
+            panel = f"{search_title(self._settings, search)}, token level"
+            points.append(Point(panel, "best mean", self._add(self._mean(search, self._n))))
             for posterior in self._settings.posteriors:
                 for temperature in self._temperatures(search) if posterior == "unimodal" else [1]:
-                    system = self._ensemble(search, posterior, "seq", temperature)
-                    greedy = replace(system.pool, search="beam", samples=1)
+                    system = self._ensemble(search, posterior, "tok", temperature)
+                    greedy = replace(system.pool, search="beam", aggregation="seq", samples=1)
                     self.greedy[greedy.name] = greedy
-                    points.append(
-                        {
-                            "panel": panel,
-                            "series": posterior,
-                            "system": self._add(system),
-                            "greedy": greedy.name,
-                            "note": f"T = {temperature:g}" if posterior == "unimodal" else None,
-                        }
-                    )
+                    note = f"T = {temperature:g}" if posterior == "unimodal" else None
+                    points.append(Point(panel, posterior, self._add(system), greedy.name, note))
         return points
 
-    def _families(self, search: str) -> dict[str, Selection]:
-        """The systems that get a curve of their own."""
-        settings = self._settings
-        families = {"best mean": self._mean(search, self._n)}
-        for aggregation in settings.aggregations:
-            for posterior in settings.posteriors:
-                if aggregation == "seq" or posterior == "mixture":
-                    system = self._ensemble(search, posterior, aggregation)
-                    families[f"{aggregation}, {posterior}"] = system
-        return families
-
-    def _coverage(self) -> Layout:
-        curves = [
-            (search_title(self._settings, search), series, system)
-            for search in self._settings.searches
-            for series, system in self._families(search).items()
-        ]
-        temperatures = self._temperatures("beam") if "beam" in self._settings.searches else []
-        if len(temperatures) > 1 and "unimodal" in self._settings.posteriors:
-            curves += [
-                (
-                    f"{search_title(self._settings, 'beam')}, unimodal",
-                    f"T = {t:g}",
-                    self._ensemble("beam", "unimodal", "seq", t),
-                )
-                for t in temperatures
-            ]
-        return [{"panel": p, "series": s, "system": self._add(system)} for p, s, system in curves]
-
-    def _scaling(self) -> Layout:
-        settings, m, n = self._settings, self._m, self._settings.scaling_samples
-        points: Layout = []
-
-        def add(panel: str, axis: str, series: str, x: int, system: Selection) -> None:
-            name = self._add(system)
-            points.append({"panel": panel, "axis": axis, "series": series, "x": x, "system": name})
-
-        panel, axis = f"More members, N = {n}", "Members M"
-        for members in _doublings(settings.scaling_members):
-            if members * n <= m * self._n:
-                add(
-                    panel,
-                    axis,
-                    "best mean, M·N samples",
-                    members,
-                    self._mean("sampling", members * n),
-                )
-        for posterior in settings.posteriors:
-            most = settings.scaling_members if posterior == "unimodal" else m
-            for members in _doublings(most) if posterior == "unimodal" else range(1, m + 1):
-                used = Decoding("sampling", posterior, "seq", members, n)
-                # Table 1's pool serves wherever it is large enough.
-                pool = self._ensemble("sampling", posterior, "seq").pool
-                if members > m or n > self._n:
-                    pool = replace(used, members=most)
-                add(panel, axis, f"seq, {posterior}", members, Selection(pool, used))
-
-        panel, axis = f"More samples, M = {m}", "Samples N of each search"
-        for series, system in self._families("sampling").items():
-            for samples in sorted({max(1, self._n // part) for part in (10, 4, 2, 1)}):
-                used = replace(system.used, samples=samples)
-                add(panel, axis, series, samples, replace(system, used=used))
+    def _figure2(self) -> list[Point]:
+        """Quality against coverage, and a panel for the unimodal posterior's temperature."""
+        settings, points = self._settings, []
+        for search in settings.searches:
+            for series, system in self._curves(search).items():
+                points.append(Point(search_title(settings, search), series, self._add(system)))
+        temperatures = self._temperatures("beam") if "beam" in settings.searches else []
+        if len(temperatures) > 1 and "unimodal" in settings.posteriors:
+            panel = f"{search_title(settings, 'beam')}: seq, unimodal"
+            for temperature in temperatures:
+                system = self._ensemble("beam", "unimodal", "seq", temperature)
+                points.append(Point(panel, f"T = {temperature:g}", self._add(system)))
         return points
+
+    def _figure3(self) -> list[Point]:
+        """For each search, a panel of quality against M, and one against N."""
+        settings, points = self._settings, []
+        sizes = sorted({max(1, self._n // part) for part in (10, 4, 2, 1)})
+        for search in settings.searches:
+            title, curves = search_title(settings, search), self._curves(search)
+            panel = f"{title}, N = {settings.scaling_samples}"
+            for series, system in curves.items():
+                for members, point in self._more_members(system).items():
+                    name = self._add(point)
+                    points.append(Point(panel, series, name, axis="Members M", x=members))
+            panel, axis = f"{title}, M = {self._m}", "Hypotheses N of each search"
+            for series, system in curves.items():
+                for samples in sizes:
+                    used = replace(system.used, samples=samples)
+                    pool = system.pool if search == "sampling" else used
+                    name = self._add(Selection(pool, used, system.estimator))
+                    points.append(Point(panel, series, name, axis=axis, x=samples))
+        return points
+
+    def _more_members(self, system: Selection) -> dict[int, Selection]:
+        """The system at 1, 2, 4 and so on members. Where it can, it uses part of a larger pool."""
+        table, n = system.pool, self._settings.scaling_samples
+        most, m = self._settings.scaling_members, self._m
+        if table.posterior == "mean":
+            return {}
+        sizes = _doublings(most)
+        if table.posterior == "mixture":
+            # Beyond one member for each run, every run gives the same number of posterior samples.
+            sampled = _doublings(most // m) if "unimodal" in self._settings.posteriors else []
+            sizes = sorted({*_doublings(m), *(m * each for each in sampled)} - {0})
+
+        systems = {}
+        for members in sizes:
+            used = replace(table, members=members, samples=n)
+            if members == 1 and table.posterior == "mixture":
+                systems[1] = self._mean(table.search, n)
+                continue
+            if members == 1:  # seq and tok are the same then
+                used = replace(used, aggregation="seq")
+            pool = used
+            if used.aggregation == "seq" and (table.posterior == "unimodal" or members <= m):
+                pool = replace(used, members=most if table.posterior == "unimodal" else m)
+            fits_table = n == self._n or (n < self._n and table.search == "sampling")
+            if fits_table and (members == m or (members < m and used.aggregation == "seq")):
+                pool = replace(table, aggregation=used.aggregation)
+            systems[members] = Selection(pool, used, "blocks" if used.searches > 1 else "pooled")
+        return systems
+
+
+def _with_top(system: Selection, baseline: Selection) -> list[Row]:
+    """A row, and under beam search one more for the same search without MBR."""
+    without = [(top(system), top(baseline))] if system.used.search == "beam" else []
+    return [*without, (system, baseline)]
 
 
 def _doublings(most: int) -> list[int]:

@@ -1,66 +1,75 @@
-"""Puts a corpus's raw files into `raw/`, from a download or from a local copy."""
+"""Puts a public corpus's raw files into `raw/`, from a download or from a local copy."""
 
 import argparse
-import http.client
+import gzip
+import io
 import shutil
-import subprocess
-import sys
 import tarfile
-import urllib.request
 import zlib
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from corpora import CORPORA, MULTI30K_FILES
+import pooch
+from corpora import CORPORA, local_copy
+from log_warnings import warn
 
-from fairseq_wumbr.core.atomic import atomic_path
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 
 RAW = Path("raw")
+DOWNLOADS = Path("../downloads")  # in the work folder
+
+MULTI30K_HOME = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d2/data/task1/raw"
+# The SHA-256 of each file's text. The files are served gzipped.
+MULTI30K = {
+    "train.de": "2c2b73fd2b548fbcde3a875e0a78d6ee94d498bfdee6bd3eae3945779e9ddf72",
+    "train.en": "460a15fbd157e34a7a9957ee388c1ca247fe47af3ef25fb50442af6c274e0fc6",
+    "val.de": "660e09eb7e1da2f856ea13ee5ad3cf6d36b3d5b0b733c857e94c5747a3dfc660",
+    "val.en": "1f2a23d992769b5b3d209b0a10dd0b77c08cceb1f20dfb97ed0aafa49d107227",
+    "test_2016_flickr.de": "4be6b5b3236b79c25475c6bb829800a7ce559e9ba7a1f6c2394fe4d40be46d16",
+    "test_2016_flickr.en": "399a4382932c1aadd3ceb9bef1008d388a64c76d4ae4e9d4728c6f4301cac182",
+}
 
 
-def local_files(corpus: str, data: Path) -> list[Path]:
-    """The files of a local copy: Multi30k's text, gzipped or not, or the others' archives."""
-    if corpus == "multi30k":
-        choices = [(name, f"{name}.gz") for name in MULTI30K_FILES]
-    else:
-        choices = [(PurePosixPath(url).name,) * 2 for url in CORPORA[corpus].archives]
-    paths = [data / (other if (data / other).is_file() else name) for name, other in choices]
-    if missing := [path.name for path in paths if not path.is_file()]:
-        raise WumbrError(f"--data {data} must be a folder that holds {', '.join(missing)}")
-    return paths
+def download(url: str, checksum: str | None, path: Path, unzip: bool = False) -> Path:
+    """A file that is at `path` already, with the right checksum, is not downloaded again."""
+    get = pooch.HTTPDownloader(timeout=30)
 
+    def get_and_unzip(url: str, output: str, _pooch: object) -> None:
+        get(url, packed := io.BytesIO(), None)
+        Path(output).write_bytes(gzip.decompress(packed.getvalue()))
 
-def download(url: str) -> Path:
-    """An archive that an earlier attempt finished is kept."""
-    path = Path(PurePosixPath(url).name)
-    if not path.exists():
-        print(f"downloading {url}", flush=True)
-        try:
-            with atomic_path(path) as temporary, urllib.request.urlopen(url, timeout=60) as reply:
-                with temporary.open("wb") as file:
-                    shutil.copyfileobj(reply, file)
-                if reply.length:
-                    raise OSError("the connection closed early")
-        except (OSError, http.client.HTTPException) as error:
-            raise WumbrError(
-                f"cannot download {url} ({error}); try again, or give a local copy with --data"
-            ) from None
+    pooch.get_logger().setLevel("WARNING")
+    try:
+        pooch.retrieve(url, checksum, path.name, path.parent, None, get_and_unzip if unzip else get)
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        reason = "it has the wrong checksum" if "does not match" in str(error) else error
+        raise WumbrError(
+            f"cannot download {url} ({reason}); try again, or put a copy "
+            f"{'of its text ' if unzip else ''}at {path.resolve()}"
+        ) from None
     return path
 
 
+def download_multi30k(folder: Path, home: str = MULTI30K_HOME) -> dict[str, Path]:
+    return {
+        name: download(f"{home}/{name}.gz", checksum, folder / name, unzip=True)
+        for name, checksum in MULTI30K.items()
+    }
+
+
 def unpack(archive: Path, names: Sequence[str]) -> None:
-    """Only the named files come out, and under names of our own."""
+    """Only the named files come out, so no name in the archive decides where anything goes."""
     wanted = {PurePosixPath(name) for name in names}
     try:
-        with tarfile.open(archive, "r|*") as tar:
+        with gzip.open(archive) as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
             for member in tar:
                 name = PurePosixPath(member.name)
                 if name in wanted and member.isfile() and (content := tar.extractfile(member)):
                     with (RAW / name.name).open("wb") as file:
                         shutil.copyfileobj(content, file)
                     wanted.remove(name)
-    except (tarfile.TarError, EOFError, zlib.error) as error:
+            stream.read()  # gzip's checksum is at the very end
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise WumbrError(
             f"{archive.resolve()} is damaged or cut short ({error}); delete it and fetch it again"
         ) from None
@@ -75,18 +84,21 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     args = parser.parse_args()
 
-    RAW.mkdir(exist_ok=True)
-    local = local_files(args.corpus, args.data) if args.data else []
-    if args.corpus != "multi30k":
-        for index, (url, names) in enumerate(CORPORA[args.corpus].archives.items()):
-            unpack(local[index] if local else download(url), names)
-    elif local:
-        # Readers tell gzip by its content.
-        for name, path in zip(MULTI30K_FILES, local, strict=True):
-            shutil.copyfile(path, RAW / name)
-    else:
-        script = Path(__file__).with_name("fetch_multi30k.py")
-        sys.exit(subprocess.run([sys.executable, script, RAW]).returncode)
+    RAW.mkdir()
+    corpus = CORPORA[args.corpus]
+    local = local_copy(corpus, args.data) if args.data else {}
+    if args.corpus == "multi30k":
+        for name, path in (local or download_multi30k(DOWNLOADS)).items():
+            shutil.copyfile(path, RAW / name)  # a gzipped file is known by its content
+    for archive in corpus.archives:
+        if not local:
+            unpack(
+                download(archive.url, archive.checksum, DOWNLOADS / archive.name), archive.members
+            )
+            continue
+        unpack(local[archive.name], archive.members)
+        if not pooch.hashes.hash_matches(local[archive.name], archive.checksum):
+            warn(f"{archive.name} is not the official file, so no score compares with the paper's")
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alignment import check_alignment
+from corpora import MAX_LINE_CHARACTERS
 from log_warnings import warn
-from own_data import MAX_LINE_CHARACTERS
 
 from fairseq_wumbr.core.cleaning import scheme_of_lines
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
@@ -23,21 +23,20 @@ RAW = Path("raw")
 
 
 def copy_text(path: str, name: str) -> Sequence[int]:
-    """Returns the lengths of its lines."""
+    """Copy a file with plain line ends. Returns the lengths of its lines."""
     is_train = name.startswith("train.")
-    lengths, head, broken = array("I"), [], []
+    lengths, head, has_carriage_return = array("I"), [], False
     with (RAW / name).open("w", encoding="utf-8", newline="\n") as copy:
         lines = read_lines(path, MAX_LINE_CHARACTERS if is_train else MAX_TEXT_CHARACTERS)
         for number, line in enumerate(lines, 1):
-            if "\r" in line.rstrip():
-                broken.append(number)
+            has_carriage_return |= "\r" in line.rstrip()
             if number <= 1000 and line.strip():
                 head.append(line)
             # Line breaks of other kinds would be taken for line ends later.
             text = " ".join(line.splitlines()).strip()
             lengths.append(len(text))
             copy.write(f"{text}\n")
-    if broken and len(lengths) == 1:
+    if has_carriage_return and len(lengths) == 1:
         raise WumbrError(f"{path} ends its lines with CR alone; save it with LF or CRLF")
     if scheme := scheme_of_lines(head):
         raise WumbrError(

@@ -1,14 +1,14 @@
-"""The warnings in tasks' logs, for the terminal and the report."""
+"""The warnings in steps' logs, for the terminal and the report."""
 
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-# As `wumbr` and the stages write one, and as fairseq's commands do.
+# A warning as `wumbr` and the stages write it, or as fairseq's commands do.
 _WARNING = re.compile(r"(?:WARNING: |[-\d :]+ \| WARNING \| \S+ \| )(.+)")
-_OF_AN_EPOCH = re.compile(r".*?(checkpoint\d+\.pt): (.+)")
-# Of each task's warnings, so many are passed on, each up to so many characters.
+_OF_AN_EPOCH = re.compile(r".*?((?:checkpoint\d+|crash)\.pt): (.+)")
+# Of each step's warnings, so many are passed on, each up to so many characters.
 MOST_WARNINGS, MOST_CHARACTERS = 5, 500
 
 
@@ -17,7 +17,7 @@ def warn(message: str) -> None:
 
 
 def read_warnings(log: Path) -> list[str]:
-    """Each once. Training warns of each epoch that it saves, but only the best one's counts."""
+    """Each message once. Of the warnings about saved epochs, only the best epoch's count."""
     best = (log.parent / "best.pt").resolve().name
     found: dict[str, None] = {}
     if log.is_file():
@@ -32,13 +32,13 @@ def read_warnings(log: Path) -> list[str]:
 
 
 def summarise(warnings: Mapping[str, Sequence[str]]) -> list[str]:
-    """From each task's warnings to one line for each message, which names its tasks."""
-    tasks: dict[str, list[str]] = {}
-    for task, messages in warnings.items():
+    """From each step's warnings to one line for each message, which names its steps."""
+    steps: dict[str, list[str]] = {}
+    for step, messages in warnings.items():
         for message in messages:
-            tasks.setdefault(message, []).append(task)
+            steps.setdefault(message, []).append(step)
     lines = []
-    for message, names in tasks.items():
+    for message, names in steps.items():
         more = f" and {len(names) - 4} more" if len(names) > 4 else ""
         lines.append(f"{', '.join(names[:4])}{more}: {message}")
     return lines

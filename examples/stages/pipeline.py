@@ -1,23 +1,24 @@
 """Runs an experiment from raw data to its report. Run it again to carry on where it stopped."""
 
 import argparse
-import importlib.util
+import fcntl
+import math
 import shutil
 import signal
 import sys
 from pathlib import Path
 
-from corpora import CUSTOM, Corpus
-from local import make_slots, run_tasks
-from log_warnings import summarise, warn
-from own_corpus import find_corpus
-from plan import STAGES, plan_tasks
-from rehearse import rehearse_once
-from settings import ExperimentConfig, load_settings
-from slurm import refuse_while_queued, submit
-from tasks import Task, Workspace
+import last_release
+from check import check_commands, check_settings, disk_needed
+from corpora import CUSTOM, find_corpus
+from launch import SNAKEMAKE_LOG, check_slurm, run_snakemake, slurm_resources
+from log_warnings import read_warnings, summarise, warn
+from plan import STAGES, plan_steps
+from settings import load_settings
+from steps import DONE, LOG, PLAN, Step, hash_of, identity, link, run_step
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
+from fairseq_wumbr.report.experiment import PARTS
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,91 +33,129 @@ def parse_arguments() -> argparse.Namespace:
     add("--work", type=Path, metavar="DIR", help="where everything goes (default: in runs/)")
     add("--data", type=Path, metavar="DIR", help="your corpus, or a local copy of a public one")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="change a setting")
+    add("--dry-run", action="store_true", help="check the settings and print each command")
+    add("--only", action="append", choices=PARTS, help="make only this table or figure")
     add("--until", choices=STAGES, default=STAGES[-1], help="stop after this stage")
-    add("--status", action="store_true", help="list the tasks and their folders; run nothing")
-    add("--slurm", action="store_true", help="submit the stages as Slurm job arrays")
-    add("--jobs", type=count, help="tasks at once (default: one a GPU; with none, one a core)")
-    add("--threads", type=count, help="for each task (default: OMP_NUM_THREADS, or cores / jobs)")
+    add("--status", action="store_true", help="list the steps and their folders; run nothing")
+    add("--slurm", action="store_true", help="run each step as a Slurm job")
+    add("--jobs", type=count, help="steps at once (default: one a GPU; with none, one a core)")
+    add("--threads", type=count, help="for each step (default: OMP_NUM_THREADS, or cores / jobs)")
     args = parser.parse_args()
     if args.slurm and (args.jobs or args.threads):
         raise WumbrError("--jobs and --threads do not apply to --slurm; set slurm_flags instead")
-    if args.slurm and not shutil.which("sbatch"):
-        raise WumbrError("--slurm needs sbatch, which is not on the PATH")
     return args
 
 
-def check_packages(corpus: Corpus) -> None:
-    """Now, and not after days of training."""
-    subwords = ["sacremoses", "subword_nmt"] if corpus.archives else ["sentencepiece"]
-    if corpus.binarised:
-        subwords = ["sacremoses"] if "moses" in corpus.detokenize else []
-    for package in ("matplotlib", *subwords):
-        if importlib.util.find_spec(package) is None:
-            raise WumbrError(
-                f"{package} is missing; in the checkout, run: pip install '.[examples,plot]'"
-            )
+def name_folders(work: Path, steps: dict[str, Step]) -> list[Step]:
+    """Give each step its folder. Returns the steps that have yet to run."""
+    for step in steps.values():
+        inputs = {name: identity(work / steps[each].folder) for name, each in step.inputs.items()}
+        own = f"{step.name}.{hash_of([step.command, step.files, inputs])[:10]}"
+        step.folder = last_release.finished_folder(work, step, inputs) or own
+    return [step for step in steps.values() if not (work / step.folder / DONE).exists()]
 
 
-def print_status(workspace: Workspace, tasks: list[Task]) -> None:
-    for task in tasks:
-        folder = workspace.folder(task)
-        state = "done" if workspace.is_done(task) else "ready" if folder else "waiting"
-        print(f"{state:8}{folder or workspace.root / task.name}")
+def print_status(work: Path, steps: dict[str, Step], todo: list[Step]) -> None:
+    unfinished = {step.name for step in todo}
+    for step in steps.values():
+        state = "waiting" if unfinished.intersection(step.inputs.values()) else "ready"
+        print(f"{state if step.name in unfinished else 'done':8}{work / step.folder}")
 
 
-def print_warnings(workspace: Workspace) -> None:
-    """Those of finished tasks, which may have run under Slurm, or days ago."""
-    found = {name: workspace.warnings(task) for name, task in workspace.tasks.items()}
-    for line in summarise(found):
+def print_warnings(work: Path, steps: dict[str, Step]) -> None:
+    """Those of all finished steps, which may have run under Slurm, or days ago."""
+    logs = {name: read_warnings(work / step.folder / LOG) for name, step in steps.items()}
+    for line in summarise(logs):
         warn(line)
 
 
-def slurm_flags(settings: ExperimentConfig, tasks: list[Task]) -> dict[str, tuple[str, ...]]:
-    """For each stage, whose tasks are one job array."""
-    flags = dict.fromkeys(STAGES, settings.slurm_flags)
-    for stage in {task.stage for task in tasks if task.gpu}:
-        flags[stage] += settings.slurm_gpu_flags
-    return flags
+def describe_disk(work: Path, needed: float) -> str:
+    existing = next(folder for folder in (work, *work.resolve().parents) if folder.exists())
+    needed, free = math.ceil(needed / 1e8) / 10, shutil.disk_usage(existing).free / 1e9
+    return f"They need up to {needed:,} GB of disk, and {free:,.0f} GB are free." if needed else ""
+
+
+def failure(work: Path, step: Step) -> str:
+    log = work / f"{step.folder}.partial" / LOG
+    last_line = log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
+    return f"{step.name} failed; see {log}\n  {last_line[:1000]}"
+
+
+def check_finished(work: Path, left: list[Step]) -> None:
+    """After Snakemake has ended. A step has failed if it was started, and is not done."""
+    started, failures = (work / PLAN).stat().st_mtime, []
+    for step in left:
+        log = work / f"{step.folder}.partial" / LOG
+        if log.exists() and log.stat().st_mtime >= started:
+            failures.append(failure(work, step))
+    if left:
+        raise WumbrError("\n".join(failures) or f"Snakemake stopped; see {work / SNAKEMAKE_LOG}")
 
 
 def run(args: argparse.Namespace) -> None:
     settings = load_settings(args.settings, args.set)
-    planned = plan_tasks(settings, args.data, args.settings.parent / "paper.csv")
-    corpus = find_corpus(settings, args.data)
+    check_settings(settings)
+    slurm_resources(settings.slurm_flags + settings.slurm_gpu_flags)
+    corpus = find_corpus(settings, args.data, needs_data=not args.dry_run)
     name = f"{corpus.source}-{corpus.target}" if settings.corpus == CUSTOM else settings.corpus
-    root = args.work or Path("runs", name)
-    workspace = Workspace(root, planned)
+    work = args.work or Path("runs", name)
+    settings = last_release.keep_ivon_flags(work, settings)
+    whole = plan_steps(settings, corpus, args.settings.parent / "paper.csv", args.only)
+    unfinished = name_folders(work, whole)
     stages = STAGES[: STAGES.index(args.until) + 1]
-    tasks = [task for task in planned if task.stage in stages]
-    if args.status:
-        print_status(workspace, tasks)
-        print_warnings(workspace)
-        return
-    check_packages(corpus)
-    refuse_while_queued(root)
-    if "train" in stages:
-        rehearse_once(settings, corpus, workspace)
-    workspace.point_at_results()
-    print_warnings(workspace)
-    if args.slurm:
-        # Compute nodes often cannot reach the internet.
-        run_tasks(workspace, [task for task in tasks if task.stage == "fetch"], [{}])
+    steps = {name: step for name, step in whole.items() if step.stage in stages}
+    todo = [step for step in unfinished if step.name in steps]
 
-    todo = [task for task in tasks if not workspace.is_done(task)]
-    print(f"{len(tasks) - len(todo)} of {len(tasks)} tasks are done already", flush=True)
-    if args.slurm and todo:
-        submit(workspace, todo, slurm_flags(settings, todo))
+    if args.status:
+        print_status(work, steps, todo)
+        print_warnings(work, steps)
         return
-    run_tasks(workspace, todo, make_slots(args.jobs, args.threads))
-    if "report" in stages:
-        print(f"the report is {root / 'report' / 'report.html'}")
+    if args.slurm:
+        check_slurm(work, settings)
+    disk = ""
+    if "train" in stages or args.dry_run:  # the steps after --until are checked too
+        parameters = check_commands(settings, corpus, unfinished)
+        disk = describe_disk(work, disk_needed(settings, corpus, todo, parameters))
+    if args.dry_run:
+        for step in todo:
+            inputs = "".join(f", in/{name} is {each}" for name, each in step.inputs.items())
+            print(f"# {step.name}{inputs if step.stage != 'experiment' else ''}")
+            print(step.command_line)
+        print(f"\nThe settings are in order. {len(todo)} of {len(steps)} steps would run. {disk}")
+        return
+
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise WumbrError(f"another run.sh is working in {work}; wait, or stop it") from None
+        except OSError:
+            warn(f"{work} cannot be locked, so start only one run.sh in it at a time")
+        # The data is fetched here, since compute nodes often cannot reach the internet, and
+        # since the names of all later folders depend on its content.
+        if steps["fetch"] in todo and not run_step(work, steps["fetch"], steps):
+            raise WumbrError(failure(work, steps["fetch"]))
+        todo = name_folders(work, steps)
+        for step in steps.values():
+            if step not in todo:
+                link(work / step.name, work / step.folder)
+        print(f"{len(todo)} of {len(steps)} steps have yet to run. {disk}", flush=True)
+        if todo:
+            if args.slurm:
+                print(f"Leave this command running. {work / SNAKEMAKE_LOG} shows its jobs.")
+            run_snakemake(work, list(steps.values()), todo, args, settings)
+        print_warnings(work, steps)
+        if todo:
+            check_finished(work, name_folders(work, steps))
+    if "report" in steps:
+        print(f"the report is {work / 'report' / 'report.html'}")
 
 
 @exit_on_error()
 def main() -> None:
-    # Unwinding the stack ends the commands that are running.
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(stop, lambda number, _frame: sys.exit(128 + number))
     try:
         run(parse_arguments())

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from alignment import check_alignment
 from binarised import Binarised
+from corpora import check_test_size, write_lines
 from log_warnings import warn
-from references import check_test_size, write_lines
 
 from fairseq_wumbr.core.alignment import Lines, check_same_form
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error

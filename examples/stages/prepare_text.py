@@ -4,22 +4,22 @@ Writes `bin/`, the test set as `source.txt` and `reference.txt`, and `valid-refe
 streams through, so the corpus may be large.
 """
 
-import argparse
 import random
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import sentencepiece
-from binarize import preprocess
+from binarize import learn_subwords, preprocess
+from corpora import MAX_LINE_CHARACTERS, SPLITS, check_test_size
 from log_warnings import warn
-from own_data import MAX_LINE_CHARACTERS, SPLITS
-from references import check_test_size
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 
-# Longer training pairs are left out. No other line is, so it must fit fairseq's 1,024 positions.
+# A longer training pair is left out. A longer line of the other sets is an error, since fairseq's
+# models have 1,024 positions.
 MOST_PIECES = {"train": 250, "valid": 1000, "test": 1000}
 # The vocabulary is learned on at most so many pairs, taken at random.
 VOCABULARY_PAIRS = 1_000_000
@@ -43,18 +43,8 @@ def learn_pieces(raw: Path, languages: Sequence[str], pieces: int) -> None:
             f"the training text has {least - 4:,} different characters, too many for subwords = "
             f"{pieces:,}; set subwords to {least:,} or more"
         )
-    with open("spm.model", "wb") as model:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=pieces,
-            character_coverage=1.0,
-            hard_vocab_limit=False,
-            # The default would turn Chinese punctuation into ASCII, which no reference matches.
-            normalization_rule_name="identity",
-            minloglevel=2,
-        )
+    # The default rule would turn Chinese punctuation into ASCII, which no reference matches.
+    learn_subwords(lines, Path("spm.model"), pieces, normalization_rule_name="identity")
 
 
 def encode(raw: Path, split: str, languages: Sequence[str]) -> None:
@@ -85,23 +75,17 @@ def encode(raw: Path, split: str, languages: Sequence[str]) -> None:
 
 
 @exit_on_error()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("raw", type=Path)
-    parser.add_argument("languages", nargs=2)
-    parser.add_argument("subwords", type=int)
-    args = parser.parse_args()
-    source, target = args.languages
-
-    check_test_size(sum(1 for _ in read_pairs(args.raw, "test", args.languages)))
-    learn_pieces(args.raw, args.languages, args.subwords)
+def main(folder: str, source: str, target: str, subwords: str) -> None:
+    raw, languages = Path(folder), (source, target)
+    check_test_size(sum(1 for _ in read_pairs(raw, "test", languages)))
+    learn_pieces(raw, languages, int(subwords))
     for split in reversed(SPLITS):
-        encode(args.raw, split, args.languages)
-    preprocess(Path(), args.languages, SPLITS)
-    shutil.copyfile(args.raw / f"test.{source}", "source.txt")
-    shutil.copyfile(args.raw / f"test.{target}", "reference.txt")
-    shutil.copyfile(args.raw / f"valid.{target}", "valid-reference.txt")
+        encode(raw, split, languages)
+    preprocess(Path(), languages, SPLITS, "--joined-dictionary")
+    shutil.copyfile(raw / f"test.{source}", "source.txt")
+    shutil.copyfile(raw / f"test.{target}", "reference.txt")
+    shutil.copyfile(raw / f"valid.{target}", "valid-reference.txt")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -10,8 +10,6 @@ from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from corpora import CORPORA, CUSTOM
-
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.lines import read_lines
 
@@ -19,7 +17,8 @@ Words = tuple[str, ...]
 
 SECTION = "experiment"
 CHOICES = {
-    "corpus": (*CORPORA, CUSTOM),
+    "corpus": ("multi30k", "iwslt14", "wmt14", "custom"),
+    "recipe": ("default", "paper"),
     "searches": ("sampling", "beam"),
     "sweep_searches": ("sampling", "beam"),
     "posteriors": ("unimodal", "snapshot", "mixture"),
@@ -41,20 +40,21 @@ RANGES = {
 ONLY_CUSTOM = ("source", "target", "runs", "adam_runs", "plain_text", "detokenize_flags")
 ONLY_TRAINING = (
     *("subwords", "model_flags", "train_flags", "ivon_flags", "adam_flags"),
-    *("max_epoch", "patience"),
+    *("recipe", "max_epoch", "patience"),
 )
 
 
 @dataclass(frozen=True)
-class ExperimentConfig:
-    """docs/reproduce.md describes each field. A list is split as a shell would split it."""
+class Settings:
+    """docs/pipelines.md describes each field. A list is split as a shell would split it."""
 
     corpus: str
     subwords: int
     model_flags: Words
     train_flags: Words
     max_epoch: int
-    ivon_flags: Words
+    recipe: str = "default"
+    ivon_flags: Words = ()
     adam_flags: Words = ()
     patience: int = 0
     seeds: tuple[int, ...] = (1, 2, 3, 4)
@@ -65,7 +65,7 @@ class ExperimentConfig:
     aggregations: Words = ("seq", "tok")
     figures: tuple[int, ...] = (1, 2, 3)
     temperatures: tuple[float, ...] = (0.25, 2, 4)
-    sweep_searches: Words = ("sampling", "beam")
+    sweep_searches: Words = ("beam",)
     scaling_members: int = 32
     scaling_samples: int = 20
     shards: int = 1
@@ -91,7 +91,7 @@ class ExperimentConfig:
 
     @property
     def members(self) -> int:
-        """M. A single trained run gives as many draws or snapshots as there are seeds."""
+        """M, the size of every ensemble. With one given run, it is still the number of seeds."""
         return len(self.runs) if len(self.runs) > 1 else len(self.seeds)
 
     @property
@@ -104,13 +104,23 @@ class ExperimentConfig:
         return len(self.seeds) if "adam_ensemble" in self.extras else 1
 
     def has_extra(self, name: str) -> bool:
-        """Whether it is asked for, and the runs that it needs are trained or given."""
+        """Whether the extra is asked for, and the runs that it needs are trained or given."""
         if name == "adam_ensemble" and self.adam_members < 2:
             return False
         return name in self.extras and not (name == "long_run" and self.runs)
 
 
-def load_settings(path: Path, overrides: Sequence[str]) -> ExperimentConfig:
+def flag_value(words: Sequence[str], flag: str) -> str | None:
+    """The value that a list of flags gives to `flag`. As in the commands, the last one counts."""
+    value = None
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        name, equals, attached = word.partition("=")
+        if name == flag:
+            value = attached if equals else following
+    return value
+
+
+def load_settings(path: Path, overrides: Sequence[str]) -> Settings:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#",))
     try:
         parser.read_file(read_lines(path), str(path))
@@ -125,10 +135,10 @@ def load_settings(path: Path, overrides: Sequence[str]) -> ExperimentConfig:
         if not equals:
             raise WumbrError(f"--set {override}: write it as NAME=VALUE")
         values[name] = _parse(name, text, "--set")
-    for field in fields(ExperimentConfig):
+    for field in fields(Settings):
         if field.default is MISSING and field.name not in values:
             raise WumbrError(f"{path} must set {field.name}")
-    settings = ExperimentConfig(**values)
+    settings = Settings(**values)
     for name in (override.partition("=")[0] for override in overrides):
         if settings.runs and name in ONLY_TRAINING:
             raise WumbrError(f"--set {name} has no effect, since runs are trained already; drop it")
@@ -138,10 +148,10 @@ def load_settings(path: Path, overrides: Sequence[str]) -> ExperimentConfig:
 
 
 def _parse(name: str, text: str, where: str) -> Any:
-    kinds = get_type_hints(ExperimentConfig)
+    kinds = get_type_hints(Settings)
     if name not in kinds:
         near = difflib.get_close_matches(name, kinds, 1)
-        advice = f"did you mean {near[0]}?" if near else "docs/reproduce.md lists them"
+        advice = f"did you mean {near[0]}?" if near else "docs/pipelines.md lists them"
         raise WumbrError(f"{where}: there is no setting {name}; {advice}")
     is_list = bool(get_args(kinds[name]))
     kind = get_args(kinds[name])[0] if is_list else kinds[name]
@@ -162,8 +172,8 @@ def _parse(name: str, text: str, where: str) -> Any:
     return tuple(items) if is_list else items[0]
 
 
-def _check_corpus(settings: ExperimentConfig) -> None:
-    if settings.corpus != CUSTOM:
+def _check_corpus(settings: Settings) -> None:
+    if settings.corpus != "custom":
         for name in ONLY_CUSTOM:
             if getattr(settings, name):
                 raise WumbrError(f"{name} is a setting of examples/custom/run.sh; use that")
@@ -180,7 +190,7 @@ def _check_corpus(settings: ExperimentConfig) -> None:
         raise WumbrError("adam_runs are the baselines of runs; set runs too")
 
 
-def _check_together(settings: ExperimentConfig) -> None:
+def _check_together(settings: Settings) -> None:
     members = settings.members
     if not 2 <= members <= 32:
         what = (
@@ -200,8 +210,8 @@ def _check_together(settings: ExperimentConfig) -> None:
         )
     if not settings.searches:
         raise WumbrError("searches is empty; name sampling, beam or both")
-    if 3 in settings.figures and "sampling" not in settings.searches:
-        raise WumbrError("figure 3 is made from samples; add sampling to searches, or drop it")
+    if 1 in settings.figures and not settings.sweep_searches:
+        raise WumbrError("figure 1 has a panel for each of sweep_searches; name one, or drop it")
     epochs = settings.max_epoch - max(settings.first_snapshot_epoch, 1) + 1
     if "snapshot" in settings.posteriors and epochs < members and not settings.runs:
         raise WumbrError(

@@ -1,119 +1,100 @@
 """Settings that would fail after training are refused before it."""
 
+import logging
 import re
 
 import pytest
-from pipeline_rig import EXAMPLES, pipeline, write_toy_corpus
+from harness import run
+from pipeline_rig import command, pipeline, planned, write_toy_corpus
 
 # isort: split
-from corpora import CORPORA
-from own_corpus import find_corpus
-from plan import plan_tasks
-from rehearse import rehearse
-from settings import load_settings
+import check
 
 from fairseq_wumbr.core.errors import WumbrError
 
 
-def planned(*overrides, corpus="multi30k"):
-    settings = load_settings(EXAMPLES / corpus / "settings.ini", overrides)
-    return settings, plan_tasks(settings, None, EXAMPLES / "none.csv")
-
-
 @pytest.fixture
 def try_flags(tmp_path, monkeypatch):
-    """In this process, which has imported fairseq once for all the cases."""
-    from rehearse_fairseq import check_commands
-
+    """In this process, which imports fairseq once for all the cases."""
     monkeypatch.chdir(tmp_path)
 
-    def try_flags(prefix, *overrides, corpus="multi30k"):
-        tasks = planned(*overrides, corpus=corpus)[1]
-        check_commands(CORPORA[corpus], [task for task in tasks if task.name.startswith(prefix)])
+    def try_flags(prefix, *overrides):
+        settings, corpus, steps = planned("multi30k", *overrides)
+        check.check_settings(settings)
+        todo = [step for name, step in steps.items() if name.startswith(prefix)]
+        if prefix.startswith(("train", "decode")):
+            check.check_fairseq(settings, corpus, todo, tmp_path)
+        else:
+            check.check_wumbr(settings, corpus, {prefix}, tmp_path)
 
-    return try_flags
+    yield try_flags
+    logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        (["scaling_members=512", "scaling_samples=20"], "10,240 hypotheses"),
-        (["samples=1000"], "set tune_sentences to"),
-        (["temperatures=0"], "temperatures must be above 0"),
-        (["train_flags=--max-epoch=3"], "train_flags: drop --max-epoch; the setting max_epoch"),
-        (["decode_flags=--beam 5"], "decode_flags: drop --beam; the setting samples"),
-        (["rerank_flags=--utility blue"], "rerank_flags: "),
-        (["rerank_flags=--utilty chrf"], "rerank_flags: unrecognized arguments: --utilty"),
-        (["rerank_flags=--estim blocks"], "rerank_flags: drop --estimator"),
-        (["rerank_flags=--approximate prune"], "in the rows of seq with blocks"),
-        (["tune_flags=--features chrf,lenght"], "there is no feature lenght"),
-        (["tune_flags=--metric blue"], "tune_flags: "),
-        (["report_flags=--neural bert"], "report_flags: --neural takes"),
-        (["source=de"], "source is a setting of examples/custom/run.sh"),
-    ],
-)
-def test_mistakes_that_the_plan_shows(overrides, message):
-    with pytest.raises(WumbrError, match=re.escape(message)):
-        planned(*overrides)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
     ("prefix", "override", "message"),
     [
-        ("decode", "decode_flags=--sampling-epsilon 0.02", "move it to the setting sampling_flags"),
+        ("", "scaling_samples=400", "12,800 hypotheses"),
+        ("", "samples=1000", "set tune_sentences to"),
+        ("", "temperatures=0", "temperatures must be above 0"),
+        ("", "train_flags=--max-epoch=3", "train_flags: drop --max-epoch; the setting max_epoch"),
+        ("", "decode_flags=--beam 5", "decode_flags: drop --beam; the setting samples"),
+        ("", "decode_flags=--sampling-epsilon 0.02", "move it to the setting sampling_flags"),
+        ("", "rerank_flags=--estim blocks", "rerank_flags: drop --estimator"),
+        ("", "source=de", "source is a setting of examples/custom/run.sh"),
+        ("rerank", "rerank_flags=--utility no_such_module:f", "no_such_module"),
+        ("rerank", "rerank_flags=--utilty chrf", "rerank_flags: unrecognized arguments: --utilty"),
+        ("rerank", "rerank_flags=--approximate prune", "in the rows of seq with blocks"),
+        ("rerank", "tokenize=cn", "tokenize: --tokenize"),
+        ("tune", "tune_flags=--features chrf,lenght", "lenght"),
+        ("report", "report_flags=--neural bert", "report_flags: --neural takes"),
         ("decode", "decode_flags=--lenpan 1", "unrecognized arguments: --lenpan"),
-        ("decode/sampling", "sampling_flags=--sampling-epsilon 2", "must be at least 0 and below"),
         ("train/adam", "adam_flags=--ess 1", "adam_flags: unrecognized arguments: --ess"),
+        slow("decode/sampling", "sampling_flags=--sampling-epsilon 2", "at least 0 and below"),
+        slow("train/ivon", "ivon_flags=--beta1 2", "IVON needs --beta1"),
+        slow("train", "model_flags=--arch transformer --encoder-attention-heads 7", "divisible"),
+        slow("train/adam", "adam_flags=--lr 0.1 --adam-betas (0.9", "fairseq refuses them"),
+        slow("train/adam", "train_flags=", "add --max-tokens"),
     ],
 )
-def test_mistakes_that_fairseq_shows(try_flags, prefix, override, message):
+def test_mistakes_are_named(try_flags, prefix, override, message):
     with pytest.raises(WumbrError, match=re.escape(message)):
         try_flags(prefix, override)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("corpus", "overrides"),
-    [
-        ("iwslt14", []),
-        ("wmt14", ["shards=2"]),
-        ("multi30k", ["ivon_flags=--lr 0.15 --ess auto", "sampling_flags=--sampling-epsilon 0.02"]),
-    ],
-)
-def test_good_settings_pass(try_flags, corpus, overrides):
-    try_flags("", *overrides, corpus=corpus)
+def test_a_rule_may_weigh_a_feature_that_decoding_stores(try_flags):
+    feature = "ensemble_logprob"
+    with pytest.raises(WumbrError, match=feature):
+        try_flags("tune", f"tune_flags=--features {feature}")
+    try_flags("tune", f"tune_flags=--features {feature}", f"decode_flags=--mbr-features {feature}")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("prefix", "override", "message"),
+    ("corpus", "settings", "gigabytes"),
     [
-        ("train/ivon", "ivon_flags=--lr 0.1 --beta1 2", "IVON needs --beta1"),
-        ("train/ivon", "model_flags=--arch transformer --encoder-attention-heads 7", "divisible"),
-        ("train/adam", "adam_flags=--lr 0.1 --adam-betas (0.9", "fairseq refuses them"),
-        ("train/adam", "train_flags=", "add --max-tokens"),
+        ("iwslt14", {"recipe": "paper", "decode_flags": "--fp16"}, (20, 60)),
+        ("wmt14", {"shards": 2}, (40, 80)),
+        ("custom", {"source": "fi", "target": "zh"}, (0, 2)),
     ],
 )
-def test_a_model_or_optimizer_that_cannot_be_built(try_flags, prefix, override, message):
-    with pytest.raises(WumbrError, match=re.escape(message)):
-        try_flags(prefix, override)
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [("rerank_flags=--utility no_such_module:f", "no_such_module"), ("tokenize=cn", "one of")],
-)
-def test_what_cannot_be_loaded(override, message):
-    settings, tasks = planned(override)
-    with pytest.raises(WumbrError, match=message):
-        rehearse(settings, find_corpus(settings, None), [t for t in tasks if t.stage == "rerank"])
+def test_a_dry_run_needs_no_data_and_leaves_nothing(tmp_path, corpus, settings, gigabytes):
+    words = command(corpus, "work", None, settings, "--dry-run")
+    result = run(*words, cwd=tmp_path)
+    for program in ("train.py", "fairseq-generate", "wumbr rerank", "wumbr report"):
+        assert f"\n{program} in/" in result.stdout
+    assert gigabytes[0] < float(re.search(r"up to ([\d.]+) GB", result.stdout)[1]) < gigabytes[1]
+    assert result.stderr == "" and not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
 def test_the_command_says_so_once_and_makes_no_folder(tmp_path):
     job = ("multi30k", tmp_path / "work", write_toy_corpus(tmp_path / "raw"))
-    settings = {"decode_flags": "--sampling-epsilon 0.02"}
-    result = pipeline(*job, settings, "--until", "train", check=False)
+    result = pipeline(*job, {"decode_flags": "--lenpen nan"}, "--until", "train", check=False)
     assert result.returncode == 1
-    assert result.stderr.startswith("error: decode_flags: ") and result.stderr.count("\n") == 1
+    assert result.stderr.startswith("error: decode_flags") and result.stderr.count("\n") == 1
     assert not (tmp_path / "work").exists()

@@ -1,70 +1,27 @@
 """IWSLT14 and WMT14: real text in the layout of the official archives."""
 
 import functools
+import gzip
+import hashlib
 import http.server
-import io
 import json
-import tarfile
+import re
+import sys
 import threading
 from pathlib import Path
 
 import pytest
+import sacrebleu
+from archive_rig import pack, pack_iwslt14, pack_real_text, pack_wmt14
 from harness import run
-from pipeline_rig import BARE, lines_of, pipeline
+from pipeline_rig import BARE, EXAMPLES, lines_of, pipeline, report_of
 
 # isort: split
 import fetch
-import recipes
+import prepare as recipes
 from corpora import CORPORA
 
 from fairseq_wumbr.core.errors import WumbrError
-
-IWSLT_TESTS = ("TED.dev2010", "TEDX.dev2012", "TED.tst2010", "TED.tst2011", "TED.tst2012")
-
-
-def pack(path, files):
-    path.parent.mkdir(exist_ok=True)
-    with tarfile.open(path, "w:gz") as archive:
-        for name, lines in files.items():
-            content = "".join(f"{line}\n" for line in lines).encode()
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-
-
-def sgml(lines):
-    segments = (f'<seg id="{number}"> {line} </seg>' for number, line in enumerate(lines, 1))
-    return ['<doc docid="1">', "<title>Not a segment</title>", *segments, "</doc>"]
-
-
-def pack_iwslt14(folder, train, test):
-    """`train` and `test` map a language to its lines."""
-    files = {"de-en/README": ["unused"]}
-    for language in ("de", "en"):
-        title, *talk = train[language]
-        metadata = ["<url>a</url>", "<keywords>b</keywords>", "<talkid>1</talkid>"]
-        files[f"de-en/train.tags.de-en.{language}"] = [*metadata, f"<title>{title}</title>", *talk]
-        step = len(test[language]) // len(IWSLT_TESTS)
-        for place, name in enumerate(IWSLT_TESTS):
-            part = test[language][place * step : (place + 1) * step]
-            files[f"de-en/IWSLT14.{name}.de-en.{language}.xml"] = sgml(part)
-    pack(folder / "de-en.tgz", files)
-
-
-def pack_wmt14(folder, train, test):
-    parts = {
-        "europarl-v7": "training/europarl-v7",
-        "commoncrawl": "commoncrawl",
-        "nc-v12": "training/news-commentary-v12",
-    }
-    step = len(train["en"]) // len(parts)
-    for place, (archive, name) in enumerate(parts.items()):
-        part = slice(place * step, (place + 1) * step)
-        files = {f"{name}.de-en.{language}": lines[part] for language, lines in train.items()}
-        pack(folder / f"training-parallel-{archive}.tgz", files)
-    names = {"en": "test-full/newstest2014-deen-src.en.sgm"}
-    names["de"] = "test-full/newstest2014-deen-ref.de.sgm"
-    pack(folder / "test-full.tgz", {names[each]: sgml(test[each]) for each in names})
 
 
 @pytest.fixture
@@ -75,9 +32,8 @@ def prepare(tmp_path, monkeypatch):
 
     def prepare(corpus, train, test):
         {"iwslt14": pack_iwslt14, "wmt14": pack_wmt14}[corpus](tmp_path / "data", train, test)
-        archives = fetch.local_files(corpus, tmp_path / "data")
-        for archive, names in zip(archives, CORPORA[corpus].archives.values(), strict=True):
-            fetch.unpack(archive, names)
+        for archive in CORPORA[corpus].archives:
+            fetch.unpack(tmp_path / "data" / archive.name, archive.members)
         getattr(recipes, corpus)(fetch.RAW, 20, 1)
         return lambda name: [line.replace("@@ ", "") for line in lines_of(Path(name))]
 
@@ -100,7 +56,7 @@ def test_iwslt14_is_filtered_then_split(prepare):
     assert read("train.de")[:2] == ["satz 1 ist gut .", "satz 4 ist gut ."]
     assert len(read("train.de")) == len(read("train.en")) == 44
     tokens = ["it &apos;s ok .", "b", "c", "d", "a &quot; b &quot; ."]
-    assert read("test.en") == read("reference.tokenised.txt") == tokens
+    assert read("test.en") == tokens
     assert read("reference.txt") == test["en"]
 
 
@@ -149,98 +105,87 @@ def test_bad_archives_are_named(tmp_path, monkeypatch):
     assert len(lines_of(fetch.RAW / "text")) == 20_000
     with pytest.raises(WumbrError, match="lacks d/other"):
         fetch.unpack(archive, ["d/other"])
-    archive.write_bytes(archive.read_bytes()[:9000])
-    with pytest.raises(WumbrError, match="damaged or cut short"):
-        fetch.unpack(archive, ["d/text"])
+    for length in (-4, 9000):
+        archive.write_bytes(archive.read_bytes()[:length])
+        with pytest.raises(WumbrError, match="damaged or cut short"):
+            fetch.unpack(archive, ["d/text"])
 
 
-def test_a_broken_download_leaves_no_file(tmp_path, monkeypatch):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.send_header("Content-Length", "4" if "whole" in self.path else "400")
-            self.end_headers()
-            self.wfile.write(b"data")
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `tmp_path/served` on loopback, and cuts short any file whose name starts with cut."""
 
-    monkeypatch.chdir(tmp_path)
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def copyfile(self, source, output):
+            output.write(source.read(2 if self.path.startswith("/cut") else -1))
+
+    (tmp_path / "served").mkdir()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=functools.partial(server.serve_forever, 0.01)).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        try:
-            with pytest.raises(WumbrError, match="give a local copy with --data"):
-                fetch.download(f"{address}/cut.tgz")
-            assert fetch.download(f"{address}/whole.tgz").read_bytes() == b"data"
-        finally:
-            server.shutdown()
-    assert [path.name for path in tmp_path.iterdir()] == ["whole.tgz"]
+    handler = functools.partial(Handler, directory=tmp_path / "served")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
-def short_pairs(path, count):
-    """The first pairs of 4 to 9 words, as plain text."""
-    from sacremoses import MosesDetokenizer
+def test_a_download_is_kept_only_if_it_is_whole_and_right(server, tmp_path):
+    for name in ("cut.tgz", "whole.tgz"):
+        (tmp_path / "served" / name).write_bytes(b"data")
+    right, path = hashlib.sha256(b"data").hexdigest(), tmp_path / "downloads/a.tgz"
+    for name, checksum in (("cut.tgz", None), ("whole.tgz", right[::-1]), ("absent.tgz", right)):
+        with pytest.raises(WumbrError) as refusal:
+            fetch.download(f"{server}/{name}", checksum, path)
+        assert f"{server}/{name}" in str(refusal.value) and f"a copy at {path}" in str(
+            refusal.value
+        )
+        assert not list(path.parent.iterdir())
+    assert fetch.download(f"{server}/whole.tgz", right, path).read_bytes() == b"data"
+    assert fetch.download(f"{server}/absent.tgz", right, path) == path  # the copy is enough
 
-    sides = [lines_of(Path(f"{path}.{language}")) for language in ("de", "en")]
-    pairs = [p for p in zip(*sides, strict=True) if all(4 <= len(s.split()) <= 9 for s in p)]
-    found = dict(zip(("de", "en"), map(list, zip(*pairs[:count], strict=True)), strict=True))
-    if path.parent.name == "iwslt14":
-        return {
-            language: list(map(MosesDetokenizer(language).detokenize, map(str.split, lines)))
-            for language, lines in found.items()
-        }
-    return found
+
+def test_multi30k_is_kept_only_with_the_right_checksum(server, data_dir, tmp_path):
+    for path in (data_dir / "multi30k").iterdir():
+        (tmp_path / f"served/{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+    command = sys.executable, EXAMPLES / "stages/fetch_multi30k.py", "--mirror", server
+    run(*command, tmp_path / "good")
+    assert (tmp_path / "good/val.en").read_bytes() == (data_dir / "multi30k/val.en").read_bytes()
+
+    (tmp_path / "served/train.de.gz").write_bytes(gzip.compress(b"Hallo\n"))
+    done = run(*command, tmp_path / "bad", check=False)
+    assert done.returncode == 1 and "train.de.gz (it has the wrong checksum)" in done.stderr
+    assert not list((tmp_path / "bad").iterdir())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("corpus", "packer", "splits", "size"),
-    [
-        ("iwslt14", pack_iwslt14, ("valid", "test"), 40),
-        ("wmt14", pack_wmt14, ("newstest2013", "newstest2014"), 102),
-    ],
-)
-def test_the_papers_model_from_archives_to_the_report(
-    data_dir, tmp_path, corpus, packer, splits, size
-):
-    train, test = (data_dir / corpus / name for name in splits)
-    test = short_pairs(test, 5)
-    packer(tmp_path / "the archives", short_pairs(train, size), test)
+@pytest.mark.parametrize("corpus", ["iwslt14", "wmt14"])
+def test_the_papers_model_and_recipe_from_archives_to_the_report(data_dir, tmp_path, corpus):
+    test = pack_real_text(corpus, data_dir, tmp_path / "the archives")
     # The model, the optimizer and the validation by BLEU are the shipped ones.
-    small = {
-        **BARE,
-        "seeds": "1 2",
-        "subwords": 300,
-        "max_epoch": 1,
-        "samples": 2,
-        "decode_flags": "--max-len-b 8",
-        "report_flags": "--neural none",
-    }
-    if corpus == "iwslt14":
-        del small["adam_flags"]
-        small["extras"] = "rule"
+    small = {"seeds": "1 2", "subwords": 300, "max_epoch": 1, "samples": 2, "recipe": "paper"}
+    small |= {"posteriors": "", "decode_flags": "--max-len-b 8", "report_flags": "--neural none"}
     work = tmp_path / "work folder"
-    pipeline(corpus, work, tmp_path / "the archives", small, "--jobs", 1)
+    pipeline(corpus, work, tmp_path / "the archives", BARE | small, "--jobs", 1)
 
+    report, source, target = report_of(work), CORPORA[corpus].source, CORPORA[corpus].target
+    assert "trained with the paper's recipe" in report and "mc samples 2" in report
+    assert ("is not the official file" in report) == (corpus == "wmt14")
     assert json.loads((work / "train/ivon-1/run.json").read_text())["metric"] == "bleu"
-    assert lines_of(work / "prepare/reference.txt") == test[CORPORA[corpus].target]
-    name, results = (
-        "sampling-seq-mixture-M2-N2",
-        json.loads((work / "report/results.json").read_text()),
-    )
+    assert lines_of(work / "prepare/reference.txt") == test[target]
+    scores = json.loads((work / "report/results.json").read_text())["scores"]
+    name = "sampling-mean-M1-N2"
     output = work / "rerank" / name / "stdout.txt"
     assert not any("@@ " in line or "&apos;" in line for line in lines_of(output))
     flags = ["-m", "chrf", "-b", "-w", 6, *["--chrf-lowercase"] * (corpus == "iwslt14")]
     chrf = run("sacrebleu", work / "prepare/reference.txt", "-i", output, *flags).stdout
-    assert results["scores"]["chrf"][name] == pytest.approx(float(chrf), abs=1e-5)
-    if corpus == "iwslt14":
-        from sacremoses import MosesDetokenizer
+    assert scores["chrf"][name] == pytest.approx(float(chrf), abs=1e-5)
 
-        tokens = lines_of(work / f"experiment/files/{name}.tokenised.txt")
-        assert [MosesDetokenizer().detokenize(line.split()) for line in tokens] == lines_of(output)
-        assert name in results["scores"]["tokenised_bleu"]
-        # The rule's references are restored from the tokens.
-        pieces = lines_of(work / "prepare/valid.en")
-        plain = [MosesDetokenizer().detokenize(line.replace("@@ ", "").split()) for line in pieces]
-        found = lines_of(work / "choose/dev/reference.txt")
-        assert len(found) == len(plain)
-        assert all(a == b or "<unk>" in a for a, b in zip(found, plain, strict=True))
+    # As the authors score: the H- lines of stock fairseq against its T- lines.
+    flags = ["--path", "choose/runs/1.pt", "-s", source, "-t", target, "--remove-bpe"]
+    stock = run("fairseq-generate", "prepare/bin", *flags, "--max-len-b", 8, cwd=work).stdout
+    found = dict(re.findall(r"^([HT]-\d+)\t(?:.*\t)?(.*)$", stock, re.M))
+    outputs, references = ([found[f"{kind}-{line}"] for line in range(5)] for kind in "HT")
+    files, name = work / "experiment/files", "beam-mean-M1-N5-top"
+    assert lines_of(files / f"{name}.tokenised.txt") == outputs
+    assert lines_of(files / "reference.tokenised.txt") == references
+    expected = sacrebleu.corpus_bleu(outputs, [references]).score
+    assert scores["authors_bleu"][name] == pytest.approx(expected)

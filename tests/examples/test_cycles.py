@@ -1,19 +1,28 @@
 """The extra `cycles`: its tasks, what each cycle starts from, and its rows in the report."""
 
-import json
 import re
-import shutil
+import subprocess
 import sys
 
 import pytest
 import sacrebleu
 from harness import run
-from pipeline_rig import BARE, EXAMPLES, TINY, lines_of, pipeline, write_toy_corpus
+from pipeline_rig import (
+    BARE,
+    EXAMPLES,
+    TINY,
+    lines_of,
+    pipeline,
+    planned,
+    report_of,
+    wait_until,
+    write_toy_corpus,
+)
 
 # isort: split
 from binarize import binarize
-from plan import plan_tasks
-from settings import load_settings
+from design import Design
+from runs import saved_epochs
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
@@ -21,22 +30,18 @@ from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 WEIGHT = "decoder.layers.0.fc1.weight"
 
 
-def planned(*overrides):
-    settings = load_settings(EXAMPLES / "multi30k/settings.ini", ["extras=cycles", *overrides])
-    return {task.name: task for task in plan_tasks(settings, None, EXAMPLES / "none.csv")}
-
-
 def weight(path):
     return read_checkpoint(path)["model"][WEIGHT]
 
 
 def test_the_cycles_follow_the_adam_run_and_are_tested_against_it():
-    tasks = planned()
-    assert tasks["extend/cycles"].inputs["adam"] == "train/adam"
-    assert tasks["decode/beam-tok-cycles-M4-N20"].inputs["models"] == "extend/cycles"
-    rows = json.loads(tasks["experiment"].files["recipe.json"])["layout"]["tables"][1]["rows"]
-    labels = {row["system"]: row["label"] for row in rows}
-    assert {row["label"]: labels[row["baseline"]] for row in rows[-2:]} == {
+    settings, _, steps = planned("multi30k", "extras=cycles")
+    assert steps["extend/cycles"].inputs["adam"] == "train/adam"
+    assert "--keep-all" in steps["train/adam"].command
+    assert steps["decode/beam-tok-cycles-M4-N20"].inputs["models"] == "extend/cycles"
+    rows = Design(settings).tables[1].rows
+    labels = {row.system: row.label for row in rows}
+    assert {row.label: labels[row.baseline] for row in rows if "cycles" in row.label} == {
         "Adam cycles, no MBR": "Adam, no MBR",
         "Adam cycles": "Adam, N = 20",
     }
@@ -44,43 +49,44 @@ def test_the_cycles_follow_the_adam_run_and_are_tested_against_it():
 
 def test_cycles_without_an_adam_run_are_refused():
     with pytest.raises(WumbrError, match="set adam_flags and no runs, or drop cycles"):
-        planned("adam_flags=")
+        planned("multi30k", "extras=cycles", "adam_flags=")
 
 
+@pytest.mark.slow
 def test_each_cycle_restarts_from_the_average_before_it_and_a_kill_changes_nothing(tmp_path):
     splits = ("train", "val", "test")
     binarize(write_toy_corpus(tmp_path / "raw", splits), tmp_path / "data", splits, 90)
     flags = f"{TINY['model_flags']} {TINY['train_flags']} --max-tokens 1000 --optimizer adam"
     flags = [*flags.split(), "--lr", "0.01", "--seed", "1"]
-    trunk, work = tmp_path / "trunk", tmp_path / "work"
+    trunk, work, other = (tmp_path / name for name in ("trunk", "work", "other"))
+    for folder in (trunk, work, other):
+        folder.mkdir()
+    train, cycles = (
+        [sys.executable, EXAMPLES / "stages" / script, "../data/bin", *flags]
+        for script in ("train.py", "cycles.py")
+    )
+    cycles += ["--trunk", trunk, "--cycles", "2"]
 
-    def stage(folder, script, *own, **options):
-        folder.mkdir(exist_ok=True)
-        command = [EXAMPLES / "stages" / script, "../data/bin", *flags, *own]
-        return run(sys.executable, *command, cwd=folder, **options)
-
-    stage(trunk, "train.py", "--max-epoch", 8)
-    cycles = (work, "cycles.py", "--trunk", trunk, "--cycles", 2)
-    log = stage(*cycles).stdout
+    run(*train, "--max-epoch", 8, "--keep-all", cwd=trunk)
+    log = run(*cycles, cwd=work).stdout
     assert re.findall(r"Loaded checkpoint (\S+)", log) == ["../0.pt", "../1.pt"]
-    for number, folder in enumerate([trunk, work / "cycle1", work / "cycle2"]):
-        mean = (weight(folder / "checkpoint3.pt") + weight(folder / "checkpoint4.pt")) / 2
-        assert weight(work / f"{number}.pt").equal(mean)
+    epochs = saved_epochs(trunk)
+    assert weight(work / "0.pt").equal((weight(epochs[3]) + weight(epochs[4])) / 2)
     # A cycle counts its updates from 0, and so its rate takes the same course as the trunk's.
-    states = [read_checkpoint(each / "checkpoint1.pt") for each in (trunk, work / "cycle2")]
+    states = [read_checkpoint(path) for path in (epochs[4], work / "2.pt")]
     first, last = (state["optimizer_history"][-1]["num_updates"] for state in states)
     assert first == last
     assert [state["cfg"]["common"]["seed"] for state in states] == [1, 101]
 
-    unbroken = weight(work / "2.pt")
-    for name in ("2.pt", "cycle2/checkpoint3.pt", "cycle2/checkpoint4.pt"):
-        (work / name).unlink()
-    assert re.findall(r"begin training epoch (\d+)", stage(*cycles).stdout) == ["3", "4"]
-    assert weight(work / "2.pt").equal(unbroken)
+    with subprocess.Popen(cycles, cwd=other) as killed:
+        wait_until(lambda: killed.poll() is not None or (other / "cycle2/run.json").exists())
+        killed.kill()
+    assert "1" not in re.findall(r"begin training epoch (\d+)", run(*cycles, cwd=other).stdout)
+    assert weight(other / "2.pt").equal(weight(work / "2.pt"))
 
-    shutil.rmtree(work)
-    (trunk / "checkpoint3.pt").unlink()
-    assert f"the cycles need {trunk}/checkpoint3.pt" in stage(*cycles, check=False).stderr
+    epochs[3].unlink()
+    (work / "0.pt").unlink()
+    assert f"the cycles need epoch 3 of {trunk}" in run(*cycles, cwd=work, check=False).stderr
 
 
 @pytest.mark.slow
@@ -96,6 +102,6 @@ def test_the_report_has_the_cycles(tmp_path):
     chrf = sacrebleu.CHRF(references=references)
     assert chrf.corpus_score(cycles, None).score > chrf.corpus_score(trunk, None).score
     bleu = sacrebleu.corpus_bleu(cycles, references).score
-    report = (work / "report/report.md").read_text(encoding="utf-8").replace("**", "")
+    report = report_of(work)
     assert f"| Adam cycles, no MBR | {bleu:.2f} ±" in report
     assert "The 2 cycles have 2 epoch(s) each, and start from epoch 2 of adam." in report

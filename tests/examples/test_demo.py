@@ -1,6 +1,5 @@
-"""The demo without a network, the examples that build on it, and the download of Multi30k."""
+"""The demo without a network, and the examples that build on it."""
 
-import gzip
 import re
 import shlex
 import sys
@@ -8,8 +7,6 @@ import sys
 import pytest
 from harness import ROOT, run
 from manual_rig import DOCS, PAGES, blocks, follow
-
-FETCH = ROOT / "examples" / "stages" / "fetch_multi30k.py"
 
 
 @pytest.fixture(scope="module")
@@ -66,17 +63,3 @@ def test_the_tutorial_runs(demo):
         shown, printed = (labels.findall(text) for text in (step.shown, step.printed))
         assert "".join(printed).split() == "".join(shown).split(), step.command
     assert "--rule rule.json" in steps[-1].command
-
-
-def test_multi30k_is_kept_only_with_the_right_checksum(data_dir, tmp_path):
-    mirror = tmp_path / "mirror"
-    mirror.mkdir()
-    for path in (data_dir / "multi30k").iterdir():
-        (mirror / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
-    run(sys.executable, FETCH, tmp_path / "good", "--mirror", mirror.as_uri())
-    assert (tmp_path / "good/val.en").read_bytes() == (data_dir / "multi30k/val.en").read_bytes()
-
-    (mirror / "train.de.gz").write_bytes(gzip.compress(b"Hallo\n"))
-    done = run(sys.executable, FETCH, tmp_path / "bad", "--mirror", mirror.as_uri(), check=False)
-    assert done.returncode == 1 and "train.de.gz has the wrong checksum" in done.stderr
-    assert not list((tmp_path / "bad").iterdir())

@@ -1,11 +1,8 @@
 """The pipeline in miniature, from a user's raw text to the report. It is killed on the way."""
 
 import json
-import os
 import re
 import shutil
-import signal
-import subprocess
 
 import pytest
 import sacrebleu
@@ -14,17 +11,17 @@ from pipeline_rig import (
     BARE,
     TEST_SIZE,
     TINY,
-    command,
+    kill_when,
     lines_of,
     pipeline,
+    report_of,
     unfinished,
-    wait_until,
     write_own_corpus,
     write_toy_corpus,
 )
 
 # isort: split
-from choose import write_average
+from runs import saved_epochs, write_average
 
 from fairseq_wumbr.formats.pool_file import read_pool_file
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
@@ -34,12 +31,14 @@ SETTINGS = {
     **TINY,
     "source": "de",
     "target": "zh",
-    "posteriors": "unimodal snapshot mixture",
+    "posteriors": "snapshot mixture",
     "extras": "rule long_run",
-    "figures": "1 2 3",
+    "aggregations": "seq",
+    "figures": "2 3",
     "scaling_members": 2,
     "scaling_samples": 4,
     "searches": "sampling",
+    "adam_flags": "",
 }
 
 
@@ -51,20 +50,19 @@ def test_from_raw_text_to_the_report(tmp_path):
     work = tmp_path / "my runs: $HOME's"
     job = ("custom", work, data, SETTINGS)
 
-    killed = subprocess.Popen(command(*job, "--jobs", 1), start_new_session=True)
-    try:
-        wait_until(lambda: killed.poll() or (work / "train/ivon-1/checkpoint2.pt").exists())
-    finally:
-        os.killpg(killed.pid, signal.SIGKILL)
-        killed.wait()
-    assert "train/ivon-1" in unfinished(*job)
-    first_epoch = (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns
+    kill_when(job, lambda: any(work.glob("train/*.partial/checkpoint2.pt")))
+    (killed,) = work.glob("train/*.partial")
+    name = killed.name.partition(".")[0]
+    assert f"train/{name}" in unfinished(*job) and not (work / "train" / name).exists()
 
     result = pipeline(*job, "--jobs", 1)
     printed = result.stdout
-    assert "started  train/ivon-1" in printed
+    assert f"started  train/{name}" in printed
     assert "started  prepare" not in printed
-    assert (work / "train/ivon-1/checkpoint1.pt").stat().st_mtime_ns == first_epoch
+    begun = re.findall(
+        r"begin training epoch (\d)", (work / "train" / name / "log.txt").read_text()
+    )
+    assert begun.count("1") == begun.count("2") == 1 and begun[-1] == "4"
 
     check_scores(work, data)
     check_the_model_folder(work, data)
@@ -89,9 +87,9 @@ def check_scores(work, data):
     assert "，" in "".join(outputs) and "," not in "".join(outputs)
     assert "|tok:zh|" in (work / "rerank/sampling-mean-M1-N8/log.txt").read_text()
     mixture = results["scores"]["bleu"]["sampling-seq-mixture-M2-N4"]
-    report = (work / "report/report.md").read_text(encoding="utf-8")
-    assert f"| seq, mixture, pooled | {mixture:.2f} ±" in report.replace("**", "")
-    for figure in ("diversity", "coverage", "scaling"):
+    report = report_of(work)
+    assert f"| seq, mixture, pooled | {mixture:.2f} ±" in report
+    for figure in ("coverage", "scaling"):
         assert f"({figure}.svg)" in report
         assert (work / f"report/{figure}.pdf").read_bytes().startswith(b"%PDF")
 
@@ -108,12 +106,11 @@ def check_extras(work):
     # The long run took over the first seed's epochs, and trained only the rest.
     long, seed = work / "extend/long", work / "train/ivon-1"
     assert list(json.loads((long / "run.json").read_text())["scores"]) == list("12345678")
-    assert (long / "checkpoint4.pt").samefile(seed / "checkpoint4.pt")
     own_log = (long / "log.txt").read_text().partition("that was the log of")[2]
     assert re.findall(r"begin training epoch (\d+)", own_log) == list("5678")
 
     # The slow test of trained runs decodes with an average; here only its weights are checked.
-    epochs = [seed / f"checkpoint{epoch}.pt" for epoch in (3, 4)]
+    epochs = list(saved_epochs(seed).values())[-2:]
     write_average(epochs, average := work / "average.pt")
     mean, *two = (read_checkpoint(path)["model"] for path in (average, *epochs))
     name = "decoder.layers.0.fc1.weight"
@@ -126,13 +123,14 @@ def check_extras(work):
 
 
 def check_words(work, stderr):
-    report = (work / "report/report.md").read_text(encoding="utf-8")
+    report = report_of(work)
     assert report.startswith("# de to zh\n")
-    for label in ("best mean, tuned rule", "long run, N = 4"):
+    for label in ("best mean, tuned rule", "long run, N = 4", "best mean, built-in rule"):
         assert f"\n| {label} | " in report
     assert "prepare: 1 of 601 training pairs are left out" in stderr
     assert "prepare: 1 of 601 training pairs are left out" in report
-    assert "optimizer ivon, lr 0.6, ess " in report and "beta2 0.99," in report
+    assert "optimizer ivon, lr 0.6, ess " in report and "hessian estimator mirrored" in report
+    assert "trained with the default recipe, changed by --lr 0.6" in report
     assert "Rule for sampling-mean-M1-N4" in report
     logged = re.search(r"num. trained: ([\d,]+)", (work / "train/ivon-1/log.txt").read_text())
     # fairseq 0.12.2 also counts an unused copy of the encoder layer's six matrices and biases.
@@ -140,14 +138,10 @@ def check_words(work, stderr):
 
 
 def check_a_report_made_by_hand_stays(job, folder):
-    """Running `wumbr report` again, with COMET, changes the files' sizes."""
-    for name in ("report.md", "notes.txt"):
-        (folder / name).write_text("mine")
+    """Users run `wumbr report` again once they have COMET."""
+    (folder / "report.md").write_text("mine")
     assert "started" not in pipeline(*job).stdout
     assert (folder / "report.md").read_text() == "mine"
-    (folder / "report.tex").unlink()
-    assert "started  report" in pipeline(*job).stdout
-    assert (folder / "notes.txt").read_text() == "mine"
 
 
 def check_members(work):
@@ -160,7 +154,7 @@ def check_members(work):
     assert (work / "choose/runs/1.pt").resolve().parent == best
     snapshots = {(work / f"choose/snapshots/{number}.pt").resolve() for number in (1, 2)}
     assert len(snapshots) == 2
-    assert snapshots < {best / f"checkpoint{epoch}.pt" for epoch in (2, 3, 4)}
+    assert snapshots <= {path for epoch, path in saved_epochs(best).items() if epoch >= 2}
 
 
 def check_budgets(work):
@@ -170,7 +164,6 @@ def check_budgets(work):
         row["label"]: (counts[row["system"]], counts.get(row["baseline"]))
         for row in experiment["tables"][0]["rows"]
     }
-    assert pairs["tok, mixture"] == (4**2, 4**2)
     assert pairs["seq, mixture, pooled"] == (8**2, 8**2)
     assert pairs["seq, mixture, blocks"] == (2 * 4**2, 6**2)
     # Three rows and a curve's points come from one run of the best mean.
@@ -196,44 +189,51 @@ def check_what_changes_redo(job):
         "report",
     }
     assert {"prepare", "train/ivon-2"} <= stages(subwords=80)
+    assert not {"train/ivon-1", "train/ivon-2"} & stages(seeds="1 2 3", average_epochs=2)
+    # The same text in another place is fetched again, and that is all.
+    moved = job[0], job[1], job[2].rename(job[2].with_name("moved data")), SETTINGS
+    assert "0 of " in pipeline(*moved, "--until", "fetch").stdout
+    assert unfinished(*moved) == set()
 
 
 @pytest.mark.slow
 def test_beam_rows_without_mbr_are_stock_fairseq(tmp_path):
     data, work = write_toy_corpus(tmp_path / "raw"), tmp_path / "work"
-    beam = {"searches": "beam", "posteriors": "mixture", "aggregations": "tok", "figures": ""}
-    pipeline("multi30k", work, data, {**TINY, **beam, "adam_flags": ""}, "--until", "rerank")
-    for name, path in (("mean-M1", "1.pt"), ("tok-mixture-M2", "1.pt:2.pt")):
-        flags = ["--path", path, "--beam", 4, "--max-len-b", 12, "--remove-bpe", "sentencepiece"]
+    beam = {"searches": "beam", "aggregations": "tok", "figures": "1"}
+    pipeline("multi30k", work, data, TINY | BARE | beam, "--only", "table1", "--only", "figure1")
+    assert re.findall("^## (?:Table|Figure) .", report_of(work), re.M) == [
+        "## Table 1",
+        "## Figure 1",
+    ]
+    for name, path, size in (("mean-M1", "1.pt", 5), ("tok-mixture-M2", "1.pt:2.pt", 4)):
+        flags = ["--path", path, "--beam", size, "--max-len-b", 12, "--remove-bpe", "sentencepiece"]
         stock = run("fairseq-generate", work / "prepare/bin", *flags, cwd=work / "choose/runs")
         found = dict(re.findall(r"^D-(\d+)\t.*\t(.*)$", stock.stdout, re.M))
         expected = [found[str(index)] for index in range(TEST_SIZE)]
-        assert lines_of(work / f"rerank/beam-{name}-N4-top/stdout.txt") == expected
+        assert lines_of(work / f"rerank/beam-{name}-N{size}-top/stdout.txt") == expected
 
 
 @pytest.mark.slow
 def test_a_killed_decode_carries_on(tmp_path):
     data, work = write_toy_corpus(tmp_path / "raw"), tmp_path / "work"
     flags = f"{TINY['decode_flags']} --batch-size 1"
-    job = ("multi30k", work, data, {**TINY, **BARE, "decode_flags": flags})
-    name = "sampling-seq-mixture-M2-N4"
-    folder = work / "decode" / name
-    pool, kept = folder / "pool.jsonl.gz", folder / "pool.jsonl.gz.resume"
+    job = ("multi30k", work, data, TINY | BARE | {"decode_flags": flags, "posteriors": ""})
+    name = "sampling-mean-M1-N8"
 
-    killed = subprocess.Popen(command(*job, "--jobs", 1), start_new_session=True)
-    try:
-        wait_until(lambda: killed.poll() or (kept.exists() and kept.read_bytes().count(b"\n") > 1))
-    finally:
-        os.killpg(killed.pid, signal.SIGKILL)
-        killed.wait()
+    def has_begun():
+        kept = work.glob(f"decode/{name}.*.partial/pool.jsonl.gz.resume")
+        return any(path.read_bytes().count(b"\n") > 1 for path in kept)
+
+    kill_when(job, has_begun)
+    folder = work / "decode" / name
+    assert not folder.exists()
     pipeline(*job, "--jobs", 1)
     assert "resuming after the" in (folder / "log.txt").read_text()
-    assert not kept.exists()
     systems = json.loads((work / "experiment/experiment.json").read_text())["systems"]
-    assert "seconds" not in systems[name] and "seconds" in systems["sampling-mean-M1-N4"]
-    assert "resumed have no times" in (work / "report/report.md").read_text(encoding="utf-8")
+    assert systems[name]["seconds"] is None and systems["builtin-mean-M1-N8"]["seconds"] > 0
+    assert "resumed have no times" in report_of(work)
 
-    resumed = pool.read_bytes()
-    pool.unlink()
+    resumed = (folder / "pool.jsonl.gz").read_bytes()
+    shutil.rmtree(folder.resolve())
     pipeline(*job, "--until", "decode")
-    assert pool.read_bytes() == resumed
+    assert (folder / "pool.jsonl.gz").read_bytes() == resumed

@@ -10,13 +10,12 @@ from pathlib import Path
 import pytest
 import sacrebleu
 from harness import run
-from pipeline_rig import BARE, EXAMPLES, TINY, lines_of, pipeline, write_own_corpus
+from pipeline_rig import BARE, EXAMPLES, TINY, lines_of, pipeline, report_of, write_own_corpus
 
 # isort: split
 import prepare_text
 from alignment import check_alignment
-from own_corpus import find_corpus
-from own_data import guess_detokenize
+from corpora import find_corpus, guess_detokenize
 from settings import load_settings
 
 from fairseq_wumbr.core.errors import WumbrError
@@ -199,4 +198,4 @@ def test_binarised_data_and_then_its_trained_runs(data, tmp_path):
     outputs = lines_of(other / "rerank/beam-mean-M1-N2-R4-rule/stdout.txt")
     expected = sacrebleu.corpus_bleu(outputs, [references]).score
     assert scores["beam-mean-M1-N2-R4-rule"] == pytest.approx(expected)
-    assert "optimizer adam, lr 0.02" in (other / "report/report.md").read_text(encoding="utf-8")
+    assert "optimizer adam, lr 0.02" in report_of(other)

@@ -1,10 +1,9 @@
 """`run.sh --slurm` against a real Slurm of one node, started here on loopback."""
 
 import getpass
-import json
 import os
-import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -12,11 +11,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from archive_rig import pack_real_text
 from harness import run
-from pipeline_rig import BARE, TEST_SIZE, TINY, pipeline, unfinished, wait_until, write_toy_corpus
+from pipeline_rig import BARE, TINY, command, pipeline, report_of, wait_until, write_toy_corpus
 
 from fairseq_wumbr.formats.pool_file import read_pool_file
 
+TIED = "decoder-input-output-embed"
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "squeue", "scancel", "sinfo")
 
 CONFIGURATION = """
@@ -40,7 +41,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
 PartitionName=test Nodes=ALL Default=YES State=UP
 """
 
@@ -99,54 +100,57 @@ def queue():
 
 
 @pytest.mark.slow
-def test_a_cancelled_job_is_resubmitted_and_shards_are_merged(cluster, tmp_path):
-    data, work = write_toy_corpus(tmp_path / "raw data"), tmp_path / "my runs"
-    job = ("multi30k", work, data, {**TINY, **BARE, "shards": 2, "max_epoch": 8})
+@pytest.mark.parametrize(("corpus", "shards"), [("iwslt14", 1), ("wmt14", 2)])
+def test_from_archives_to_the_report_despite_an_early_stop(
+    cluster, data_dir, tmp_path, corpus, shards
+):
+    data, work = tmp_path / "the archives", tmp_path / "my runs"
+    test = pack_real_text(corpus, data_dir, data)
+    # So few updates leave BLEU at 0, and patience ends training before the first snapshot.
+    settings = {name: TINY[name] for name in ("seeds", "report_flags")} | BARE
+    settings |= {"subwords": 300, "max_epoch": 5, "first_snapshot_epoch": 4, "patience": 1}
+    settings |= {"posteriors": "snapshot", "searches": "beam", "samples": 5, "shards": shards}
+    settings |= {"model_flags": TINY["model_flags"].replace("all-embeddings", TIED)}
+    settings |= {"decode_flags": "--max-len-b 8 --batch-size 2", "slurm_gpu_flags": "--nice=5"}
+    settings |= {"slurm_flags": "--time 1-0 --mem 2G"}
+    pipeline(corpus, work, data, settings, "--slurm", "--only", "table4")
 
-    def submit():
-        printed = pipeline(*job, "--slurm").stdout
-        return dict(re.findall(r"submitted (\w+) as job (\d+)", printed))
-
-    jobs = submit()
-    assert " ".join(jobs) == "prepare train choose decode merge rerank experiment report"
-    twice = pipeline(*job, "--slurm", check=False)
-    assert twice.returncode == 1
-    assert f"scancel {jobs['prepare']} {jobs['train']}" in twice.stderr
-
-    first = work / "train/ivon-1/checkpoint1.pt"
-    wait_until(first.exists)
-    saved = first.stat().st_mtime_ns
-    run("scancel", f"{jobs['train']}_0")
-    # The other seed finishes, and Slurm drops the stages that wait for the array.
-    wait_until(lambda: not queue())
-    left = unfinished(*job)
-    assert {"train/ivon-1", "report"} <= left
-    assert "train/ivon-2" not in left
-
-    assert "prepare" not in submit()
-    wait_until(lambda: not queue(), 600)
-    assert unfinished(*job) == set()
-    assert first.stat().st_mtime_ns == saved
-    assert len(json.loads((work / "train/ivon-1/run.json").read_text())["scores"]) == 8
-    merged = read_pool_file(work / "merge/sampling-seq-mixture-M2-N4/pool.jsonl.gz")
-    assert [record.pool.id for record in merged] == list(range(TEST_SIZE))
-    assert "seq, mixture, pooled" in (work / "report/report.html").read_text(encoding="utf-8")
+    report = report_of(work)
+    assert "the snapshots are left out: ivon-1 stopped after epoch 2" in report
+    assert "| Beam search: best mean, N = 5 |" in report and "seq, snapshot" not in report
+    pool = work / ("decode" if shards == 1 else "merge") / "beam-mean-M1-N5/pool.jsonl.gz"
+    assert sorted(record.pool.id for record in read_pool_file(pool)) == list(range(len(test["de"])))
+    jobs = run(
+        "squeue", "--states=all", "--noheader", "--Format=comment:60,nice,timelimit,minmemory"
+    )
+    asked = {line.split()[0]: line.split()[1:] for line in jobs.stdout.splitlines()}
+    assert asked["rule_train_ivon_1"] == ["5", "1-00:00:00", "2G"]
+    assert asked["rule_report"] == ["0", "1-00:00:00", "2G"]
 
 
 @pytest.mark.slow
-def test_a_refused_submission_leaves_nothing_in_the_queue(cluster, tmp_path):
-    settings = {**TINY, "slurm_flags": "--hold", "slurm_gpu_flags": "--partition none"}
+def test_jobs_in_the_queue_are_not_submitted_twice_or_left_behind(cluster, tmp_path):
+    data, work = write_toy_corpus(tmp_path / "raw"), tmp_path / "work"
+    job = ("multi30k", work, data, TINY | BARE | {"slurm_flags": "--hold"})
+    words = command(*job, "--slurm", "--until", "prepare")
+
+    stopped = subprocess.Popen(words)
+    wait_until(queue)
+    stopped.terminate()
+    stopped.wait()
+    wait_until(lambda: not queue(), 120)
+
+    killed = subprocess.Popen(words, start_new_session=True)
+    wait_until(queue)
+    os.killpg(killed.pid, signal.SIGKILL)
+    killed.wait()
+    assert f"scancel {queue()[0]}" in run(*words, check=False).stderr
+
+
+@pytest.mark.slow
+def test_flags_that_slurm_refuses_are_found_before_any_work(cluster, tmp_path):
+    settings = {**TINY, "slurm_gpu_flags": "--partition none"}
     data = write_toy_corpus(tmp_path / "raw")
     result = pipeline("multi30k", tmp_path / "work", data, settings, "--slurm", check=False)
-    assert "submitted prepare" in result.stdout
     assert "invalid partition" in result.stderr.lower()
-    assert queue() == []
-
-
-@pytest.mark.slow
-def test_reranking_with_a_model_gets_the_gpu_flags(cluster, tmp_path):
-    settings = {**TINY, **BARE, "slurm_flags": "--hold", "slurm_gpu_flags": "--comment gpu"}
-    settings["rerank_flags"] = "--utility operator:add --device cuda"
-    pipeline("multi30k", tmp_path / "work", write_toy_corpus(tmp_path / "raw"), settings, "--slurm")
-    marked = {job for job in ask("squeue", "--noheader", "--format=%j:%k") if job.endswith(":gpu")}
-    assert marked == {"wumbr-train:gpu", "wumbr-decode:gpu", "wumbr-rerank:gpu"}
+    assert not (tmp_path / "work").exists()

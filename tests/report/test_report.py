@@ -296,7 +296,7 @@ def edit(old, new, name="experiment.json"):
     [
         (lambda folder: (folder / "experiment.json").unlink(), [], "has no experiment.json"),
         (lambda folder: (folder / "mean.txt").unlink(), [], "mean.txt: No such file"),
-        (edit("{", ""), [], "is not valid JSON"),
+        (edit(",", ""), [], "is not valid JSON"),
         (edit('"version": 1', '"version": 2'), [], 'must have "version": 1'),
         (edit('"version"', '"tokenize": "cn", "version"'), [], '"tokenize" must be one of'),
         (edit('"output"', '"out"'), [], "missing required field `output`"),
