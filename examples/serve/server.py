@@ -55,6 +55,7 @@ def to_json(result: Translation | WumbrError) -> dict[str, Any]:
         "abstained": result.abstained,
         "confidence": asdict(result.confidence),
         "words": result.words,
+        "spans": result.spans,
     }
 
 

@@ -27,9 +27,9 @@ def with_label_files(args: argparse.Namespace, sentences: Sequence[Sentence]) ->
         _check_one_for_each_file(flag, paths, args.files, args.force)
     files = [list(records) for records in zip(*(each.records for each in sentences), strict=True)]
     for number, path in enumerate(args.scores):
-        files[number] = _with_scores(files[number], list(read_lines(path)), path)
+        files[number] = _with_scores(files[number], _read(path), path)
     for number, path in enumerate(args.spans):
-        files[number] = _with_spans(files[number], list(read_lines(path)), path)
+        files[number] = _with_spans(files[number], _read(path), path)
     rows = zip(*files, strict=True)
     return [replace(each, records=row) for each, row in zip(sentences, rows, strict=True)]
 
@@ -39,7 +39,7 @@ def read_documents(args: argparse.Namespace, sentences: Sequence[Sentence]) -> l
     if args.documents is None:
         return list(sentences)
     names, file = (
-        [line.strip() for line in read_lines(args.documents)],
+        [line.strip() for line in _read(args.documents)],
         display_name(args.documents),
     )
     while names and not names[-1]:
@@ -68,11 +68,10 @@ def scores_of_outputs(args: argparse.Namespace, records: Sequence[Record]) -> Fl
     if len(paths) > 1:
         files = _split_by_member(records, len(paths))
         files = [
-            _with_scores(own, list(read_lines(path)), path)
-            for own, path in zip(files, paths, strict=True)
+            _with_scores(own, _read(path), path) for own, path in zip(files, paths, strict=True)
         ]
     elif paths:
-        lines = list(read_lines(paths[0]))
+        lines = _read(paths[0])
         files = [_with_scores(_as_scored_by(lines, paths[0], records), lines, paths[0])]
     else:
         files = [list(records)]
@@ -86,6 +85,16 @@ def scores_of_outputs(args: argparse.Namespace, records: Sequence[Record]) -> Fl
     for sentence, position in enumerate(translated):
         scores[position] = by_text.get((sentence, records[position].output or ""), np.nan)
     return scores
+
+
+def _read(path: str) -> list[str]:
+    lines = list(read_lines(path))
+    if len(lines) == 1 and "\r" in lines[0].strip():
+        raise WumbrError(
+            f"{display_name(path)} has lines that end in a bare carriage return; save it with "
+            "\\n or \\r\\n"
+        )
+    return lines
 
 
 def _with_scores(records: Sequence[Record], lines: Sequence[str], path: str) -> list[Record]:

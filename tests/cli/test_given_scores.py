@@ -172,6 +172,7 @@ def shuffled(values):
         (["beta"], lambda own: [*own, 1], "mqm/beta has 341 line"),
         (["beta"], lambda own: ["-0,5", *own[1:]], "mqm/beta, line 1: expected one score"),
         (["beta"], lambda own: [*own[:-1], "inf"], "mqm/beta, line 340: expected one score"),
+        (["beta"], lambda own: ["\r".join(own)], "mqm/beta has lines that end in a bare carriage"),
         (SYSTEMS, lambda own: [""] * 340, "every score is missing"),
         (SYSTEMS, lambda own: [3] * 340, "every score is 3"),
         (["alpha"], lambda own: [*own[1:], ""], r"mqm/alpha seem to stand 1 line\(s\) too high"),

@@ -57,6 +57,7 @@ def test_concurrent_requests_get_what_one_request_for_all_gets(post, corpus):
         assert [each for (each,) in clients.map(translations, lines)] == expected
     assert len({each["output"] for each in expected}) > 12
     assert all(each["output"].startswith(each["words"][0]["text"]) for each in expected)
+    assert all(span["end"] <= len(each["output"]) for each in expected for span in each["spans"])
 
 
 def test_a_bad_source_fails_alone(post):
