@@ -10,13 +10,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-RATE = 0.15
+RATE = 0.2
 FINE_TUNING_RATE = 0.01
 BETA1 = 0.8
 ESS_PER_UNIT = 200.0
-# The step that suits a pre-norm model of this width and depth, with batches of so many tokens.
-STEP, WIDTH, LAYERS, BATCH_TOKENS = 0.0015, 128, 4, 1700
-POST_NORM_FACTOR = 0.6
+# The step that suits a pre-norm model of this width and depth, in a run of so many updates of so
+# many tokens. `suitable_step` scales it to other runs.
+STEP, WIDTH, LAYERS, UPDATES, BATCH_TOKENS = 0.002, 128, 4, 1100, 1700
+POST_NORM_FACTOR = 0.7
 NO_WARM_UP_FACTOR = 0.5
 # A short run gets about so many mirrored pairs. In a longer one, they are at most this far apart.
 MIRRORED_PAIRS, LONGEST_INTERVAL = 32, 16
@@ -96,6 +97,7 @@ def suitable_step(run: Run) -> float:
     step = STEP * WIDTH / max(run.width, 64)
     step *= math.sqrt(LAYERS / max(run.layers, LAYERS))
     step *= (run.batch_tokens / BATCH_TOKENS) ** 0.25
+    step *= (UPDATES / max(run.updates, UPDATES)) ** 0.125
     if run.is_post_norm:
         step *= POST_NORM_FACTOR
     if not run.has_warm_up:

@@ -85,9 +85,9 @@ def test_fine_tuning_takes_a_lower_rate_and_learns_sigma_in_a_short_run(
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ("--lr 5e-4", r"--lr 0.0005 is 300 times too low.*drop --lr, to get 0.15"),
-        ("--lr 0.005 --ess auto --beta1 0.8", "--lr 0.005 is 30 times too low"),
-        ("--lr 5", "--lr 5 is 33 times too high"),
+        ("--lr 5e-4", r"--lr 0.0005 is 400 times too low.*drop --lr, to get 0.2"),
+        ("--lr 0.005 --ess auto --beta1 0.8", "--lr 0.005 is 40 times too low"),
+        ("--lr 5", "--lr 5 is 25 times too high"),
         ("--weight-decay 0.1", "--weight-decay 0.1 is .* drop --weight-decay"),
         ("--weight-decay 0.1 --ess auto:200", "--weight-decay 0.1 is"),
         ("--weight-decay 0", "--weight-decay to be a positive number, not 0; leave the flag out"),
@@ -109,7 +109,7 @@ def test_a_scheduler_with_rates_of_its_own_needs_them_on_ivons_scale(corpus, tmp
 
     with pytest.raises(SystemExit, match="triangular needs --lr; give that and --max-lr"):
         start("--lr-scheduler triangular --max-lr 1e-3")
-    with pytest.raises(SystemExit, match="is 150 times too low"):
+    with pytest.raises(SystemExit, match="is 200 times too low"):
         start("--lr-scheduler triangular --lr 1e-5 --max-lr 1e-3")
 
 
