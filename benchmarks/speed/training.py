@@ -15,7 +15,7 @@ import statistics
 import sys
 import time
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import ivon
 import torch
@@ -30,6 +30,19 @@ from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.ivon import IVON
 
 SENTENCE_LENGTH = 20
+# IVON's defaults need a corpus, so the values are given. None of them changes the time. The
+# estimator of the Hessian is the plain one, under which each update has one pass, as Adam's has.
+SETTINGS = {
+    "ess": 1e7,
+    "hess_init": 1e-3,
+    "beta1": 0.9,
+    "beta2": 0.9995,
+    "weight_decay": 1e-5,
+    "clip_radius": 0.01,
+}
+IVON_FLAGS = "--optimizer ivon --lr 0.15 --hessian-estimator plain" + "".join(
+    f" --{name.replace('_', '-')} {value}" for name, value in SETTINGS.items()
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +100,7 @@ def build_trainer(model, optimizer, device):
 
 def whole_updates(model, device, tokens):
     """Two functions that each make one update: ours and Adam's."""
-    ours = build_trainer(model, "--optimizer ivon --lr 0.01", device)
+    ours = build_trainer(model, IVON_FLAGS, device)
     adam = build_trainer(model, "--optimizer adam --lr 0.0001", device)
     count = (tokens or model.tokens) // SENTENCE_LENGTH
     source, target = (torch.randint(4, n, (count, SENTENCE_LENGTH)) for n in model.vocabularies)
@@ -100,14 +113,14 @@ def whole_updates(model, device, tokens):
 
 def optimizer_steps(device):
     """Our optimizer step and ivon-opt's on the larger model, and its number of parameters."""
-    model = build_trainer(MODELS["transformer_iwslt_de_en"], "--optimizer ivon", device).model
+    model = build_trainer(MODELS["transformer_iwslt_de_en"], IVON_FLAGS, device).model
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     parameters = list(weights.values())
     copies = [torch.nn.Parameter(weight.detach().clone()) for weight in parameters]
     gradients = [1e-4 * torch.randn_like(weight) for weight in parameters]
-    ours = IVON(parameters, 0.01, Hyperparameters())
+    ours = IVON(parameters, 0.01, Hyperparameters(**SETTINGS))
     ours.bind(weights, seed=1)
-    theirs = ivon.IVON(copies, lr=0.01, rescale_lr=False, **asdict(Hyperparameters()))
+    theirs = ivon.IVON(copies, lr=0.01, rescale_lr=False, **SETTINGS)
 
     def backward(tensors):
         """Runs the tensors' hooks as a backward pass does, and allocates nothing."""
