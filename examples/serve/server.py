@@ -1,4 +1,4 @@
-"""Serves a `Translator` over HTTP, to this machine only. See docs/serve.md.
+"""Serves a `Translator` over HTTP, to this machine only. See docs/python.md.
 
 Any other flag, such as `--mbr-utility chrf`, is one of `fairseq-interactive`'s.
 """
