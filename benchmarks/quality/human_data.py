@@ -1,4 +1,9 @@
-"""Splits a set of human judgements by document, and writes each half as files for `wumbr`."""
+"""Splits a set of human judgements by document, and writes each half as files for `wumbr`.
+
+A set is JSON Lines, with a record for each source: `doc`, `source`, `reference` and `outputs`. An
+output has its `system`, `text`, `score` (higher is better) and `spans` (start, end, severity), and
+may have published `metrics` by name.
+"""
 
 import hashlib
 import json
@@ -117,7 +122,7 @@ def read_halves(path: Path, folder: Path, within_dev: bool) -> tuple[Half, Half]
     records = read_records(path)
     if within_dev:
         records = [each for each in records if is_dev(each, 0)]
-    byte = 1 if within_dev else 0
+    byte = 2 if within_dev else 0  # byte 1 would put all three TED talks on one side
     dev = [each for each in records if is_dev(each, byte)]
     test = [each for each in records if not is_dev(each, byte)]
     return Half(dev, folder / "dev"), Half(test, folder / "test")
