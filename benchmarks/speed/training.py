@@ -3,9 +3,10 @@
     python benchmarks/speed/training.py [--threads 2] [--device cuda]
 
 It needs no data: the time of an update does not depend on which tokens a batch holds. A whole
-update is one call of fairseq's `Trainer.train_step`, logging included. An optimizer step is a draw,
-the return to the mean and the update, on gradients that are already there. The two sides take
-turns; the table has the median of each side's times, and the median of the rounds' ratios.
+update is one call of fairseq's `Trainer.train_step`, logging included. A round has 16 of them, so
+that IVON's mean includes one mirrored pair. An optimizer step is a draw, the return to the mean and
+the update, on gradients that are already there. The two sides take turns; the table has the median
+of each side's times, and the median of the rounds' ratios.
 """
 
 import argparse
@@ -30,8 +31,10 @@ from fairseq_wumbr.posterior.hyperparameters import Hyperparameters
 from fairseq_wumbr.posterior.ivon import IVON
 
 SENTENCE_LENGTH = 20
-# IVON's defaults need a corpus, so the values are given. None of them changes the time. The
-# estimator of the Hessian is the plain one, under which each update has one pass, as Adam's has.
+# The defaults mirror one update in so many, in a run of this length. --ess stands in for a corpus.
+MIRROR_INTERVAL = 16
+IVON_FLAGS = "--optimizer ivon --ess 1e8 --max-update 100000"
+# For the step beside ivon-opt, which has the plain estimator. None of them changes the time.
 SETTINGS = {
     "ess": 1e7,
     "hess_init": 1e-3,
@@ -40,9 +43,6 @@ SETTINGS = {
     "weight_decay": 1e-5,
     "clip_radius": 0.01,
 }
-IVON_FLAGS = "--optimizer ivon --lr 0.15 --hessian-estimator plain" + "".join(
-    f" --{name.replace('_', '-')} {value}" for name, value in SETTINGS.items()
-)
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ MODELS = {
         ),
         vocabularies=(4000, 4000),
         tokens=2048,
-        rounds=50,  # enough to include one computation of the log's diagnostics
+        rounds=5,  # enough to include one computation of the log's diagnostics
     ),
     "transformer_iwslt_de_en": Model(
         "--arch transformer_iwslt_de_en --share-decoder-input-output-embed --dropout 0.3",
         vocabularies=(8848, 6632),
         tokens=4096,
-        rounds=7,
+        rounds=2,
     ),
 }
 
@@ -99,7 +99,7 @@ def build_trainer(model, optimizer, device):
 
 
 def whole_updates(model, device, tokens):
-    """Two functions that each make one update: ours and Adam's."""
+    """Two functions that each make a round of updates: ours and Adam's."""
     ours = build_trainer(model, IVON_FLAGS, device)
     adam = build_trainer(model, "--optimizer adam --lr 0.0001", device)
     count = (tokens or model.tokens) // SENTENCE_LENGTH
@@ -108,7 +108,12 @@ def whole_updates(model, device, tokens):
     sizes = [SENTENCE_LENGTH] * count
     data = LanguagePairDataset(source, sizes, ours.task.src_dict, target, sizes, ours.task.tgt_dict)
     batch = data.collater([data[index] for index in range(count)])
-    return lambda: ours.train_step([batch]), lambda: adam.train_step([batch])
+
+    def make_round(trainer):
+        for _ in range(MIRROR_INTERVAL):
+            trainer.train_step([batch])
+
+    return lambda: make_round(ours), lambda: make_round(adam)
 
 
 def optimizer_steps(device):
@@ -190,6 +195,7 @@ def main():
             updates = whole_updates(model, args.device, args.tokens)
             ours, adam, ratio = race(*updates, args.rounds or model.rounds, clock)
             work = f"whole update, {name}, {args.tokens or model.tokens:,} tokens"
+            ours, adam = ours / MIRROR_INTERVAL, adam / MIRROR_INTERVAL
             row(work, "fairseq's Adam", ours, adam, f"{ratio:.3f}× its time")
             del updates
     if args.only in (None, "step"):
