@@ -27,7 +27,7 @@ from fairseq_wumbr.core.alignment import (
 )
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.systems import read_system
-from fairseq_wumbr.formats.layout import find_layout
+from fairseq_wumbr.formats.detection import find_layout
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.formats.plain_text import parse_plain_text
 from fairseq_wumbr.formats.read_options import ReadOptions

@@ -11,9 +11,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fairseq_wumbr.cli.flags import refuse_empty_values
-from fairseq_wumbr.cli.label_flags import add_score_arguments, has_scores
-from fairseq_wumbr.cli.metric_flags import add_metric_arguments, metric_options
+from fairseq_wumbr.cli.flags import (
+    add_metric_arguments,
+    add_score_arguments,
+    has_scores,
+    metric_options,
+    refuse_empty_values,
+)
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import is_blank
@@ -239,7 +243,7 @@ def _with_given_scores(
     args: argparse.Namespace, system: SystemOutput, records: Sequence[Record]
 ) -> tuple[SystemOutput, Scores]:
     """`system` without the outputs that have no score, and the scores of the others."""
-    from fairseq_wumbr.cli.label_inputs import scores_of_outputs
+    from fairseq_wumbr.cli.scoring_inputs import scores_of_outputs
     from fairseq_wumbr.evaluation.metrics import Scores
 
     values = scores_of_outputs(args, records)

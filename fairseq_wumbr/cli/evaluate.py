@@ -8,8 +8,12 @@ import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from fairseq_wumbr.cli.flags import add_layout_arguments, refuse_empty_values
-from fairseq_wumbr.cli.metric_flags import add_metric_arguments, metric_options
+from fairseq_wumbr.cli.flags import (
+    add_layout_arguments,
+    add_metric_arguments,
+    metric_options,
+    refuse_empty_values,
+)
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.evaluation.options import METRICS
 from fairseq_wumbr.formats.record import warn_of_skipped

@@ -30,7 +30,7 @@ from fairseq_wumbr.formats.outputs import print_lines
 
 if TYPE_CHECKING:
     from fairseq_wumbr.cli.read_and_decide import Decider, Outcome
-    from fairseq_wumbr.formats.combine import Sentence
+    from fairseq_wumbr.formats.sentences import Sentence
 
 # How many sentences of a whole file the terminal shows.
 LEAST_CONFIDENT = 5

@@ -1,10 +1,11 @@
 """The flags that several commands share, and the checks of their values."""
 
 import argparse
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.evaluation.options import MetricOptions
 from fairseq_wumbr.formats.read_options import ReadOptions
 
 FORMATS = ("pool", "fairseq", "nbest", "text", "columns", "json")
@@ -242,3 +243,107 @@ def refuse_empty_values(args: argparse.Namespace) -> None:
             is_positional = name in ("files", "file", "model", "shards", "pool")
             what = "a file's name" if is_positional else spelled(name)
             raise WumbrError(f"{what} is empty; give it a value, or check the variable that has it")
+
+
+# The flags with which `wumbr evaluate` and `wumbr abstain` set up their metrics.
+
+
+# The metrics that each option affects.
+_USED_BY = {
+    "tokenize": {"bleu", "ter", "wer", "diversity"},
+    "lowercase": {"bleu", "chrf", "chrf++", "wer", "cer", "diversity"},
+    "comet_model": {"comet"},
+    "labse_model": {"labse"},
+    "device": {"comet", "labse"},
+}
+
+
+def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("scoring").add_argument
+    add(
+        "-r",
+        "--reference",
+        action="append",
+        default=[],
+        metavar="REF",
+        help="reference translations, one on each line; repeat the flag for several",
+    )
+    add_reference_layout_arguments(add)
+    add(
+        "--source",
+        metavar="FILE",
+        help="source sentences for comet and labse (default: those in a pool file)",
+    )
+    add_force_argument(add)
+    add(
+        "--tokenize",
+        metavar="NAME",
+        help="BLEU's tokenizer (default: 13a, or the one that the references' script needs)",
+    )
+    add("--lowercase", action="store_true", help="ignore case in BLEU, chrF, WER and CER")
+    add(
+        "--comet-model",
+        default=MetricOptions.comet_model,
+        metavar="MODEL",
+        help="hub name, folder or checkpoint (default: %(default)s)",
+    )
+    add(
+        "--labse-model",
+        default=MetricOptions.labse_model,
+        metavar="MODEL",
+        help="hub name or folder (default: %(default)s)",
+    )
+    add("--device", help="where comet and labse run (default: a GPU if there is one)")
+
+
+def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> MetricOptions:
+    """The options that the flags set. A flag that affects none of the `metrics` is refused."""
+    for name, users in _USED_BY.items():
+        is_default = getattr(args, name) in (getattr(MetricOptions, name), "13a")
+        if not is_default and users.isdisjoint(metrics):
+            raise WumbrError(
+                f"{spelled(name)} applies only to {', '.join(sorted(users))}; "
+                "ask for such a metric, or drop the flag"
+            )
+    check_reference_layout(args)
+    for metric in metrics:
+        if metric not in ("labse", "diversity") and not args.reference:
+            raise WumbrError(f"the metric {metric} needs references: give --reference")
+    return MetricOptions(**{name: getattr(args, name) for name in _USED_BY})
+
+
+# The flags with which `wumbr tune` and `wumbr abstain` take the user's own scores and spans.
+
+
+# These flags say how outputs are scored against references, so given scores leave them no use.
+_FOR_REFERENCES = ("reference", "metric", "lowercase")
+
+
+def add_score_arguments(add: Callable[..., object], scores_help: str, field_help: str) -> None:
+    """`add` is the `add_argument` of a group of flags."""
+    add("--scores", action="append", default=[], metavar="SCORES", help=scores_help)
+    add("--scores-field", metavar="FIELD", help=field_help)
+    add(
+        "--lower-is-better",
+        action="store_true",
+        help="the scores are penalties or effort. They are then negated, so a penalty of 5 is -5 "
+        "in tables, in the predicted score and in --min-quality",
+    )
+
+
+def has_scores(args: argparse.Namespace) -> bool:
+    """Whether quality is given as scores, and not by references. Refuses a mix of their flags."""
+    refuse_both(args, "scores", "scores_field")
+    if not (args.scores or args.scores_field):
+        if args.lower_is_better:
+            raise WumbrError("--lower-is-better needs --scores or --scores-field; add one")
+        return False
+    for name in _FOR_REFERENCES:
+        if getattr(args, name):
+            raise WumbrError(f"{spelled(name)} has no effect when scores are given; drop one")
+    return True
+
+
+def refuse_both(args: argparse.Namespace, first: str, second: str) -> None:
+    if getattr(args, first) and getattr(args, second):
+        raise WumbrError(f"give either {spelled(first)} or {spelled(second)}, not both")

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from fairseq_wumbr.cli.flags import refuse_empty_values
 from fairseq_wumbr.core.atomic import refuse_replacing_input
+from fairseq_wumbr.core.consistency import listed
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.matching import listed
 from fairseq_wumbr.core.pool import Pool
 from fairseq_wumbr.core.signature import SIZES, parse_signature
 from fairseq_wumbr.formats.ids import with_extras_in_id_order

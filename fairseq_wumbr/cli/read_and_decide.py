@@ -18,20 +18,20 @@ from typing import Any
 
 from fairseq_wumbr.cli.flags import read_options, refuse_empty_values
 from fairseq_wumbr.core.alignment import find_lists
+from fairseq_wumbr.core.consistency import check_checkpoints, order_of_systems, system_names
 from fairseq_wumbr.core.decision import Confidence, Decision
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.matching import check_checkpoints, order_of_systems, system_names
 from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.core.rule import VARYING, Rule
 from fairseq_wumbr.core.scripts import script_of
 from fairseq_wumbr.core.signature import parse_signature
 from fairseq_wumbr.core.threshold import Threshold
-from fairseq_wumbr.formats.combine import Sentence, read_sentences
 from fairseq_wumbr.formats.fitted_files import load_threshold
 from fairseq_wumbr.formats.inputs import InputOptions
 from fairseq_wumbr.formats.record import Record, warn_of_skipped
+from fairseq_wumbr.formats.sentences import Sentence, read_sentences
 from fairseq_wumbr.mbr.builtin_rule import PLAIN_MBR_OPTIONS
-from fairseq_wumbr.mbr.feature_names import is_computed
+from fairseq_wumbr.mbr.feature_catalogue import is_computed
 from fairseq_wumbr.mbr.reranker import Reranker, check_choice
 from fairseq_wumbr.mbr.settings import OPTIONS, Settings
 from fairseq_wumbr.mbr.signature import build_signature

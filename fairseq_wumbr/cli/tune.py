@@ -14,24 +14,26 @@ from fairseq_wumbr.cli.flags import (
     add_hardware_arguments,
     add_input_arguments,
     add_reference_layout_arguments,
+    add_score_arguments,
     add_settings_arguments,
     check_reference_layout,
+    has_scores,
+    refuse_both,
 )
-from fairseq_wumbr.cli.label_flags import add_score_arguments, has_scores, refuse_both
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
+from fairseq_wumbr.core.consistency import system_names
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.matching import system_names
 from fairseq_wumbr.core.rule import GIVEN_SCORES
 from fairseq_wumbr.formats.fitted_files import rule_json
 from fairseq_wumbr.formats.lines import display_name
 from fairseq_wumbr.formats.outputs import print_lines
-from fairseq_wumbr.mbr.feature_names import MODEL_FEATURES, POOL_FEATURES, parse_features
+from fairseq_wumbr.mbr.feature_catalogue import MODEL_FEATURES, POOL_FEATURES, parse_features
 from fairseq_wumbr.mbr.settings import RULE_OPTIONS, Settings
 from fairseq_wumbr.tuning.metric_names import DEFAULT_AIM, METRICS, Aim, parse_aim
 
 if TYPE_CHECKING:
     from fairseq_wumbr.evaluation.systems import SystemOutput
-    from fairseq_wumbr.formats.combine import Sentence
+    from fairseq_wumbr.formats.sentences import Sentence
     from fairseq_wumbr.tuning.fitting import Fit, Request
     from fairseq_wumbr.tuning.span_threshold import SpanFit
 
@@ -104,15 +106,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fairseq_wumbr.cli.label_inputs import read_documents, with_label_files
     from fairseq_wumbr.cli.read_and_decide import (
         checked_sentences,
         input_options,
         read_head,
         settings_for,
     )
-    from fairseq_wumbr.formats.combine import read_sentences
+    from fairseq_wumbr.cli.scoring_inputs import read_documents, with_label_files
     from fairseq_wumbr.formats.inputs import refuse_reading_stdin_twice
+    from fairseq_wumbr.formats.sentences import read_sentences
     from fairseq_wumbr.tuning.fitting import Request
     from fairseq_wumbr.tuning.summary import describe_fit
 

@@ -15,10 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.evaluation.metrics import Floats
-from fairseq_wumbr.evaluation.ranks import centred_ranks
-from fairseq_wumbr.formats.combine import MemberNumbers
+from fairseq_wumbr.evaluation.metrics import Floats, centred_ranks
 from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.formats.sentences import MemberNumbers
 
 logger = logging.getLogger(__name__)
 
@@ -130,16 +129,19 @@ def check_order(given: GivenScores, clues: Mapping[str, Floats]) -> None:
         _refuse_unrelated(given, list(clues))
 
 
-def warn_if_lower_seems_better(given: GivenScores, agreement: Floats) -> None:
+def check_direction(given: GivenScores, agreement: Floats) -> None:
     """`agreement` has each row's expected utility."""
     ranks = _ranks_within_members(given.scores, given.members)
     z_scores = _z_scores(ranks, _guides(given, [agreement]), given.sentences)
     if z_scores.min() < -CHANCE and z_scores.max() < CHANCE:
-        logger.warning(
-            "the hypotheses that agree best with the others have the worst scores; %s",
+        advice = (
             "if a higher score is the better one, drop --lower-is-better"
             if given.lower_is_better
-            else "if the scores are penalties or effort, give --lower-is-better",
+            else "if the scores are penalties or effort, give --lower-is-better"
+        )
+        raise WumbrError(
+            f"the hypotheses that agree best with the others have the worst scores; {advice},"
+            " or give --force if the scores are right"
         )
 
 

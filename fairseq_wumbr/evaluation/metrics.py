@@ -19,7 +19,7 @@ from fairseq_wumbr.core.scripts import Script, script_of_scored, splits_unspaced
 from fairseq_wumbr.evaluation.options import METRICS, MetricOptions
 from fairseq_wumbr.utilities.edit_rates import EDIT_RATES, EditRate, error_rate
 from fairseq_wumbr.utilities.lexical import Bleu, Chrf
-from fairseq_wumbr.utilities.protocol import Comparison
+from fairseq_wumbr.utilities.protocol import Comparison, Matrix
 
 Lines = Sequence[str]
 Floats = NDArray[np.float64]
@@ -177,3 +177,19 @@ def _neural(
 
 def _mean(statistics: Floats) -> float:
     return float(statistics[0] / statistics[1])
+
+
+# Ranks, and Spearman's rank correlation.
+
+
+def centred_ranks(values: Matrix) -> Matrix:
+    """Each value's rank, less the mean rank. Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(counts) - (counts - 1) / 2)[places]
+    return ranks - ranks.mean()
+
+
+def spearman(first: Matrix, second: Matrix) -> float:
+    """Spearman's rank correlation, or 0 if either side is constant."""
+    one, other = centred_ranks(first), centred_ranks(second)
+    return float(one @ other / (np.sqrt((one @ one) * (other @ other)) or 1.0))

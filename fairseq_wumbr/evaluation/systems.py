@@ -7,9 +7,9 @@ from itertools import chain
 from typing import TypeVar, cast
 
 from fairseq_wumbr.core.atomic import StrPath
+from fairseq_wumbr.core.consistency import is_same_source, other_source
 from fairseq_wumbr.core.decision import Confidence
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.matching import is_same_source, other_source
 from fairseq_wumbr.core.pool import CheckpointId, by_member, check_length, mean_logprob
 from fairseq_wumbr.formats.inputs import open_beside, source_text
 from fairseq_wumbr.formats.read_options import ReadOptions

@@ -9,8 +9,8 @@ from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
+from fairseq_wumbr.formats.detection import is_log_message
 from fairseq_wumbr.formats.labels import parse_score, parse_spans
-from fairseq_wumbr.formats.layout import is_log_message
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 from fairseq_wumbr.formats.rows import Row, oriented

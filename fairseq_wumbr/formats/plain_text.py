@@ -8,7 +8,7 @@ from fairseq_wumbr.core.alignment import find_lists
 from fairseq_wumbr.core.cleaning import is_reasoning_tag
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_TEXT_CHARACTERS, Hypothesis, Pool, check_length
-from fairseq_wumbr.formats.layout import is_log_message, is_nearly_all
+from fairseq_wumbr.formats.detection import is_log_message, is_nearly_all
 from fairseq_wumbr.formats.read_options import ReadOptions
 from fairseq_wumbr.formats.record import Record
 

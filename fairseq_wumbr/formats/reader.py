@@ -9,10 +9,10 @@ from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.cleaning import PoolCleaner
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.formats.columns import parse_columns
+from fairseq_wumbr.formats.detection import detect_format
 from fairseq_wumbr.formats.fairseq_log import MISSING_ID_ADVICE, parse_fairseq_log
 from fairseq_wumbr.formats.ids import in_id_order
 from fairseq_wumbr.formats.json_records import parse_json, with_labels
-from fairseq_wumbr.formats.layout import detect_format
 from fairseq_wumbr.formats.lines import display_name, read_lines
 from fairseq_wumbr.formats.nbest import parse_nbest
 from fairseq_wumbr.formats.plain_text import parse_plain_text

@@ -18,8 +18,8 @@ from fairseq_wumbr.core.alignment import (
     check_lengths_in_step,
     check_same_language,
 )
+from fairseq_wumbr.core.consistency import is_same_source, other_source
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.core.matching import is_same_source, other_source
 from fairseq_wumbr.formats.inputs import InputOptions, open_all, source_text
 from fairseq_wumbr.formats.record import Record
 

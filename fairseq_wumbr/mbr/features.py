@@ -1,4 +1,4 @@
-"""Computes the features of each pool's candidates. `feature_names.py` defines the built-in ones."""
+"""Computes the features of each pool's candidates. `feature_catalogue.py` has the built-in ones."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Hypothesis
 from fairseq_wumbr.mbr.expected_utility import Estimate
-from fairseq_wumbr.mbr.feature_names import (
+from fairseq_wumbr.mbr.feature_catalogue import (
     MODEL_FEATURES,
     POOL_FEATURES,
     SEARCH_FEATURES,

@@ -20,7 +20,7 @@ from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.core.scripts import Script, script_of
 from fairseq_wumbr.mbr.error_spans import words_and_spans
 from fairseq_wumbr.mbr.expected_utility import Estimate, pool_confidence, rank_candidates
-from fairseq_wumbr.mbr.feature_names import SEARCH_FEATURES, is_computed
+from fairseq_wumbr.mbr.feature_catalogue import SEARCH_FEATURES, is_computed
 from fairseq_wumbr.mbr.features import Features, FeatureTable
 from fairseq_wumbr.mbr.objective import Objective, Valuation
 from fairseq_wumbr.mbr.settings import Settings
@@ -106,7 +106,7 @@ class Reranker:
         self._build(settings.build_options(threads, device))
         # The computed features that each hypothesis keeps, so that a pool file stores them.
         asked = [name for name in settings.features if name not in SEARCH_FEATURES]
-        self._kept = list(dict.fromkeys([*filter(is_computed, asked), *settings.costly_names]))
+        self._kept = list(dict.fromkeys([*filter(is_computed, asked), *settings.neural_names]))
 
     def load_models(self) -> None:
         """Load all models now. Otherwise some wait for a pool that lacks their stored values."""

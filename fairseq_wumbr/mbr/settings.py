@@ -16,7 +16,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.core.scripts import Script, splits_unspaced_words
 from fairseq_wumbr.mbr import builtin_rule
-from fairseq_wumbr.mbr.feature_names import (
+from fairseq_wumbr.mbr.feature_catalogue import (
     MODEL_FEATURES,
     SOURCE_FEATURES,
     check_features,
@@ -212,7 +212,7 @@ class Settings(UtilitySettings):
         return utilities + [name for name in self.feature_names if name in SOURCE_FEATURES]
 
     @property
-    def costly_names(self) -> list[str]:
+    def neural_names(self) -> list[str]:
         """The neural utilities and scorers in use. A pool file keeps their values."""
         return [name for name, entry in self._entries_in_use.items() if entry.neural]
 

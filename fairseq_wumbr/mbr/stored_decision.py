@@ -18,12 +18,12 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import Pool
 from fairseq_wumbr.core.rule import Rule
 from fairseq_wumbr.core.signature import describe, parse_signature
-from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.formats.record import Record
+from fairseq_wumbr.formats.sentences import Sentence
 from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
 from fairseq_wumbr.mbr.error_spans import words_and_spans
 from fairseq_wumbr.mbr.expected_utility import Estimate, expectations_by_member, rank_candidates
-from fairseq_wumbr.mbr.feature_names import SEARCH_FEATURES
+from fairseq_wumbr.mbr.feature_catalogue import SEARCH_FEATURES
 from fairseq_wumbr.mbr.features import stored_names
 from fairseq_wumbr.mbr.reranker import member_support, rule_scores
 from fairseq_wumbr.mbr.rule_settings import rule_functions
@@ -199,7 +199,7 @@ def _cheap_utility(signature: str) -> Utility | None:
     if name == "none" or not _is_built_in(name):
         return None
     settings = Settings(name, tokenize=fields.get("tok", "zh" if "asian" in fields else None))
-    if settings.costly_names:
+    if settings.neural_names:
         return None
     return build_utility(settings.terms, settings.build_options(), "the stored utility")
 
@@ -222,7 +222,7 @@ def without_stale_values(sentences: Iterator[Sentence], settings: Settings) -> I
     could not say which model they came from.
     """
     current = parse_signature(build_signature(settings, members=0, samples=0))
-    unreported = set(settings.costly_names)
+    unreported = set(settings.neural_names)
     for sentence in sentences:
         pool = sentence.pool
         stale = set()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from fairseq_wumbr.core.pool import MAX_HYPOTHESES
-from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.formats.sentences import Sentence
 from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
 from fairseq_wumbr.mbr.features import stored_names
 from fairseq_wumbr.mbr.settings import Settings

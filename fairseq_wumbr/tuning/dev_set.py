@@ -13,11 +13,11 @@ from fairseq_wumbr.core.pool import Pool, may_win
 from fairseq_wumbr.core.rule import GIVEN_SCORES, VARYING
 from fairseq_wumbr.evaluation.given_scores import (
     GivenScores,
+    check_direction,
     check_order,
-    warn_if_lower_seems_better,
 )
-from fairseq_wumbr.formats.combine import Sentence
-from fairseq_wumbr.mbr.feature_names import is_computed, is_member_feature
+from fairseq_wumbr.formats.sentences import Sentence
+from fairseq_wumbr.mbr.feature_catalogue import is_computed, is_member_feature
 from fairseq_wumbr.mbr.features import stored_names
 from fairseq_wumbr.mbr.reranker import Reranker, pool_sizes
 from fairseq_wumbr.mbr.settings import Settings
@@ -141,7 +141,7 @@ def check_scores(dev: Candidates, given: GivenScores, names: Sequence[str]) -> N
     others = [name for name in names if name not in weak and not is_member_feature(name)]
     clues = list(dict.fromkeys(["chrf", "length", *others]))[:MAX_CLUES]
     check_order(given, {name: clue(name) for name in clues})
-    warn_if_lower_seems_better(given, clue("chrf"))
+    check_direction(given, clue("chrf"))
 
 
 def rows_of_hypotheses(dev: Candidates, given: GivenScores) -> Indices:

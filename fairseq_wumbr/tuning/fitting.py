@@ -12,10 +12,10 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.rule import GIVEN_SCORES, Predictor, Rule
 from fairseq_wumbr.core.scripts import count_words
 from fairseq_wumbr.evaluation.given_scores import GivenScores
-from fairseq_wumbr.evaluation.ranks import spearman
-from fairseq_wumbr.formats.combine import Sentence
+from fairseq_wumbr.evaluation.metrics import spearman
+from fairseq_wumbr.formats.sentences import Sentence
 from fairseq_wumbr.mbr.builtin_rule import BUILT_IN_RULE
-from fairseq_wumbr.mbr.feature_names import SOURCE_FEATURES
+from fairseq_wumbr.mbr.feature_catalogue import SOURCE_FEATURES
 from fairseq_wumbr.mbr.reranker import Reranker
 from fairseq_wumbr.mbr.settings import RULE_OPTIONS, Settings
 from fairseq_wumbr.mbr.signature import build_signature

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fairseq_wumbr.core.rule import GIVEN_SCORES, Curve, Predictor
-from fairseq_wumbr.evaluation.ranks import centred_ranks
-from fairseq_wumbr.mbr.feature_names import is_member_feature
+from fairseq_wumbr.evaluation.metrics import centred_ranks
+from fairseq_wumbr.mbr.feature_catalogue import is_member_feature
 from fairseq_wumbr.tuning.candidates import OUTLIER
 from fairseq_wumbr.tuning.weights import rounded, to_significant_digits
 from fairseq_wumbr.utilities.protocol import Matrix

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.scripts import word_spans
-from fairseq_wumbr.formats.combine import Sentence
 from fairseq_wumbr.formats.record import Offsets
+from fairseq_wumbr.formats.sentences import Sentence
 from fairseq_wumbr.mbr.error_spans import DEFAULT_THRESHOLD, bridged
 from fairseq_wumbr.mbr.expected_utility import Estimate
 from fairseq_wumbr.mbr.settings import Settings

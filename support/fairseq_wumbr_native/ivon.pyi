@@ -9,11 +9,21 @@ def normal(out: _Array, key: int, threads: int, /) -> None:
     """out = ε, the start of the standard normal stream that the 64-bit `key` names."""
 
 def perturb(
-    weight: _Array, stash: _Array, hess: _Array, ess: float, decay: float, sign: float, key: int, threads: int, /
+    weight: _Array,
+    stash: _Array,
+    hess: _Array,
+    ess: float,
+    decay: float,
+    sign: float,
+    key: int,
+    threads: int,
+    /,
 ) -> None:
     """stash = weight, then weight += sign ε / √(ess (hess + decay))."""
 
-def correlate(total: _Array, grad: _Array, first: bool, sign: float, key: int, threads: int, /) -> None:
+def correlate(
+    total: _Array, grad: _Array, first: bool, sign: float, key: int, threads: int, /
+) -> None:
     """total += sign grad ε, or total = sign grad ε if `first`."""
 
 def update(

@@ -9,7 +9,7 @@ import sacrebleu
 from command_rig import read_records, write, wumbr
 
 from fairseq_wumbr import WumbrError, rerank
-from fairseq_wumbr.core.matching import is_same_source, order_of_systems, system_names
+from fairseq_wumbr.core.consistency import is_same_source, order_of_systems, system_names
 
 SIZE = 120
 SPOILS = {

@@ -108,8 +108,9 @@ def test_files_json_and_columns_give_one_rule_and_penalties_are_declared(wumbr):
         for key in ("weights", "confidence", "members", "span_threshold"):
             assert read_json(name)[key] == expected[key]
 
-    wumbr(f"{columns} --output undeclared")
-    assert "give --lower-is-better" in wumbr.messages
+    with pytest.raises(SystemExit, match="give --lower-is-better"):
+        wumbr(f"{columns} --output undeclared")
+    wumbr(f"{columns} --force --output undeclared")
     assert read_json("undeclared")["weights"] != expected["weights"]
 
     # The rule finds its systems by name, in whatever order a file lists them.

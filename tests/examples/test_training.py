@@ -11,6 +11,7 @@ from pipeline_rig import BARE, TINY, pipeline, write_toy_corpus
 import train
 from last_release import OLD_DEFAULTS
 from log_warnings import read_warnings, summarise
+
 from runs import saved_epochs, shuffled
 
 MAXIMIZE = "--maximize-best-checkpoint-metric"

@@ -9,7 +9,7 @@ from sacrebleu.metrics import BLEU, CHRF
 from scipy.stats import spearmanr
 from sklearn.linear_model import Ridge
 
-from fairseq_wumbr.evaluation.ranks import spearman
+from fairseq_wumbr.evaluation.metrics import spearman
 from fairseq_wumbr.tuning.candidates import Candidates
 from fairseq_wumbr.tuning.corpus_metrics import corpus_metric
 from fairseq_wumbr.tuning.cross_validation import held_out_winners

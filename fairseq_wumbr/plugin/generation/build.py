@@ -12,8 +12,8 @@ import torch
 from fairseq.sequence_generator import SequenceGenerator, SequenceGeneratorWithAlignment
 from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 
+from fairseq_wumbr.core.consistency import check_checkpoints
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.core.matching import check_checkpoints
 from fairseq_wumbr.core.pool import check_count
 from fairseq_wumbr.core.scripts import Script
 from fairseq_wumbr.decoding.engine import Engine

@@ -21,7 +21,9 @@ from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.rule import VARYING, Rule
 from fairseq_wumbr.core.signature import describe, parse_signature
 from fairseq_wumbr.mbr import builtin_rule
-from fairseq_wumbr.mbr.settings import OPTIONS, Settings, find_rule, parse_weights
+from fairseq_wumbr.mbr.option_values import parse_weights
+from fairseq_wumbr.mbr.rule_settings import find_rule
+from fairseq_wumbr.mbr.settings import OPTIONS, Settings
 
 TASK = "translation_mbr"
 DEFAULT_TASK = "translation"

@@ -26,8 +26,8 @@ from fairseq_wumbr.core.threshold import Threshold
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import SearchResult
+from fairseq_wumbr.mbr.option_values import check_weights
 from fairseq_wumbr.mbr.reranker import Reranker, check_script
-from fairseq_wumbr.mbr.settings import check_weights
 from fairseq_wumbr.plugin.generation.detokenizer import Detokenizer
 from fairseq_wumbr.plugin.generation.model_features import ModelFeatures
 from fairseq_wumbr.plugin.generation.search_plan import SearchPlan, cut_off, search_to_the_end

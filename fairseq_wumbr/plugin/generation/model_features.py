@@ -11,7 +11,7 @@ from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Search, SearchResult
 from fairseq_wumbr.decoding.token_averaging import average_probabilities
-from fairseq_wumbr.mbr.feature_names import (
+from fairseq_wumbr.mbr.feature_catalogue import (
     JOINT_FEATURES,
     MODEL_FEATURES,
     POOL_FEATURES,
