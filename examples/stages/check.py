@@ -17,7 +17,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -100,6 +100,8 @@ def check_commands(settings: Settings, corpus: Corpus, todo: Sequence[Step]) -> 
             # In a process of its own, or run.sh would hold fairseq in memory for days.
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                 checked = process.submit(check_fairseq, settings, corpus, todo, Path(folder))
+                if isinstance(checked.exception(), BrokenExecutor):
+                    raise WumbrError("the check of the settings was killed; it needs more memory")
                 parameters = checked.result()
     return parameters
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from log_warnings import warn
 from settings import Settings
 from steps import DONE, LOG, Step, identity
 
@@ -30,7 +31,7 @@ def keep_ivon_flags(work: Path, settings: Settings) -> Settings:
     """Where that release has trained, its flags stay the default, so that all runs are alike."""
     if settings.recipe != "default" or not any(map(is_old, work.glob("train/ivon-*.*"))):
         return settings
-    print(f"{work} keeps the IVON flags of the last release. For today's, give another --work.")
+    warn(f"{work} keeps the IVON flags of the last release; for today's, give another --work")
     own = settings.ivon_flags or OLD_FLAGS.get(settings.corpus, "--lr 0.15").split()
     return replace(settings, recipe="last release", ivon_flags=(*OLD_DEFAULTS.split(), *own))
 

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,8 @@ def find_snakemake() -> str:
         return named
     pins, installed = HERE / "snakemake.txt", ENVIRONMENT / "installed.txt"
     with pins.open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # two pipelines may start at once
+        with suppress(OSError):  # two pipelines may start at once, but some disks have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
         if not (installed.is_file() and installed.read_bytes() == pins.read_bytes()):
             print(f"installing Snakemake in {ENVIRONMENT}", flush=True)
             python = sys.executable
@@ -83,6 +85,8 @@ def run_snakemake(
         plan["gpu_resources"] = slurm_resources(settings.slurm_flags + settings.slurm_gpu_flags)
         plan["threads"] = plan["gpu_resources"].get("cpus_per_task", 1)
         command += _slurm_options(work)
+        if "SLURM_CONF" in environment:
+            environment["PATH"] = f"{_srun_with_configuration(work)}:{environment['PATH']}"
     else:
         gpus, cores = _find_gpus(), count_cores()
         jobs = args.jobs or len(gpus) or cores
@@ -147,6 +151,16 @@ def _slurm_options(work: Path) -> list[str]:
         *("--slurm-status-command", "sacct" if has_accounting else "squeue"),
         *("--slurm-init-seconds-before-status-checks", "10"),
     ]
+
+
+def _srun_with_configuration(work: Path) -> Path:
+    """Snakemake's jobs call srun without SLURM_CONF. Returns a folder whose srun restores it."""
+    script = work.resolve() / ".snakemake/bin/srun"
+    script.parent.mkdir(parents=True, exist_ok=True)
+    words = ["env", f"SLURM_CONF={os.environ['SLURM_CONF']}", str(shutil.which("srun"))]
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    script.chmod(0o755)
+    return script.parent
 
 
 def slurm_resources(flags: Sequence[str]) -> dict[str, str | int]:

@@ -55,6 +55,18 @@ def name_folders(work: Path, steps: dict[str, Step]) -> list[Step]:
     return [step for step in steps.values() if not (work / step.folder / DONE).exists()]
 
 
+def update_links(work: Path, steps: dict[str, Step], todo: list[Step]) -> None:
+    """No link may show a result of other settings. The last release's stay until replaced."""
+    for step in steps.values():
+        path = work / step.name
+        if path.exists() and not path.is_symlink():
+            raise WumbrError(f"{path} is in the way; move it, or choose another --work folder")
+        if step not in todo:
+            link(path, work / step.folder)
+        elif not last_release.is_old(path):
+            path.unlink(missing_ok=True)
+
+
 def print_status(work: Path, steps: dict[str, Step], todo: list[Step]) -> None:
     unfinished = {step.name for step in todo}
     for step in steps.values():
@@ -137,9 +149,7 @@ def run(args: argparse.Namespace) -> None:
         if steps["fetch"] in todo and not run_step(work, steps["fetch"], steps):
             raise WumbrError(failure(work, steps["fetch"]))
         todo = name_folders(work, steps)
-        for step in steps.values():
-            if step not in todo:
-                link(work / step.name, work / step.folder)
+        update_links(work, steps, todo)
         print(f"{len(todo)} of {len(steps)} steps have yet to run. {disk}", flush=True)
         if todo:
             if args.slurm:

@@ -75,6 +75,8 @@ def link(path: Path, target: Path) -> None:
 def run_step(work: Path, step: Step, steps: dict[str, Step]) -> bool:
     """Returns whether the command succeeded."""
     final, folder = work / step.folder, work / f"{step.folder}.partial"
+    if (final / DONE).exists():
+        return True
     if (final / LOG).exists():  # Snakemake deletes done.json when it gives up on a job
         final.rename(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +84,7 @@ def run_step(work: Path, step: Step, steps: dict[str, Step]) -> bool:
         # The command inherits this lock with its log, so one that outlived its pipeline holds it.
         with suppress(OSError):  # some clusters have no locks
             fcntl.flock(log, fcntl.LOCK_EX)
-        if (final / DONE).exists():
+        if (final / DONE).exists():  # that other process has finished it
             return True
         resumed = _clear(folder, step.resumes_from)
         for name, source in step.inputs.items():

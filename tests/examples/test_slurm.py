@@ -18,7 +18,7 @@ from pipeline_rig import BARE, TINY, command, pipeline, report_of, wait_until, w
 from fairseq_wumbr.formats.pool_file import read_pool_file
 
 TIED = "decoder-input-output-embed"
-PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "squeue", "scancel", "sinfo")
+PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scancel", "sinfo")
 
 CONFIGURATION = """
 ClusterName=test
