@@ -259,6 +259,7 @@ def _check_decoding(words: Sequence[str]) -> None:
 
     words = [word for word in words if word != "--fp16"]  # there may be no GPU here
     words += ["--path", "toy.pt", "--cpu", "--dataset-impl", "raw", "--num-workers", "0"]
+    words += ["--num-shards", "1"]  # the toy data has one sentence
     generate.main(_parse(options.get_generation_parser(), words))
 
 

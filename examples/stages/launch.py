@@ -2,6 +2,7 @@
 
 import argparse
 import fcntl
+import functools
 import json
 import math
 import os
@@ -98,7 +99,11 @@ def run_snakemake(
     (work / PLAN).write_text(json.dumps(plan, indent=1))
 
     with (work / SNAKEMAKE_LOG).open("w") as log:
-        snakemake = subprocess.Popen(command, cwd=work, env=environment, stderr=log)
+        # A script's background jobs ignore SIGINT, which is what makes Snakemake cancel its jobs.
+        obey = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        snakemake = subprocess.Popen(
+            command, cwd=work, env=environment, stderr=log, preexec_fn=obey
+        )
     try:
         snakemake.wait()
     except SystemExit:  # run.sh was told to stop. Ctrl-C reaches Snakemake without our help.
