@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from run_files import Run, given_checkpoints, trained_with
+
 from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.learned import is_own_state
-from runs import Run, given_checkpoints, trained_with
 
 
 def epoch_of(state: dict[str, Any]) -> int:

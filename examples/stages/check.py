@@ -25,11 +25,11 @@ from typing import Any, NoReturn
 
 from corpora import Corpus
 from plan import with_tokenizer
+from run_files import given_checkpoints
 from settings import Settings, flag_value
 from steps import Step
 
 from fairseq_wumbr.core.errors import WumbrError
-from runs import given_checkpoints
 
 _OWN = "the pipeline sets it for each step"
 _EPOCHS = "the pipeline validates and saves each epoch, and deletes those that it does not need"

@@ -9,10 +9,10 @@ import argparse
 from pathlib import Path
 
 from log_warnings import warn
+from run_files import Run, saved_epochs, shuffled, write_average
 from steps import SKIPPED
 
 from fairseq_wumbr.core.errors import exit_on_error
-from runs import Run, saved_epochs, shuffled, write_average
 
 
 def rank(runs: dict[Path, Run]) -> tuple[list[Path], str]:

@@ -11,10 +11,10 @@ import os
 import shutil
 from pathlib import Path
 
+from run_files import Run, saved_epochs, write_average
 from train import train
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
-from runs import Run, saved_epochs, write_average
 
 
 def average_later_half(folder: Path, epochs: int, output: Path) -> None:

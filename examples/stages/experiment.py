@@ -15,12 +15,12 @@ import msgspec
 from corpora import write_lines
 from log_warnings import read_warnings, summarise
 from plan import POOL, RULE, SUMMARY
+from run_files import Run, trained_with
 from steps import DONE, LOG, SKIPPED, STDOUT
 
 from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.report.experiment import MANIFEST, Experiment, System
-from runs import Run, trained_with
 
 INPUTS, FILES = Path("in"), Path("files")
 # The flags that Table 5 shows, by its rows.

@@ -11,6 +11,7 @@ import captions
 import msgspec
 from corpora import CUSTOM, Corpus
 from design import Decoding, Design, Selection
+from run_files import given_checkpoints
 from settings import Settings, flag_value
 from steps import Step
 
@@ -18,7 +19,6 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.core.pool import MAX_HYPOTHESES
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.report.experiment import PARTS, VERSION, Experiment, Part, System, Table
-from runs import given_checkpoints
 
 STAGES = (
     *("fetch", "prepare", "train", "extend", "choose", "model"),

@@ -15,12 +15,12 @@ from typing import Any
 
 import last_release
 from log_warnings import warn
+from run_files import Run, saved_epochs, shuffled, write_average
 from settings import flag_value
 from steps import LOG, identity
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
-from runs import Run, saved_epochs, shuffled, write_average
 
 Scores = dict[int, float]  # by epoch
 

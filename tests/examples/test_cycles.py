@@ -22,10 +22,10 @@ from pipeline_rig import (
 # isort: split
 from binarize import binarize
 from design import Design
+from run_files import saved_epochs
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
-from runs import saved_epochs
 
 WEIGHT = "decoder.layers.0.fc1.weight"
 

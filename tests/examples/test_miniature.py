@@ -21,9 +21,10 @@ from pipeline_rig import (
 )
 
 # isort: split
+from run_files import saved_epochs, write_average
+
 from fairseq_wumbr.formats.pool_file import read_pool_file
 from fairseq_wumbr.posterior.checkpoint import read_checkpoint
-from runs import saved_epochs, write_average
 
 # Each fairseq process takes seconds to start, so one test holds the run and all its checks.
 SETTINGS = {

@@ -11,8 +11,7 @@ from pipeline_rig import BARE, TINY, pipeline, write_toy_corpus
 import train
 from last_release import OLD_DEFAULTS
 from log_warnings import read_warnings, summarise
-
-from runs import saved_epochs, shuffled
+from run_files import saved_epochs, shuffled
 
 MAXIMIZE = "--maximize-best-checkpoint-metric"
 
