@@ -96,7 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--length",
         choices=("keep", "fit"),
-        help="keep: the outputs stay as long in all as the baseline's (the default with "
+        help="keep: match the total length of the baseline's outputs (the default with "
         "references, whose length may not suit other test sets); fit: their length is fitted too "
         "(the default with scores)",
     )

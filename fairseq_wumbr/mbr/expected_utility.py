@@ -328,13 +328,15 @@ def pool_confidence(estimate: Estimate, by_member: Matrix, best_utility: float) 
                       Σ_m w_m A(m, m), over the pairs within each member      Eq. 16
         disagreement  Eq. 16, less the weighted mean of A(a, b) over a ≠ b
 
+    Where a rule picks another winner, `best` is that winner's U(c).
+
     The two forms of `mean` are equal for one member. For several we take Eq. 16, unless each has
     a single hypothesis.
     """
     weights = estimate.member_weights
     agreement = estimate.candidates.shares @ by_member  # A [members, members]
     if not estimate.same_members:
-        # No pair lies within a member, so this is Eq. 15 with the candidates' members alike.
+        # No pair lies within a member, so this is Eq. 15 and each member weighs the same.
         return Confidence(best=best_utility, mean=float(agreement.mean(axis=0) @ weights))
 
     within_members = float(agreement.diagonal() @ weights)  # Eq. 16

@@ -19,7 +19,7 @@ ESS_PER_UNIT = 200.0
 STEP, WIDTH, LAYERS, UPDATES, BATCH_TOKENS = 0.002, 128, 4, 1100, 1700
 POST_NORM_FACTOR = 0.7
 NO_WARM_UP_FACTOR = 0.5
-# A short run gets about so many mirrored pairs. In a longer one, they are at most this far apart.
+# h averages at least so many mirrored pairs, and they are at most so many updates apart.
 MIRRORED_PAIRS, LONGEST_INTERVAL = 32, 16
 
 
@@ -60,8 +60,8 @@ def choose(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("clip_radius", math.inf) < math.inf:
         rate *= radius / given["clip_radius"]
 
-    # Bayes' rule: the prior's precision, here width / 16, is spread over the units of the corpus.
-    # It also bounds σ, so it must not fall too low for a small `ess` that was given.
+    # By Bayes' rule, δ is the prior's precision, here width / 16, divided by the corpus's units.
+    # δ also bounds σ, so it must not fall too low for a small `ess` that was given.
     weight_decay = run.width / 16 / min(units, ess / 20)
     # The median Hessian is about half the mean. The second term keeps the first draws' σ under 15%
     # of a typical weight, which is 1 / √width.
@@ -69,12 +69,15 @@ def choose(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
 
     # h remembers the whole of a short run, and a shrinking share of a longer one.
     memory = max(min(run.updates, math.sqrt(500 * run.updates)), MIRRORED_PAIRS)
-    # Pairs cost time. Only fine-tuning, whose aim is σ, may spend more than an eighth on them.
+    # A pair doubles an update's cost, so training from scratch mirrors at most every 8th update.
+    # A short fine-tuning, whose aim is σ, may mirror them all.
     shortest_interval = 1 if run.is_fine_tuning else 8
     interval = min(max(run.updates // MIRRORED_PAIRS, shortest_interval), LONGEST_INTERVAL)
+    interval = given.get("mirror_interval", interval)
     memory = max(memory, MIRRORED_PAIRS * interval)
     if given.get("hessian_estimator") == "plain":
-        # It inflates h by about ess / (2 × memory × the batch's units). Training bears 15.
+        # This estimator inflates h by about ess / (2 × memory × the batch's units). Keep that
+        # factor at 15 or less, which training tolerates.
         batch_units = run.batch_tokens / run.tokens_per_unit
         memory, interval = max(memory, ess / (2 * 15 * batch_units)), 1
 

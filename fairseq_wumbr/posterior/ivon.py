@@ -9,7 +9,7 @@ Hessian's diagonal, λ the effective sample size and δ the weight decay. Update
                h ← β₂ h + (1 − β₂) ĥ + ½ (1 − β₂)² (h − ĥ)² / (h + δ)
                m ← m − α clip((g / (1 − β₁ᵗ) + δ m) / (h + δ), ±ξ)
 
-That is the paper's estimator of h, which we call plain. Its ĥ has a noise of about |ĝ| / σ, and the
+That is Shen et al.'s estimator of h, which we call plain. Its ĥ has a noise of about |ĝ| / σ. The
 last term of h's update turns noise into growth, so with a large λ, h ends far above the Hessian.
 
 The mirrored estimator avoids that. On every k-th update it runs each batch twice, at m + σε and at
@@ -124,7 +124,7 @@ class IVON(torch.optim.Optimizer):
         return (1.0, -1.0) if is_mirrored and self._updates_learned() else (1.0,)
 
     def _updates_learned(self) -> int:
-        """How many updates' worth of β₂ the coming update applies to h. 0 leaves h as it is."""
+        """The exponent of β₂ in the coming update: 1 if plain, k if mirrored, and 0 to skip h."""
         settings = self.settings
         interval = settings.mirror_interval if settings.hessian_estimator == "mirrored" else 1
         return interval if (self.steps + 1) % interval == 0 else 0
@@ -212,9 +212,9 @@ class IVON(torch.optim.Optimizer):
     def _learn_from_pair(self, slot: Slot, count: float, beta2: float) -> None:
         """Update one tensor's h from a mirrored pair. Here u = ĥ / (h + δ).
 
-        One weight's u is still mostly noise, from the draws of all other weights. But the tensor's
-        sum of u is accurate, and the size of the noise is informative: the mean of u² is
-        proportional to that weight's Hessian over h + δ. So the sum is shared out by u²:
+        One weight's u is still mostly noise, but the sum of u over a tensor is reliable. That
+        noise is the other weights' draws, passed on through this weight's row of the Hessian. So
+        its square grows with this weight's curvature, and we split the sum in proportion to u²:
 
             h ← β₂ h + (1 − β₂) (h + δ) u² Σu / Σu²
 

@@ -125,7 +125,7 @@ class _Found:
 class PosteriorSequenceGenerator(TaskFacingGenerator):
     """Takes the place of `replaced`, the `SequenceGenerator` that the user's task has built.
 
-    `scheduler` holds the ensemble's groups. `overlap` tells our callers that it pays to search the
+    `scheduler` holds the ensemble's groups. With `overlap`, callers should search the
     next batch while this one is reranked. If `script_is_guessed`, the first batch's output is
     checked against the writing system that the reranker assumes.
     """

@@ -171,3 +171,8 @@ def test_the_defaults_of_any_run_are_valid_and_keep_the_noise_below_the_weights(
     widest_sigma = 1 / math.sqrt(values.ess * values.weight_decay)
     assert widest_sigma < 0.5 / math.sqrt(run.width)
     assert 1 - values.beta2**values.mirror_interval < 0.04
+
+
+def test_h_averages_as_many_pairs_under_a_long_interval_that_was_given():
+    chosen = defaults.choose(a_run(4e6, 39e6, 3600, updates=1100), {"mirror_interval": 200})
+    assert 1 - chosen["beta2"] ** 200 == pytest.approx(1 / 32, rel=0.05)
