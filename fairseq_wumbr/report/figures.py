@@ -32,8 +32,17 @@ FIGURES = {
         "BLEU against the size of the pool.",
     ),
 }
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#555555", "#0072B2", "#009E73", "#D55E00", "#CC79A7", "#E69F00", "#56B4E9")
+# Colours that colour-blind readers can tell apart: Okabe and Ito's, and two more.
+COLOURS: tuple[str, ...] = (
+    "#555555",
+    "#0072B2",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#E69F00",
+    "#56B4E9",
+)
+COLOURS += ("#882255", "#999933")
 MARKERS = "so^DvPX"
 # Figure 2 starts at this coverage. Below it, BLEU is computed on too few sentences to be stable.
 LEAST_PERCENT = 10
@@ -102,9 +111,10 @@ def _draw_panels(points: Sequence[Point], draw: Draw) -> tuple[bytes, bytes]:
     panels: dict[str, dict[str, list[Point]]] = {}
     for point in points:
         panels.setdefault(point.panel, {}).setdefault(point.series, []).append(point)
-    labels = list(dict.fromkeys(point.series for point in points))
+    fullest_first = sorted(panels.values(), key=len, reverse=True)
+    labels = list(dict.fromkeys(label for series in fullest_first for label in series))
     columns = len(panels) if len(panels) <= 3 else 2
-    rows = math.ceil(len(panels) / columns)
+    rows, handles = math.ceil(len(panels) / columns), {}
 
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(max(5, 3.9 * columns), 3.4 * rows), layout="constrained")
@@ -113,8 +123,12 @@ def _draw_panels(points: Sequence[Point], draw: Draw) -> tuple[bytes, bytes]:
             for label, own in series.items():
                 index = labels.index(label)  # a series looks the same in every panel
                 colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)]
+                drawn = len(axes.lines)
                 draw(axes, own, {"label": one_line(label), "color": colour, "marker": marker})
-            axes.legend()
+                handles[label] = axes.lines[drawn]
+        # One legend below the panels, where it hides no line.
+        entries = [handles[label] for label in labels], list(map(one_line, labels))
+        figure.legend(*entries, loc="outside lower center", ncols=max(4, 3 * columns))
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
