@@ -6,10 +6,10 @@ changed.
 
 Two kinds of change are not rows of this table:
 
-- The repairs that let fairseq 0.12.2 be imported on current Python and torch must run before this
-  package can be imported. Their table is `REPAIRS` in `support/fairseq_wumbr_hook/__init__.py`.
-- A patch that lasts for one call, or concerns an object that a patch has just made, is applied by
-  that patch's own code, and its row mentions it. Likewise, `generation/stock_engine.py` replaces
+- Those that let fairseq 0.12.2 run on current Python and torch, or that load this plugin for our
+  flags, must come first. Their table is `REPAIRS` in `support/fairseq_wumbr_hook/__init__.py`.
+- Temporary patches, and patches to objects that we create, are applied by another patch's code,
+  whose row mentions them. Likewise, `generation/stock_engine.py` replaces
   the sampling, the n-gram blocking and the encoding of the generators that it builds.
 """
 
