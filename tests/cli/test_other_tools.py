@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from command_rig import read_records, write, wumbr
-from harness import ROOT
+from manual_rig import DOCS, blocks, follow
 
 from fairseq_wumbr.formats.reader import Input
 
@@ -589,11 +589,7 @@ def test_real_text_is_never_refused(data_dir):
 
 
 def test_the_manuals_example():
-    page = (ROOT / "docs" / "inputs.md").read_text(encoding="utf-8")
-    shown, *steps = page.split("```console\n$ ")[1].split("```")[0].split("\n$ ")
-    write("out.txt", shown.splitlines()[1:])
-    assert len(steps) == 2
-    for step in steps:
-        command, printed = step.split("\n", 1)
-        result = wumbr(*command.split()[1:])
-        assert (result.error or result.stdout).strip() == printed.strip()
+    page = DOCS / "inputs.md"
+    for step in follow(page, "."):
+        assert step.printed == step.shown, step.command
+    assert f"{wumbr('rerank', 'out.txt', '-n', 3).error}\n" in blocks(page, "text")

@@ -30,8 +30,7 @@ def test_offline_the_demo_says_so_and_prints_its_table(demo):
 
 def test_the_python_examples_in_the_docs_run(demo, monkeypatch, capsys):
     monkeypatch.chdir(demo[0])
-    pages = [page for page in PAGES if page.name != "gpu.md"]  # its block shows a test rig failing
-    examples = [example for page in pages for example in blocks(page, "python")]
+    examples = [example for page in PAGES for example in blocks(page, "python")]
     assert len(examples) >= 4
     for example in examples:
         exec(example, {})
@@ -46,8 +45,14 @@ def test_the_tutorial_shows_the_command_that_the_demo_trains_with(demo):
 
 
 def test_the_page_on_translating_keeps_its_lines_aligned(demo):
-    *_, step = follow(DOCS / "translate.md", demo[0])
+    *_, step = follow(DOCS / "decode.md", demo[0])
     assert [bool(line) for line in step.printed.splitlines()] == [True, False, True]
+
+
+def test_the_readme_reaches_a_translation_and_its_doubts(demo):
+    first, *_, explained = follow(ROOT / "README.md", demo[0])
+    assert len(first.printed.splitlines()) == 1
+    assert explained.printed.startswith("id 0: predicted chrF")
 
 
 def test_the_tutorial_runs(demo):
