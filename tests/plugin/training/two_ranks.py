@@ -43,9 +43,9 @@ assert stops(output / "resumed/checkpoint_last.pt") == [3, 6]
 
 for backend in ("pytorch_ddp", "legacy_ddp"):
     options = {"distributed_world_size": 2, "distributed_rank": rank, "ddp_backend": backend}
-    trainer = toy_trainer(
-        distributed_training=options, optimizer=MIRRORED if backend == "legacy_ddp" else {}
-    )
+    # With so short a memory, one pair in an update would leave the mean of h noisy and too high.
+    optimizer = MIRRORED | {"mc_samples": 3} if backend == "legacy_ddp" else {}
+    trainer = toy_trainer(distributed_training=options, optimizer=optimizer)
     trainer.reset_dummy_batch({"size": 5})
     draws = []
     trainer.get_model().register_forward_pre_hook(
