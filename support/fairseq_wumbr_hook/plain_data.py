@@ -20,9 +20,11 @@ def allow_plain_data() -> None:
         *(DictConfig, ListConfig, AnyNode, ContainerMetadata, Metadata),
         *(defaultdict, dict, list, int),
         (Any, "typing.Any"),
-        # Until 2020 the trainer's meters were saved as objects. Nothing reads them any more.
+        # Until 2020 the trainer's meters were saved as objects. Nothing reads them any more, so a
+        # plain record stands in. A file that a later fairseq saved again has their later module.
         *(
-            (argparse.Namespace, f"fairseq.meters.{name}")
+            (argparse.Namespace, f"{module}.{name}")
+            for module in ("fairseq.meters", "fairseq.logging.meters")
             for name in ("AverageMeter", "TimeMeter", "StopwatchMeter")
         ),
         np.ndarray,

@@ -202,9 +202,22 @@ def test_a_checkpoint_of_2019_can_be_fine_tuned(corpus, checkpoint_of_2019, tmp_
     assert train(corpus, tmp_path, flags).exists()
 
 
+def save_again(path):
+    """As a script does that trusts the file, under a fairseq whose meters have moved."""
+    state = checkpoint_utils._upgrade_state_dict(torch.load(path, weights_only=False))
+    torch.save(state, path)
+    assert b"fairseq.logging.meters\nStopwatchMeter" in path.read_bytes()
+
+
+@pytest.mark.parametrize("is_saved_again", [False, True])
 def test_a_checkpoint_of_2019_decodes_as_the_same_weights_do_today(
-    corpus, checkpoint_of_2019, adam_checkpoint, tmp_path
+    corpus, checkpoint_of_2019, adam_checkpoint, tmp_path, is_saved_again
 ):
+    if is_saved_again:
+        save_again(checkpoint_of_2019)
+    # No method of fairseq's meters can run, since the file does not get those classes.
+    meters = read_checkpoint(checkpoint_of_2019)["extra_state"]["train_meters"]
+    assert {type(meter) for meter in meters.values()} == {Namespace}
     paths = [checkpoint_of_2019, adam_checkpoint]
     run = generate(corpus, paths, "--mbr-aggregation seq --beam 3", tmp_path / "pool.jsonl")
     for key in ("text", "logprob"):
