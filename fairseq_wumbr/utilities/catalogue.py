@@ -69,7 +69,8 @@ class UtilitySettings:
     cometqe_model: str = option(
         DEFAULT_QE_MODEL,
         "the model for cometqe: a COMET model that can score without references "
-        f"(default: {DEFAULT_QE_MODEL})",
+        f"(default: {DEFAULT_QE_MODEL}, which is gated: accept its licence on the Hugging Face "
+        "hub, and log in)",
         metavar="MODEL",
         read_by=("cometqe",),
         signed="always",

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.utilities.catalogue import DEFAULT_QE_MODEL
 from fairseq_wumbr.utilities.pretrained import (
     EmbeddingCache,
     as_scores,
@@ -258,6 +259,7 @@ def _import_model_classes() -> dict[str, Any]:
 def _locate(name: str) -> tuple[Path, Path]:
     """The paths of `hparams.yaml` and of the checkpoint."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     # Not resolved: in the hub's cache both files are links into a folder of blobs.
     path = Path(name).absolute()
@@ -268,6 +270,13 @@ def _locate(name: str) -> tuple[Path, Path]:
         try:
             path = Path(snapshot_download(name, allow_patterns=files))
         except (OSError, ValueError) as error:
+            # Offline or behind a mirror, the hub's error does not tell that a model is gated.
+            if isinstance(error, GatedRepoError) or name == DEFAULT_QE_MODEL:
+                raise WumbrError(
+                    f"it is gated, and the Hugging Face hub did not supply it ({first_line(error)})"
+                    f"; accept its licence at https://huggingface.co/{name} and set HF_TOKEN to an "
+                    "access token of that account, or name a local copy or another model"
+                ) from None
             raise WumbrError(
                 "there is no such file or folder, and the Hugging Face hub did not supply it "
                 f"({first_line(error)}); check the name, or name a local copy"

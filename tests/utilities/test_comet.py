@@ -235,6 +235,20 @@ def test_a_hub_name_is_found_in_the_cache(folder, oracle, tmp_path, monkeypatch)
         Comet("lab/absent")
 
 
+def test_a_gated_model_is_called_that(tmp_path, monkeypatch):
+    from huggingface_hub.errors import GatedRepoError
+
+    def refuse(*_args, **_kwargs):
+        raise GatedRepoError("401 Client Error.")
+
+    cached_on_the_hub("lab/other", tmp_path, monkeypatch)
+    with pytest.raises(WumbrError, match=r"cometkiwi-da: it is gated.*licence.*HF_TOKEN"):
+        CometQe(Settings("cometqe").cometqe_model)
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", refuse)
+    with pytest.raises(WumbrError, match=r"it is gated.*huggingface\.co/lab/gated"):
+        Comet("lab/gated")
+
+
 def test_old_callback_state_and_the_softmax_mark_load_as_in_comet(copy, comet):
     from comet import load_from_checkpoint
     from pytorch_lightning.callbacks import ModelCheckpoint
