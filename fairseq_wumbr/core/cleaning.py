@@ -38,10 +38,11 @@ _TOKEN = (
     r"(?i:</?(?:s|pad|eos|bos|sos|sos/eos|eot|sep|cls|blank|answer)>)"
     r"|\[(?:PAD|CLS|SEP|EOS|BOS)\]|<[|｜][^<>\s]{1,40}[|｜]>|<(?:(?:extra_id_|unused)\d+|end_of_turn)>"
 )
-# As M2M-100, OPUS-MT, NLLB, mBART and MADLAD write them.
+# As M2M-100, OPUS-MT, NLLB, mBART and MADLAD write them. The last are NLLB's three data tags.
 _LANGUAGE_TAG = (
     r"__[a-z]{2,3}(?:_[A-Za-z]{2,4})?__|>>[a-z]{2,3}(?:_[A-Z][a-z]{3})?<<|<2[a-z]{2,3}>"
     r"|\[[a-z]{2}_[A-Z]{2}\]|<lang:\w+>|[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}"
+    r"|<(?:MINED|MMT_BT|SMT_BT)_DATA>"
 )
 _THINKING = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 

@@ -20,15 +20,17 @@ from types import ModuleType
 from typing import Any
 
 from fairseq import checkpoint_utils, options
+from fairseq.data.multilingual.multilingual_data_manager import MultilingualDatasetManager
 from fairseq.distributed import utils as distributed_utils
 from fairseq.hub_utils import GeneratorHubInterface
 from fairseq.models import distributed_fairseq_model
 from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 from fairseq.tasks.translation_from_pretrained_bart import TranslationFromPretrainedBARTTask
+from fairseq.tasks.translation_multi_simple_epoch import TranslationMultiSimpleEpochTask
 from fairseq.trainer import Trainer
 
 from fairseq_wumbr.core.errors import exit_on_error
-from fairseq_wumbr.plugin import loading, unused_gpu
+from fairseq_wumbr.plugin import language_tags, loading, unused_gpu
 from fairseq_wumbr.plugin.generation import command_line, hub
 from fairseq_wumbr.plugin.training import (
     modes,
@@ -174,6 +176,20 @@ AT_IMPORT = [
         replacement=_AliasOfCfg(),
         why="mBART's task crashes: it reads `self.args`, which its base class renamed `self.cfg`.",
         test="plugin/generation/test_tasks.py::test_the_two_engines_agree",
+    ),
+    Patch(
+        MultilingualDatasetManager,
+        "add_args",
+        wrapper=language_tags.add_data_tags_flag,
+        why="NLLB-200's commands have a flag that only a branch of fairseq knows.",
+        test="plugin/generation/test_releases.py::test_nllb_can_be_fine_tuned",
+    ),
+    Patch(
+        TranslationMultiSimpleEpochTask,
+        "__init__",
+        wrapper=language_tags.append_data_tags,
+        why="NLLB-200 has three more symbols than the task would give its dictionary.",
+        test="plugin/generation/test_releases.py::test_nllb_decodes",
     ),
     # Training
     Patch(

@@ -4,21 +4,32 @@ With the wrong dictionaries or language tags, a model either crashes or writes f
 """
 
 import ast
-import os
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fairseq import checkpoint_utils, tasks, utils
+from fairseq import checkpoint_utils, models, tasks, utils
+from fairseq.models.bart import BARTModel, mbart_large_architecture
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import CheckpointId
 from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch
-from fairseq_wumbr.plugin.loading import read_once, stored_task
+from fairseq_wumbr.plugin.language_tags import (
+    DATA_TAGS_SETTING,
+    languages,
+    tag_mismatch,
+    takes_langs,
+)
+from fairseq_wumbr.plugin.loading import architecture_of, read_once, stored_task
 from fairseq_wumbr.posterior.checkpoint import blaming
-from fairseq_wumbr.posterior.learned import TABLES, fingerprint
+from fairseq_wumbr.posterior.learned import TABLES, fingerprint, read_record
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
+
+# Some of mBART-50's checkpoints name this architecture, which fairseq released as `mbart_large`.
+# The user's own --user-dir may have registered it already, for the same reason.
+if "denoising_large" not in models.ARCH_MODEL_REGISTRY:
+    models.register_model_architecture("bart", "denoising_large")(mbart_large_architecture)
 
 
 def checkpoint_paths(path: str, suffix: str) -> list[str]:
@@ -34,18 +45,34 @@ def check_dictionaries(path: str, data: str, source: Any, target: Any) -> None:
     dictionaries = {"source": source, "target": target}
     for side, dictionary in dictionaries.items():
         table = state["model"].get(TABLES[side])
-        if table is not None and len(table) != len(dictionary):
-            raise WumbrError(
-                f"{path} was trained with a {side} dictionary of {len(table)} symbols, but the"
-                f" one in {data} has {len(dictionary)}; give the data folder and language pair that"
-                " it was trained on"
-            )
+        if table is None or len(table) == len(dictionary):
+            continue
+        with blaming(path):
+            if len(table) == len(dictionary) + 1 and _drops_mask_row(state, dictionary):
+                continue
+            is_multilingual = takes_langs(stored_task(state))
+        languages_hint = ", and all its languages in --langs" if is_multilingual else ""
+        raise WumbrError(
+            f"{path} was trained with a {side} dictionary of {len(table)} symbols, but the one in"
+            f" {data} has {len(dictionary)}; give the data folder and language pair that it was"
+            f" trained on{languages_hint}"
+        )
     if mismatch := dictionary_mismatch(path, state, dictionaries):
         raise WumbrError(
             f"{path} was trained with {mismatch}, unlike the one in {data}; give the data folder"
             " and language pair that it was trained on. If you changed its embeddings to match,"
             " put the new dictionaries beside it, and delete any 'wumbr_dictionaries' in it"
         )
+
+
+def _drops_mask_row(state: Mapping[str, Any], dictionary: Any) -> bool:
+    """Whether fairseq will cut off the table's last row as it loads the model.
+
+    BART does so if the task has no <mask>, which only pre-training needs. A checkpoint that records
+    its dictionaries was trained with the whole table, so there the missing symbol is a mistake.
+    """
+    is_bart = models.ARCH_MODEL_REGISTRY.get(architecture_of(state)) is BARTModel
+    return is_bart and "<mask>" not in dictionary and not read_record(state)
 
 
 def identify(path: str) -> CheckpointId:
@@ -70,8 +97,16 @@ INFERENCE = ("load_dataset", "build_dataset_for_inference", "build_generator", "
 
 
 def check_trained_task(path: str, args: Namespace) -> None:
-    """Refuse a task or tags other than in training. `--model-overrides` can overrule this."""
+    """Refuse a task or tags other than in training. `--model-overrides` can overrule this.
+
+    Flags of a multilingual task that were left out, and that the checkpoint settles, are filled in.
+    """
     state = read_once(path)
+    if any(".moe_layer." in name for name in state["model"]):
+        raise WumbrError(
+            f"{path} is a mixture of experts, which fairseq 0.12.2 cannot build; use one of"
+            " NLLB-200's dense models"
+        )
     with blaming(path):
         stored = stored_task(state)
     stored |= _overrides(args.model_overrides)
@@ -82,7 +117,28 @@ def check_trained_task(path: str, args: Namespace) -> None:
             f" or insist with --model-overrides \"{{'task': '{given}'}}\""
         )
     _check_tags(path, stored, args)
-    _check_language_order(path, stored, vars(args))
+    if takes_langs(vars(args)):
+        _complete_multilingual_flags(stored, args)
+    if mismatch := tag_mismatch(stored, vars(args)):
+        raise WumbrError(f"{path} was trained with {mismatch}")
+
+
+def _complete_multilingual_flags(stored: Mapping[str, Any], args: Namespace) -> None:
+    """Supply what a user of NLLB-200 would have to copy out, such as its 202 languages in order."""
+    if stored.get(DATA_TAGS_SETTING):
+        setattr(args, DATA_TAGS_SETTING, True)
+    if stored.get("langs") and not (args.langs or args.lang_dict):
+        args.langs = languages(stored)
+    # Once the languages are listed, decoding has no use for the pairs, but the task demands them.
+    if args.lang_pairs is None and (args.langs or args.lang_dict):
+        args.lang_pairs = f"{args.source_lang}-{args.target_lang}"
+
+    # NLLB-200 comes with one file for all languages.
+    folder = Path(utils.split_paths(args.data)[0])
+    is_named = args.fixed_dictionary or args.source_dict or args.target_dict
+    has_own = (folder / f"dict.{args.source_lang}.txt").is_file()
+    if not is_named and not has_own and (folder / "dictionary.txt").is_file():
+        args.fixed_dictionary = str(folder / "dictionary.txt")
 
 
 def _overrides(text: str) -> dict[str, Any]:
@@ -120,27 +176,3 @@ def _check_tags(path: str, stored: Mapping[str, Any], args: Namespace) -> None:
         if then is None:
             raise WumbrError(f"{path} was trained without {flag}; drop that flag")
         raise WumbrError(f"{path} was trained with {flag}; give that flag")
-
-
-def _check_language_order(path: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Tags get their ids in the order of `--langs`, so another order would swap languages."""
-    then, now = _languages(stored), _languages(given)
-    if then != now and sorted(then) == sorted(now) and not given.get("fixed_dictionary"):
-        raise WumbrError(
-            f"{path} was trained with its languages in another order; give --langs {','.join(then)}"
-        )
-
-
-def _languages(settings: Mapping[str, Any]) -> list[str]:
-    """The languages in the multilingual tasks' order. Empty if their file is not here."""
-
-    def listed(name: str) -> list[str]:
-        value = settings.get(name) or []
-        return value.split(",") if isinstance(value, str) else list(map(str, value))
-
-    if file := settings.get("lang_dict"):
-        if not os.path.isfile(file):
-            return []
-        with open(file, encoding="utf-8", errors="replace") as lines:
-            return [line.strip() for line in lines if line.strip()]
-    return listed("langs") or sorted({x for pair in listed("lang_pairs") for x in pair.split("-")})

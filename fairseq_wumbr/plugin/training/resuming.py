@@ -8,9 +8,14 @@ from fairseq.file_io import PathManager
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error, is_out_of_memory
 from fairseq_wumbr.plugin.dictionaries import dictionary_mismatch, task_dictionaries
-from fairseq_wumbr.plugin.loading import admit_checkpoint, misfit
+from fairseq_wumbr.plugin.language_tags import tag_mismatch
+from fairseq_wumbr.plugin.loading import admit_checkpoint, misfit, stored_task
 from fairseq_wumbr.plugin.training import early_stopping, settings
-from fairseq_wumbr.plugin.training.model_changes import changes_of_meaning, check_resumed_model
+from fairseq_wumbr.plugin.training.model_changes import (
+    changes_of_meaning,
+    check_resumed_model,
+    flattened,
+)
 from fairseq_wumbr.posterior.checkpoint import blaming, learned_state
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.hyperparameters import check_values
@@ -102,6 +107,8 @@ def _check_weights(trainer: Any, state: Mapping[str, Any], filename: str, resumi
                 f"it was trained with {mismatch}; binarise the new data with its dictionaries"
                 f" (--srcdict and --tgtdict). {insist}"
             )
+        if other_tags := tag_mismatch(stored_task(state), flattened(trainer.cfg.task or {})):
+            raise WumbrError(f"it was trained with {other_tags}. {insist}")
         if changes := changes_of_meaning(trainer.cfg.model, state):
             raise WumbrError(
                 f"its weights were trained in another model: {', '.join(changes)}; use the flags"
