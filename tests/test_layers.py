@@ -10,7 +10,7 @@ PACKAGE = ROOT / "fairseq_wumbr"
 ROWS = [
     {"core"},
     {"formats", "utilities", "decoding", "posterior"},
-    {"mbr"},
+    {"mbr", "published"},
     {"evaluation"},
     {"tuning", "report", "explanation"},
     {"plugin"},

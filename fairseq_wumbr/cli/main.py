@@ -20,6 +20,7 @@ from fairseq_wumbr.core.errors import (
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "translate": "translate raw text with a model, one line out for each line in",
+    "import": "turn a model from the Hugging Face Hub into a folder for translate and fairseq",
     "rerank": "choose among stored hypotheses with MBR",
     "tune": "fit a decision rule on a dev set, to beat beam search and plain MBR",
     "explain": "show why a line won, and which of its words to doubt",

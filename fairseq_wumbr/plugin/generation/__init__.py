@@ -7,4 +7,5 @@
   `recording.py`.
 - Python: `hub.py` for fairseq's hub interface, and `translator.py`, which is helped by
   `model_folder.py` and `raw_text.py`.
+- A model from `wumbr import` gets its tokenizer, tags and settings from `imported_task.py`.
 """

@@ -15,7 +15,7 @@ from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
 from fairseq_wumbr.core.consistency import check_checkpoints
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.core.pool import check_count
-from fairseq_wumbr.core.scripts import Script
+from fairseq_wumbr.core.scripts import Script, script_of_language
 from fairseq_wumbr.decoding.engine import Engine
 from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Vocabulary
@@ -35,6 +35,7 @@ from fairseq_wumbr.plugin.generation.flags import (
     signature_fields,
 )
 from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator, plan_ensemble
+from fairseq_wumbr.plugin.generation.imported_task import ImportedTask
 from fairseq_wumbr.plugin.generation.model_features import ModelFeatures, model_feature_names
 from fairseq_wumbr.plugin.generation.search_plan import (
     NO_STRATEGY,
@@ -83,6 +84,10 @@ class Setup:
         )
         self._settings = read_settings(args, member_weights=self._ensemble.group_weights)
         self._script = target_script(task, args, self.dictionaries["target"])
+        self._languages = None
+        if isinstance(task, ImportedTask) and task.model.settings.language_tags:
+            self._languages = "-".join(task.languages)
+            self._script = script_of_language(task.languages[1]) or Script.SPACED
         self._settings = replace(self._settings, script=self._script or Script.SPACED)
         rule, searches = self._settings.fitted_rule, len(self._ensemble.groups)
         self._references = args.mbr_reference_samples
@@ -130,6 +135,9 @@ class Setup:
         plan = read_search_plan(
             generation, args, vocabulary, stock.max_len, ensemble.member_weights
         )
+        if isinstance(self._task, ImportedTask):
+            own_limit = self._task.model.settings.generation.max_len_b
+            plan = replace(plan, forced_tokens=len(self._task.tags.forced), own_limit=own_limit)
         signature = self._sign(plan)
         if self.threshold is not None:
             self.threshold.check(signature)
@@ -152,7 +160,7 @@ class Setup:
         features = None
         if names := self._model_features:
             weights = self._settings.member_weights
-            features = ModelFeatures(names, scheduler, plan.candidates, weights)
+            features = ModelFeatures(names, scheduler, plan.candidates, weights, plan.forced_tokens)
         return PosteriorSequenceGenerator(
             stock,
             scheduler,
@@ -201,6 +209,7 @@ class Setup:
             references=references,
             provenance={
                 "task": None if task == DEFAULT_TASK else task,
+                "languages": self._languages,
                 **self._ensemble.provenance,
                 **plan.provenance(),
                 **signature_fields(self._args),

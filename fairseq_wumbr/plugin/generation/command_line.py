@@ -35,6 +35,7 @@ from fairseq_wumbr.plugin.generation.flags import (
     choose_rule,
     complete_search,
 )
+from fairseq_wumbr.plugin.generation.imported_task import imported_model_of, use_model_defaults
 
 # fairseq's flags that cannot go with MBR, each with the reason.
 UNSUPPORTED = {
@@ -89,7 +90,9 @@ def _parse(
         parser.set_defaults(mbr_task=args.mbr_task, mbr_chosen_rule=rule)
         # A program that calls fairseq may have put its choices in the parser's defaults.
         chosen = {name for name in vars(args) if spelled(name) in typed} | changed_flags(vars(args))
-        complete_search(args, rule, chosen)
+        if imported := imported_model_of(args):
+            use_model_defaults(args, imported, chosen)
+        complete_search(args, rule, chosen, imported and imported.settings.generation.beam)
         _check_early(args)
     return args, rest
 

@@ -36,9 +36,12 @@ class Detokenizer:
         self._schemes = {side: _scheme(each, remove_bpe) for side, each in dictionaries.items()}
         self.bpe: Any = None
         self.tokenizer: Any = None
-        self._model_tokens = {
-            side: model_tokens(each.symbols, each.count) for side, each in dictionaries.items()
-        }
+        target = dictionaries["target"]
+        self._model_tokens = {"target": model_tokens(target.symbols, target.count)}
+        if (source := dictionaries.get("source")) is target:
+            self._model_tokens["source"] = self._model_tokens["target"]
+        elif source is not None:
+            self._model_tokens["source"] = model_tokens(source.symbols, source.count)
         self.leave_out(())
 
     def leave_out(self, tags: Collection[str]) -> None:
@@ -49,6 +52,8 @@ class Detokenizer:
             )
             for side, each in self._dictionaries.items()
         }
+        if "source" in self._dictionaries:  # a source of unknown words must not pass for empty
+            self._dropped["source"].discard(self._dictionaries["source"].unk())
 
     @property
     def unprinted(self) -> set[int]:

@@ -245,15 +245,18 @@ def changed_flags(values: Mapping[str, Any]) -> set[str]:
     return {name for name, default in defaults.items() if values.get(name, default) != default}
 
 
-def complete_search(args: Namespace, rule: Rule | None, given: Collection[str]) -> None:
+def complete_search(
+    args: Namespace, rule: Rule | None, given: Collection[str], own_beam: int | None = None
+) -> None:
     """Set the search flags in `args` as `rule` wants them, except those that were `given`.
 
+    The built-in rule's beam is no smaller than `own_beam`, which an imported model asks for.
     `args.mbr_chosen_rule` keeps the rule, whose file may be a pipe that cannot be read twice.
     """
     args.mbr_chosen_rule = rule
     if rule is not None and rule.built_in:
         if "beam" not in given and not args.sampling:
-            args.beam = builtin_rule.BEAM
+            args.beam = max(builtin_rule.BEAM, own_beam or 1)
         if args.sampling_epsilon is None:
             args.sampling_epsilon = builtin_rule.EPSILON
     elif rule is not None:

@@ -30,7 +30,12 @@ from fairseq_wumbr.mbr.option_values import check_weights
 from fairseq_wumbr.mbr.reranker import Reranker, check_script
 from fairseq_wumbr.plugin.generation.detokenizer import Detokenizer
 from fairseq_wumbr.plugin.generation.model_features import ModelFeatures
-from fairseq_wumbr.plugin.generation.search_plan import SearchPlan, cut_off, search_to_the_end
+from fairseq_wumbr.plugin.generation.search_plan import (
+    SearchPlan,
+    cut_off,
+    search_to_the_end,
+    without_forced_scores,
+)
 from fairseq_wumbr.plugin.generation.task_interface import (
     LookAhead,
     NBest,
@@ -182,7 +187,12 @@ class PosteriorSequenceGenerator(TaskFacingGenerator):
         searches = self.plan.searches(batch.source.shape[1])
         if seed is not None:
             searches = [replace(search, seed=seed) for search in searches]
-        candidates, *references = search_to_the_end(self._scheduler, self.plan, batch, searches)
+        results = search_to_the_end(self._scheduler, self.plan, batch, searches)
+        if forced := self.plan.forced_tokens:
+            for search, by_sentence in zip(searches, results, strict=True):
+                for by_group in by_sentence:
+                    by_group[:] = [without_forced_scores(each, search, forced) for each in by_group]
+        candidates, *references = results
         features = self._model_features.of(batch, candidates) if self._model_features else None
         return [
             _Found(own, references[0][i] if references else None, features[i] if features else None)

@@ -40,7 +40,10 @@ def model_feature_names(settings: Settings, searches: int) -> list[str]:
 
 
 class ModelFeatures:
-    """Computes the `MODEL_FEATURES` in `names`, by forced scoring. `weights` weighs the groups."""
+    """Computes the `MODEL_FEATURES` in `names`, by forced scoring. `weights` weighs the groups.
+
+    The first `forced_tokens` of each candidate score 0, as they do in the search.
+    """
 
     def __init__(
         self,
@@ -48,9 +51,10 @@ class ModelFeatures:
         scheduler: Scheduler,
         search: Search,
         weights: Sequence[float] | None,
+        forced_tokens: int = 0,
     ) -> None:
         self._names, self._scheduler, self._search = names, scheduler, search
-        self._weights = weights
+        self._weights, self._forced_tokens = weights, forced_tokens
 
     def of(
         self, batch: Batch, candidates: Sequence[Sequence[SearchResult]]
@@ -62,7 +66,7 @@ class ModelFeatures:
         for by_group, own in zip(self._scheduler.score(forced, self._search), lengths, strict=True):
             # Averaged over the groups token by token, as `tok` would do.
             by_token = average_probabilities(torch.stack(by_group).double(), self._weights)
-            logprobs = by_token.numpy()[: len(own)].sum(1)
+            logprobs = by_token.numpy()[: len(own), self._forced_tokens :].sum(1)
             columns = {
                 "ensemble_logprob": logprobs,
                 "ensemble_score": logprobs / own ** float(self._search.length_penalty),

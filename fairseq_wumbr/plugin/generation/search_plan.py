@@ -3,12 +3,15 @@
 The plan is read from fairseq's generation flags and ours. What cannot be honoured is refused.
 """
 
+import logging
 import math
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.decoding.engine import Batch
@@ -22,6 +25,8 @@ from fairseq_wumbr.plugin.generation.flags import (
     Range,
     declared,
 )
+
+logger = logging.getLogger(__name__)
 
 # fairseq's flags that replace its beam search, with the values that switch them off.
 NO_STRATEGY = {
@@ -65,6 +70,25 @@ class SearchPlan:
     #: The flags of `STOCK_ONLY` that are in use, with their values.
     stock_only: dict[str, Any]
     prefix_size: int = 0
+    #: The number of tokens that an imported model's outputs are forced to begin with.
+    forced_tokens: int = 0
+    #: The `--max-len-b` that an imported model was published with.
+    own_limit: int | None = None
+
+    @property
+    def has_own_limit(self) -> bool:
+        return (self.length_ratio, self.length_offset) == (0, self.own_limit)
+
+    @property
+    def limit_may_rise(self) -> bool:
+        """Whether the length limit is just fairseq's default, which nobody chose.
+
+        Published translation models carry that default on, but count it with the start token and
+        sometimes the end token.
+        """
+        if self.has_own_limit:
+            return 0 <= DEFAULT_MAX_LENGTH - self.length_offset <= 2
+        return (self.length_ratio, self.length_offset) == (0, DEFAULT_MAX_LENGTH)
 
     @property
     def has_logprobs(self) -> bool:
@@ -188,6 +212,27 @@ def _check_combinations(flags: Namespace, args: Namespace, stock_only: dict[str,
         raise WumbrError("without --sampling, --nbest and --mbr-nbest mean the same; give one")
 
 
+def without_forced_scores(result: SearchResult, search: Search, forced: int) -> SearchResult:
+    """`result` with a score of 0 for its first `forced` tokens, as transformers gives them.
+
+    A model cannot know which language it will be asked for, so the tag's probability is low. Left
+    in, it would lower every confidence, and favour long outputs once it is divided by the length.
+    """
+    token_scores = result.token_scores.copy()
+    removed = token_scores[:, :forced].sum(1, dtype=np.float64)
+    token_scores[:, :forced] = 0
+    scores = result.scores - removed / result.lengths ** float(search.length_penalty)
+    order = np.arange(len(scores)) if search.sampling else np.argsort(-scores, kind="stable")
+    return SearchResult(
+        result.tokens[order],
+        token_scores[order],
+        result.lengths[order],
+        scores[order],
+        (result.logprobs - removed)[order],
+        result.alignments and [result.alignments[place] for place in order],
+    )
+
+
 # The length limit must not cut off a translation silently.
 #
 # fairseq stops at 200 tokens by default, though it reads far longer sources. A long source that
@@ -229,30 +274,39 @@ def search_to_the_end(
 def cut_off(plan: SearchPlan, batch: Batch, output_lengths: Sequence[int]) -> dict[int, str]:
     """The places in `batch` whose outputs were cut off, each with a message to follow its name.
 
-    A `--max-len-b` below the default is meant to cut outputs off, so that is no fault.
+    A `--max-len-b` below the default is meant to cut outputs off, so that is no fault. If it is an
+    imported model's own, and so not the user's choice, we warn.
     """
     if not batch.is_text:  # a number of frames does not say how long a translation should be
         return {}
     faults = {}
     sizes = batch.lengths(plan.candidates.vocabulary.pad)
     for place, limit in enumerate(_limits(plan, batch)):
-        if output_lengths[place] != limit + 1 or PLAUSIBLE_RATIO * sizes[place] <= limit:
+        if output_lengths[place] != limit + 1:
             continue
+        is_long = PLAUSIBLE_RATIO * sizes[place] > limit
         why = f"is so long that its translation was cut off at {limit} tokens"
-        if limit == plan.candidates.max_length:
+        if is_long and limit == plan.candidates.max_length:
             faults[place] = f"{why}, which is the model's limit; split it into sentences"
-        elif plan.length_offset >= DEFAULT_MAX_LENGTH:
+        elif is_long and (plan.limit_may_rise or plan.length_offset >= DEFAULT_MAX_LENGTH):
             faults[place] = f"{why}; split it into sentences, or raise --max-len-b"
+        elif plan.has_own_limit:
+            logger.warning(
+                "the output for line %d was cut off at %d tokens by the model's generation"
+                " settings; --max-len-b sets another limit",
+                int(batch.ids[place]) + 1,
+                limit,
+            )
     return faults
 
 
 def _limits(plan: SearchPlan, batch: Batch) -> list[int]:
     """Each sentence's highest limit. It is rounded up, so that similar sources share a search."""
     search = plan.searches(batch.source.shape[1])[0]
-    if (plan.length_ratio, plan.length_offset) != (0, DEFAULT_MAX_LENGTH):
+    if not plan.limit_may_rise:
         return [search.max_length] * len(batch.ids)
-    most = min(plan.candidates.max_length, MOST_TOKENS)
+    most, usual = min(plan.candidates.max_length, MOST_TOKENS), plan.length_offset
     return [
-        min(most, DEFAULT_MAX_LENGTH * max(1, math.ceil(MOST_RATIO * size / DEFAULT_MAX_LENGTH)))
+        min(most, usual * max(1, math.ceil(MOST_RATIO * size / usual)))
         for size in batch.lengths(search.vocabulary.pad)
     ]

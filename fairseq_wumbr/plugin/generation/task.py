@@ -19,6 +19,7 @@ from fairseq_wumbr.plugin.generation.checkpoints import check_trained_task, chec
 from fairseq_wumbr.plugin.generation.engines import build_model
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, TASK
 from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator, empty_nbest
+from fairseq_wumbr.plugin.generation.imported_task import ImportedTask, imported_model_of
 from fairseq_wumbr.plugin.generation.recording import (
     Recorder,
     RecordingGenerator,
@@ -45,10 +46,13 @@ class MbrTask(tasks.LegacyFairseqTask):
             raise SystemExit(f"error: --task {TASK} is for decoding; train with --task translation")
         paths = checkpoint_paths(args.path, args.checkpoint_suffix)
         try:
-            _check_language_pair(args)
-            for path in paths:
-                check_trained_task(path, args)
-            task = tasks.setup_task(_own_config(args), **kwargs)
+            if imported := imported_model_of(args):
+                task = ImportedTask.for_flags(args, imported)
+            else:
+                _check_language_pair(args)
+                for path in paths:
+                    check_trained_task(path, args)
+                task = tasks.setup_task(_own_config(args), **kwargs)
         except WumbrError:
             raise
         except Exception as error:  # tasks raise all kinds of exceptions for wrong flags
@@ -92,6 +96,15 @@ def _why_not(name: str, error: Exception) -> str:
     return f"--task {name} cannot start ({detail}); give it the data and flags of its training"
 
 
+def _copy_of(dictionary: Any) -> Any:
+    """`copy.deepcopy` would visit every symbol, which takes a second for a multilingual model."""
+    duplicate = copy.copy(dictionary)
+    for name, value in vars(dictionary).items():
+        if isinstance(value, list | dict):
+            setattr(duplicate, name, copy.copy(value))
+    return duplicate
+
+
 class TaskWrapper:
     """What fairseq's commands get in place of `task`. `args` has all the command's flags.
 
@@ -106,7 +119,7 @@ class TaskWrapper:
         self.task, self._args, self._paths = task, args, paths
         self.setup = Setup(task, args, paths)
         # fairseq adds words to this dictionary while it prints, so it gets a copy.
-        self.target_dictionary = copy.deepcopy(task.target_dictionary)
+        self.target_dictionary = _copy_of(task.target_dictionary)
         inputs = [*paths, args.mbr_rule, args.mbr_abstain, getattr(args, "input", None)]
         refuse_replacing_input(args.mbr_output, "--mbr-output", inputs)
         self._batches = batches.Batches(args.shard_id, args.num_shards)

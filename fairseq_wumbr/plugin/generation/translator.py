@@ -26,9 +26,11 @@ from fairseq_wumbr.plugin.dictionaries import task_dictionaries
 from fairseq_wumbr.plugin.generation import batches, model_folder, raw_text
 from fairseq_wumbr.plugin.generation.build import DEFAULT_MAX_TOKENS
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, unavailable_in
+from fairseq_wumbr.plugin.generation.imported_task import imported_model_of
 from fairseq_wumbr.plugin.generation.task import TaskWrapper
 from fairseq_wumbr.plugin.generation.task_interface import Outcome, Step
 from fairseq_wumbr.plugin.loading import forgetting_checkpoints
+from fairseq_wumbr.published.imported_model import SETTINGS_FILE, ImportedModel
 
 # The number of hypotheses of each search under plain MBR, as in the paper.
 PLAIN_MBR_BEAM = 20
@@ -75,12 +77,25 @@ class Translator:
             #: After them come any local models and user's functions that score the hypotheses.
             self.files: list[StrPath] = [*self._paths, *folder.glob("dict*.txt")]
             args = _parse(self._paths, folder, words)
-            languages = _set_languages(args, self._paths[0])
+            imported = imported_model_of(args)
+            languages = None if imported else _set_languages(args, self._paths[0])
             self._cfg = convert_namespace_to_omegaconf(args)
             self._task = tasks.setup_task(self._cfg.task)
-            self._build_encoders(args, languages, subword_model)
+            if imported:
+                self._use_own_tokenizer(imported, subword_model)
+            else:
+                self._build_encoders(args, languages, subword_model)
             self._load(self._cfg)
             self.files += self._task.setup.scoring_files()
+
+    def _use_own_tokenizer(self, imported: ImportedModel, model: StrPath | None) -> None:
+        if model is not None:
+            raise WumbrError(
+                f"{imported.settings.name} has its own tokenizer; drop --subword-model"
+            )
+        self._takes_raw_text, self._lower_case = True, False
+        self._tokenizer, self._bpe = None, self._task.build_bpe(None)
+        self.files += [imported.tokenizer_file, imported.folder / SETTINGS_FILE]
 
     def _build_encoders(
         self, args: argparse.Namespace, languages: tuple[str, str] | None, model: StrPath | None
