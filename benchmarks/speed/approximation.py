@@ -12,7 +12,6 @@ so it is timed on the first few.
 import argparse
 import os
 import random
-import time
 from collections import Counter, defaultdict
 from functools import partial
 
@@ -22,6 +21,7 @@ import numpy as np
 import torch
 from mbrs.decoders import DecoderProbabilisticMBR, DecoderPruningMBR
 from mbrs.metrics import Metric, MetricBERTScore
+from measuring import timed
 
 from fairseq_wumbr import Hypothesis, Pool, Settings, rerank
 from fairseq_wumbr.formats.pool_file import read_pool_file
@@ -41,12 +41,6 @@ PEERS = {
     "mbrs low rank, 1/16": (DecoderProbabilisticMBR, {"reduction_factor": 16}),
     "mbrs low rank, 1/64": (DecoderProbabilisticMBR, {"reduction_factor": 64}),
 }
-
-
-def timed(work):
-    start = time.process_time()
-    result = work()
-    return time.process_time() - start, result
 
 
 class Table(Metric):

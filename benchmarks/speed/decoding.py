@@ -25,7 +25,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from decoding_data import excerpt, printed_lines, widen
-from decoding_job import Job, Timing, measure
+from decoding_job import Job, measure
+from measuring import Timing, medians
 
 WORK = ("default", "draws", "seq", "tok", "one", "rule", "wide")
 SEARCHES = ("sampling", "beam")
@@ -113,14 +114,6 @@ def in_int8(row: Row) -> Row:
     return Row(f"{row.work}, int8", row.peer_name, replace(row.ours, precision="int8"), peer)
 
 
-def medians(jobs: list[Job], repeats: int) -> dict[Job, Timing]:
-    turns = [[measure(job) for job in jobs] for _ in range(repeats)]
-    return {
-        job: sorted(timings, key=lambda timing: timing.seconds)[repeats // 2]
-        for job, timings in zip(jobs, zip(*turns, strict=True), strict=True)
-    }
-
-
 def print_row(row: Row, timings: dict[Job, Timing]) -> None:
     ours, peer = timings[row.ours], timings[row.peer]
     print(
@@ -149,7 +142,7 @@ def main() -> None:
         for row in rows(args, Path(folder)):
             together = [row, in_int8(row)] if args.int8 else [row]
             jobs = dict.fromkeys(job for each in together for job in (each.ours, each.peer))
-            timings = medians(list(jobs), args.repeats)
+            timings = medians(measure, list(jobs), args.repeats)
             for each in together:
                 print_row(each, timings)
 

@@ -8,18 +8,15 @@ is never timed.
 import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# By default glibc returns large tensors to the kernel at each step. That slows the peers more than
-# us, so it is turned off for all.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**32 - 1)}
+from measuring import ALLOCATOR, Timing, measure_in_child, peak_resident_bytes, report
 
 
 @dataclass(frozen=True)
@@ -59,18 +56,8 @@ class Job:
         return [self.data, "--path", self.checkpoint, *flags.split(), *self.flags]
 
 
-@dataclass(frozen=True)
-class Timing:
-    seconds: float
-    megabytes: float
-
-
 def measure(job: Job) -> Timing:
-    command = [sys.executable, __file__, json.dumps(asdict(job))]
-    done = subprocess.run(command, env={**os.environ, **ALLOCATOR}, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{job} failed:\n{done.stderr[-2000:]}")
-    return Timing(*json.loads(done.stdout.splitlines()[-1]))
+    return measure_in_child(__file__, job, ALLOCATOR)
 
 
 def now() -> float:
@@ -186,8 +173,7 @@ def main(job: Job) -> None:
 
     seconds = time_command(job) if job.side == "command" else time_search(job)
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
-    peak = peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps([seconds, peak / 1e6]))
+    report(seconds, peak or peak_resident_bytes())
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
     python benchmarks/speed/decoding_precision.py BIN CHECKPOINT [--sentences 1000]
 
 The references are those that fairseq-generate prints, and the interval is a paired one, at 95%.
+A precision that this processor cannot speed up is refused, and its row gives the reason.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from decoding_data import excerpt, printed_lines
 from decoding_job import Job, measure
+from measuring import JobError
 
 from fairseq_wumbr.evaluation.bootstrap import interval, resampled
 from fairseq_wumbr.evaluation.metrics import make_scorer
@@ -41,7 +43,14 @@ def main() -> None:
         job = replace(job, flags=("--mbr-utility", "none", "--cpu"), printed=str(printed))
         outputs = {}
         for precision in ("float32", "bfloat16", "int8"):
-            seconds = measure(replace(job, precision=precision)).seconds
+            try:
+                seconds = measure(replace(job, precision=precision)).seconds
+            except JobError as failure:
+                reason = failure.errors.strip().rpartition("\n")[2]
+                if f"--mbr-precision {precision}" not in reason:
+                    raise
+                print(f"| {precision} | refused ({reason}) | | | |", flush=True)
+                continue
             ours = outputs[precision] = printed_lines(printed, "D")
             exact = outputs["float32"]
             same = sum(one == other for one, other in zip(ours, exact, strict=True)) / len(exact)

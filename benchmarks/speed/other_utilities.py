@@ -13,25 +13,19 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from itertools import product
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = "1"
 
 import numpy as np
+from measuring import timed
 
 from fairseq_wumbr import Hypothesis, Pool, Reranker, Settings, rerank
 
 SIZE = 80
 BERT = "google-bert/bert-base-multilingual-cased"
 MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-
-
-def timed(work):
-    start = time.process_time()
-    result = work()
-    return time.process_time() - start, result
 
 
 def timed_command(*words):
