@@ -6,58 +6,100 @@ RAW holds NAME.de and NAME.en for each split. OUT gets `spm.model`, the pieces a
 """
 
 import argparse
+import random
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import sentencepiece
+from log_warnings import warn
+from parallel_text import Pair, read_pairs, sides, write_pairs
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
-from fairseq_wumbr.formats.lines import read_lines
 
-LANGUAGES = ("de", "en")
-
-
-def read_split(raw: Path, name: str) -> dict[str, list[str]]:
-    sides = {language: list(read_lines(str(raw / f"{name}.{language}"))) for language in LANGUAGES}
-    if len({len(lines) for lines in sides.values()}) > 1:
-        counts = " and ".join(f"{raw / name}.{k} has {len(v)} lines" for k, v in sides.items())
-        raise WumbrError(f"{counts}; the two sides must be aligned line by line")
-    return sides
+# A longer training pair is left out. A longer line of the other sets is an error, since fairseq's
+# models have 1,024 positions.
+MOST_TRAINING_PIECES, MOST_PIECES = 250, 1000
+# The vocabulary is learned on at most so many pairs, taken at random.
+VOCABULARY_PAIRS = 1_000_000
 
 
-def learn_subwords(lines: Sequence[str], path: Path, pieces: int, **options: Any) -> None:
-    with path.open("wb") as model:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=pieces,
-            character_coverage=1.0,
-            hard_vocab_limit=False,
-            minloglevel=2,
-            **options,
-        )
-
-
-def binarize(raw: Path, out: Path, splits: Sequence[str], pieces: int) -> Path:
+def binarize(
+    raw: Path,
+    out: Path,
+    splits: Sequence[str],
+    pieces: int,
+    languages: Sequence[str] = ("de", "en"),
+    normalization: str = "nmt_nfkc",
+) -> Path:
     """`splits` names the training, validation and test sets. Returns the binarised folder.
 
     fairseq calls the test sets `test`, `test1`, `test2` and so on.
     """
-    texts = {name: read_split(raw, name) for name in splits}
     out.mkdir(parents=True, exist_ok=True)
-    training = [line for side in texts[splits[0]].values() for line in side]
-    learn_subwords(training, out / "spm.model", pieces)
-    encoder = sentencepiece.SentencePieceProcessor(model_file=str(out / "spm.model"))
-    for name, sides in texts.items():
-        for language, lines in sides.items():
-            encoded = "".join(" ".join(line) + "\n" for line in encoder.encode(lines, out_type=str))
-            (out / f"{name}.{language}").write_text(encoded, encoding="utf-8")
-    return preprocess(out, LANGUAGES, splits, "--joined-dictionary")
+    model = out / "spm.model"
+    learn_pieces(sides(raw / splits[0], languages), model, pieces, normalization)
+    for split in reversed(splits):  # the small sets first, so that their errors come early
+        pairs = encode(sides(raw / split, languages), model, is_training=split == splits[0])
+        write_pairs(sides(out / split, languages), pairs)
+    return preprocess(out, languages, splits, "--joined-dictionary")
+
+
+def with_plain_spaces(paths: Sequence[Path]) -> Iterator[Pair]:
+    """fairseq splits at every kind of space, so only the plain one may reach SentencePiece."""
+    for pair in read_pairs(paths):
+        yield [" ".join(line.split()) for line in pair]
+
+
+def learn_pieces(paths: Sequence[Path], model: Path, pieces: int, normalization: str) -> None:
+    size = sum(1 for _ in read_pairs(paths))
+    chosen = set(random.Random(1).sample(range(size), min(size, VOCABULARY_PAIRS)))
+    pairs = enumerate(with_plain_spaces(paths))
+    lines = [line for number, pair in pairs if number in chosen for line in pair if line]
+    # Each character is a piece, and so are SentencePiece's own symbols.
+    if pieces < (least := len({character for line in lines for character in line}) + 4):
+        raise WumbrError(
+            f"the training text has {least - 4:,} different characters, too many for subwords = "
+            f"{pieces:,}; set subwords to {least:,} or more"
+        )
+    with model.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=pieces,
+            character_coverage=1.0,
+            hard_vocab_limit=False,
+            normalization_rule_name=normalization,
+            minloglevel=2,
+        )
+
+
+def encode(paths: Sequence[Path], model: Path, is_training: bool) -> Iterator[Pair]:
+    encoder = sentencepiece.SentencePieceProcessor(model_file=str(model))
+    most, dropped, number = MOST_TRAINING_PIECES if is_training else MOST_PIECES, [], 0
+    for number, pair in enumerate(with_plain_spaces(paths), 1):
+        source, target = (encoder.encode(line, out_type=str) for line in pair)
+        shortest, longest = sorted([len(source), len(target)])
+        if is_training and (shortest == 0 or longest > most):
+            dropped.append(number)
+        elif longest > most:
+            path = paths[1] if len(target) == longest else paths[0]
+            raise WumbrError(
+                f"{path.name}, line {number}: its {longest:,} pieces are over the limit of "
+                f"{most:,}; split the line, or remove the pair"
+            )
+        else:
+            yield " ".join(source), " ".join(target)
+    if is_training and len(dropped) == number:
+        raise WumbrError(f"no training pair has 1 to {most} pieces a side; give a sentence a line")
+    if dropped:
+        warn(
+            f"{len(dropped):,} of {number:,} training pairs are left out, first line "
+            f"{dropped[0]:,}, since a side is empty or has over {most} pieces"
+        )
 
 
 def preprocess(out: Path, languages: Sequence[str], splits: Sequence[str], *flags: str) -> Path:

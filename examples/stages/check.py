@@ -1,4 +1,4 @@
-"""Refuses settings that would fail later, perhaps after days of training, or make a label untrue.
+"""Refuses flags that would fail later, perhaps after days of training, and estimates the disk.
 
 Flags are tried on the code that will get them. fairseq builds the model without its weights, and
 the commands that decode and rerank run on made-up sentences. None of this needs the corpus.
@@ -31,64 +31,7 @@ from steps import Step
 
 from fairseq_wumbr.core.errors import WumbrError
 
-_OWN = "the pipeline sets it for each step"
-_EPOCHS = "the pipeline validates and saves each epoch, and deletes those that it does not need"
-# The flags that a setting may not hold, and why.
-_TRAINING = {
-    "--max-epoch": "the setting max_epoch is for that",
-    "--patience": "the setting patience is for that",
-    "--seed": "the setting seeds is for that",
-    **dict.fromkeys(("--optimizer", "--save-dir", "--restore-file"), _OWN),
-    **dict.fromkeys(("--disable-validation", "--no-save", "--no-epoch-checkpoints"), _EPOCHS),
-    **dict.fromkeys(("--keep-last-epochs", "--save-interval", "--validate-interval"), _EPOCHS),
-}
-_DECODING = {
-    **dict.fromkeys(("--beam", "--nbest"), "the setting samples is for that"),
-    **dict.fromkeys(("--num-shards", "--shard-id"), "the setting shards is for that"),
-    "--sampling": "the setting searches is for that",
-    "--mbr-utility": "give --utility in rerank_flags instead",
-    "--mbr-reference-samples": "only the rules have pseudo-references, and they set their own",
-    **dict.fromkeys(("--path", "--gen-subset", "--results-path", "--mbr-output"), _OWN),
-    **dict.fromkeys(("--mbr-aggregation", "--mbr-rule", "--mbr-member-weights"), _OWN),
-    **dict.fromkeys(("--posterior-samples", "--posterior-temperature"), _OWN),
-}
-_SAMPLING = dict.fromkeys(
-    ("--sampling-epsilon", "--sampling-topk", "--sampling-topp"),
-    "it cannot apply to beam search, so move it to the setting sampling_flags",
-)
-_POOL = "--source --members --samples --member-weights --pseudo-references --feature-file --output"
-_OUTPUT = "--estimator --rule --abstain --nbest --print --features --word-confidence --json"
-RESERVED = {
-    **dict.fromkeys(("model_flags", "train_flags", "ivon_flags", "adam_flags"), _TRAINING),
-    **dict.fromkeys(("sampling_flags", "detokenize_flags"), _DECODING),
-    "decode_flags": _DECODING | _SAMPLING,
-    "rerank_flags": dict.fromkeys(f"{_POOL} {_OUTPUT}".split(), _OWN),
-    "tune_flags": dict.fromkeys(f"{_POOL} --reference".split(), _OWN),
-    "report_flags": {"--output": _OWN},
-}
-WUMBR_SETTINGS = ("rerank_flags", "tune_flags", "report_flags")
 DATA = Path("in/data/bin")
-MOST_TUNING_HYPOTHESES = 2_000_000  # the limit of `wumbr tune`
-
-
-def check_settings(settings: Settings) -> None:
-    """The checks that take no time."""
-    for name, reserved in RESERVED.items():
-        for word in (each.partition("=")[0] for each in getattr(settings, name)):
-            # `wumbr` accepts the start of a flag, and fairseq does not.
-            may_be_short = name in WUMBR_SETTINGS and len(word) > len("--r")
-            for flag, reason in reserved.items():
-                if word == flag or (may_be_short and flag.startswith(word)):
-                    raise WumbrError(f"{name}: drop {flag}; {reason}")
-    for name in ("rerank_flags", "tune_flags"):
-        if flag_value(getattr(settings, name), "--utility") == "none":
-            raise WumbrError(f"{name}: the rows with MBR need a utility other than none")
-    most = MOST_TUNING_HYPOTHESES // (3 * settings.samples)  # a beam, and twice as many references
-    if settings.has_extra("rule") and settings.tune_sentences > most:
-        raise WumbrError(
-            f"a rule is tuned on {MOST_TUNING_HYPOTHESES:,} hypotheses at most; lower samples, or "
-            f"set tune_sentences to {most:,} or less"
-        )
 
 
 def check_commands(settings: Settings, corpus: Corpus, todo: Sequence[Step]) -> int:
@@ -107,7 +50,7 @@ def check_commands(settings: Settings, corpus: Corpus, todo: Sequence[Step]) -> 
 
 
 def check_wumbr(settings: Settings, corpus: Corpus, stages: set[str], folder: Path) -> None:
-    """In `folder`, where a relative path fails as it would in a step's."""
+    """Try `wumbr` on a made-up pool in `folder`, where a relative path fails as in a step."""
 
     def attempt(setting: str, *words: str, expected: str = "") -> None:
         command = [str(Path(sys.executable).with_name("wumbr")), *words]
@@ -265,7 +208,7 @@ def _check_decoding(words: Sequence[str]) -> None:
 
 def _check_given_runs(settings: Settings, corpus: Corpus) -> None:
     """Runs that were trained elsewhere must fit the data, and have what each row needs."""
-    from binarised import load_dictionary
+    from read_binarised import load_dictionary
 
     from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
     from fairseq_wumbr.posterior.checkpoint import has_posterior, read_checkpoint, require_fairseq

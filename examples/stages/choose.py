@@ -45,7 +45,7 @@ def main() -> None:
 
     if args.snapshots_from is not None:
         count = args.members or len(runs)
-        others = shuffled(epoch for epoch in saved if args.snapshots_from <= epoch != run.best)
+        others = shuffled(e for e in saved if e >= args.snapshots_from and e != run.best)
         if len(others) < count - 1:
             warn(
                 f"the snapshots are left out: {name} stopped after epoch {max(run.scores)}, with "

@@ -6,7 +6,7 @@ They are the whole validation set or, where that is large, evenly spaced lines o
 import argparse
 from pathlib import Path
 
-from corpora import write_lines
+from parallel_text import write_lines
 
 from fairseq_wumbr.core.errors import exit_on_error
 from fairseq_wumbr.formats.lines import read_lines
@@ -28,7 +28,7 @@ def main() -> None:
         write_lines("reference.txt", references)
         return
 
-    from binarised import Binarised  # only now, since fairseq is slow to import
+    from read_binarised import Binarised  # only now, since fairseq is slow to import
 
     data, target = Binarised(args.bin, args.languages, args.detokenize), args.languages[1]
     size = len(data.dataset("valid", target))

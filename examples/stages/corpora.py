@@ -1,6 +1,6 @@
 """The public corpora, and what a user's own --data folder holds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -15,8 +15,6 @@ from fairseq_wumbr.report.experiment import MAX_SENTENCES
 
 CUSTOM = "custom"
 SPLITS = ("train", "valid", "test")
-# Crawled text has very long lines. They are read, and dropped later for their length.
-MAX_LINE_CHARACTERS = 1_000_000
 MOSES = ("--remove-bpe", "--tokenizer", "moses")
 
 
@@ -170,10 +168,6 @@ def check_test_size(sentences: int) -> None:
             f"the test set has {sentences:,} sentences, and a report takes {MAX_SENTENCES:,} at "
             "most; give a part of it"
         )
-
-
-def write_lines(name: str, lines: Iterable[str]) -> None:
-    Path(name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
 def _text_files(folder: Path, names: Sequence[str], setting: str) -> dict[str, Path]:

@@ -112,7 +112,7 @@ class Design:
         return {pool.name: pool for pool in pools} | self.greedy
 
     def _add(self, system: Selection) -> str:
-        """Returns its name. If two pools offer the same system, the first is used."""
+        """Record a system, and return its name. If two pools offer it, the first is used."""
         return self.systems.setdefault(system.name, system).name
 
     def _mean(self, search: str, samples: int) -> Selection:
@@ -125,7 +125,7 @@ class Design:
     def _ensemble(
         self, search: str, posterior: str, aggregation: str, temperature: float = 1
     ) -> Selection:
-        """At sequence level it has the authors' estimator, blocks."""
+        """M members with N hypotheses each. Under seq it has the authors' estimator, blocks."""
         pool = Decoding(search, posterior, aggregation, self._m, self._n, temperature)
         return whole(pool, "blocks" if aggregation == "seq" else "pooled")
 

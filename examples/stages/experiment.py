@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from corpora import write_lines
 from log_warnings import read_warnings, summarise
+from parallel_text import write_lines
 from plan import POOL, RULE, SUMMARY
 from run_files import Run, trained_with
 from steps import DONE, LOG, SKIPPED, STDOUT
@@ -36,6 +36,7 @@ SHOWN_FLAGS = {
 
 
 def keep(path: Path, name: str) -> str | None:
+    """Copy a file into the experiment, if it exists. Returns the path of the copy."""
     return str(shutil.copyfile(path, FILES / name)) if path.exists() else None
 
 
@@ -89,14 +90,12 @@ def tokens_of(outputs: Sequence[str], logs: Sequence[Path]) -> list[str]:
     return [found[index] for index in range(len(outputs))]
 
 
-def reference_tokens(prepared: Path, target: str) -> list[str]:
-    """The test set as fairseq's T- lines have it, where a subword that it lacks is <<unk>>."""
-    known = {line.partition(" ")[0] for line in read_lines(prepared / f"bin/dict.{target}.txt")}
-    lines = []
-    for line in read_lines(prepared / f"test.{target}"):
-        subwords = [each if each in known else "<<unk>>" for each in line.split()]
-        lines.append(f"{' '.join(subwords)} ".replace("@@ ", "").rstrip())
-    return lines
+def reference_tokens(target: str) -> list[str]:
+    """The test set as fairseq's T- lines have it. The paper's corpora are German and English."""
+    from read_binarised import Binarised
+
+    languages = ("de", "en") if target == "en" else ("en", "de")
+    return Binarised(INPUTS / "prepare/bin", languages, ["--remove-bpe"]).text("test", target)
 
 
 def describe_training(steps: Sequence[str]) -> dict[str, str]:
@@ -172,7 +171,7 @@ def main(path: str, target: str) -> None:
         experiment.greedy[name] = str(keep(INPUTS / step / POOL, f"greedy-{name}.jsonl.gz"))
     if any(system.tokenised for system in experiment.systems.values()):
         experiment.tokenised_reference = str(FILES / "reference.tokenised.txt")
-        write_lines(experiment.tokenised_reference, reference_tokens(INPUTS / "prepare", target))
+        write_lines(experiment.tokenised_reference, reference_tokens(target))
 
     chosen = (INPUTS / step / "chosen.txt" for step in steps)
     experiment.notes = [each.read_text("utf-8").strip() for each in chosen if each.exists()]

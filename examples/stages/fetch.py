@@ -91,13 +91,11 @@ def main() -> None:
         for name, path in (local or download_multi30k(DOWNLOADS)).items():
             shutil.copyfile(path, RAW / name)  # a gzipped file is known by its content
     for archive in corpus.archives:
-        if not local:
-            unpack(
-                download(archive.url, archive.checksum, DOWNLOADS / archive.name), archive.members
-            )
-            continue
-        unpack(local[archive.name], archive.members)
-        if not pooch.hashes.hash_matches(local[archive.name], archive.checksum):
+        path = local.get(archive.name) or download(
+            archive.url, archive.checksum, DOWNLOADS / archive.name
+        )
+        unpack(path, archive.members)
+        if local and not pooch.hashes.hash_matches(path, archive.checksum):
             warn(f"{archive.name} is not the official file, so no score compares with the paper's")
 
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alignment import check_alignment
-from corpora import MAX_LINE_CHARACTERS
 from log_warnings import warn
+from parallel_text import MAX_LINE_CHARACTERS
 
 from fairseq_wumbr.core.cleaning import scheme_of_lines
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error

@@ -35,7 +35,10 @@ SLURM_RESOURCES = {
     "qos": ("--qos", "-q"),
     "gres": ("--gres",),
     "gpu": ("--gpus", "-G"),
+    "nodes": ("--nodes", "-N"),
+    "tasks": ("--ntasks", "-n"),
     "cpus_per_task": ("--cpus-per-task", "-c"),
+    "cpus_per_gpu": ("--cpus-per-gpu",),
     "mem_mb": ("--mem",),
     "mem_mb_per_cpu": ("--mem-per-cpu",),
     "runtime": ("--time", "-t"),
@@ -69,7 +72,7 @@ def find_snakemake() -> str:
 def run_snakemake(
     work: Path, steps: Sequence[Step], todo: Sequence[Step], args: Any, settings: Settings
 ) -> None:
-    """`args` are those of run.sh. A failed step stops only the steps that need it."""
+    """Run `todo`, as run.sh's `args` say. A failed step stops only the steps that need it."""
     command = [find_snakemake(), "--snakefile", str(HERE / "Snakefile"), "--scheduler", "greedy"]
     # run.sh holds a lock that a kill releases, and a step's output appears only when it is whole.
     command += ["--keep-going", "--nolock", "--ignore-incomplete", "--drop-metadata"]
@@ -116,7 +119,7 @@ def count_cores() -> int:
 
 
 def _find_gpus() -> list[str]:
-    """Their names for CUDA_VISIBLE_DEVICES. We ask the driver, since torch is slow to import."""
+    """The GPUs, as CUDA_VISIBLE_DEVICES names them. torch would be too slow to import for this."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in visible.replace(",", " ").split() if name != "-1"]
     listed = _ask("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")
@@ -133,6 +136,7 @@ def _ask(*command: str) -> subprocess.CompletedProcess[str]:
 
 
 def check_slurm(work: Path, settings: Settings) -> None:
+    """Refuse flags that sbatch would refuse, and a work folder that still has jobs."""
     for flags in (settings.slurm_flags, settings.slurm_flags + settings.slurm_gpu_flags):
         tried = _ask("sbatch", "--test-only", *flags, "--wrap", "true")
         if tried.returncode:
@@ -171,10 +175,10 @@ def _srun_with_configuration(work: Path) -> Path:
 def slurm_resources(flags: Sequence[str]) -> dict[str, str | int]:
     """Turn sbatch's flags into Snakemake's resources."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    kinds = {"gpu": int, "cpus_per_task": int, "runtime": minutes}
-    kinds |= {"mem_mb": megabytes, "mem_mb_per_cpu": megabytes}
+    kinds: dict[str, Any] = {"runtime": minutes, "mem_mb": megabytes, "mem_mb_per_cpu": megabytes}
+    kinds |= dict.fromkeys(("gpu", "nodes", "tasks", "cpus_per_task", "cpus_per_gpu"), int)
     for name, spellings in SLURM_RESOURCES.items():
-        parser.add_argument(*spellings, dest=name, type=kinds.get(name, str))  # type: ignore[arg-type]
+        parser.add_argument(*spellings, dest=name, type=kinds.get(name, str))
     try:
         known, others = parser.parse_known_args(flags)
     except argparse.ArgumentError as error:

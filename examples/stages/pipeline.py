@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import last_release
-from check import check_commands, check_settings, disk_needed
+from check import check_commands, disk_needed
 from corpora import CUSTOM, find_corpus
 from launch import SNAKEMAKE_LOG, check_slurm, run_snakemake, slurm_resources
 from log_warnings import read_warnings, summarise, warn
@@ -17,7 +17,7 @@ from plan import STAGES, plan_steps
 from settings import load_settings
 from steps import DONE, LOG, PLAN, Step, hash_of, identity, link, run_step
 
-from fairseq_wumbr.core.errors import WumbrError, exit_on_error
+from fairseq_wumbr.core.errors import WumbrError, exit_on_error, handle_stop_signals
 from fairseq_wumbr.report.experiment import PARTS
 
 
@@ -56,14 +56,14 @@ def name_folders(work: Path, steps: dict[str, Step]) -> list[Step]:
 
 
 def update_links(work: Path, steps: dict[str, Step], todo: list[Step]) -> None:
-    """No link may show a result of other settings. The last release's stay until replaced."""
+    """Link to finished steps, and remove links to results of other settings or inputs."""
     for step in steps.values():
         path = work / step.name
         if path.exists() and not path.is_symlink():
             raise WumbrError(f"{path} is in the way; move it, or choose another --work folder")
         if step not in todo:
             link(path, work / step.folder)
-        elif not last_release.is_old(path):
+        elif not last_release.is_old(path):  # that release's results stay until they are replaced
             path.unlink(missing_ok=True)
 
 
@@ -75,7 +75,7 @@ def print_status(work: Path, steps: dict[str, Step], todo: list[Step]) -> None:
 
 
 def print_warnings(work: Path, steps: dict[str, Step]) -> None:
-    """Those of all finished steps, which may have run under Slurm, or days ago."""
+    """Repeat the warnings of all finished steps, which may have run under Slurm, or days ago."""
     logs = {name: read_warnings(work / step.folder / LOG) for name, step in steps.items()}
     for line in summarise(logs):
         warn(line)
@@ -94,7 +94,7 @@ def failure(work: Path, step: Step) -> str:
 
 
 def check_finished(work: Path, left: list[Step]) -> None:
-    """After Snakemake has ended. A step has failed if it was started, and is not done."""
+    """Name the steps that failed: those that Snakemake started, and that are not done."""
     started, failures = (work / PLAN).stat().st_mtime, []
     for step in left:
         log = work / f"{step.folder}.partial" / LOG
@@ -106,8 +106,7 @@ def check_finished(work: Path, left: list[Step]) -> None:
 
 def run(args: argparse.Namespace) -> None:
     settings = load_settings(args.settings, args.set)
-    check_settings(settings)
-    slurm_resources(settings.slurm_flags + settings.slurm_gpu_flags)
+    slurm_resources(settings.slurm_flags + settings.slurm_gpu_flags)  # refuses bad flags early
     corpus = find_corpus(settings, args.data, needs_data=not args.dry_run)
     name = f"{corpus.source}-{corpus.target}" if settings.corpus == CUSTOM else settings.corpus
     work = args.work or Path("runs", name)
@@ -164,9 +163,7 @@ def run(args: argparse.Namespace) -> None:
 
 @exit_on_error()
 def main() -> None:
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) != signal.SIG_IGN:  # as it is under nohup
-            signal.signal(stop, lambda number, _frame: sys.exit(128 + number))
+    handle_stop_signals()
     try:
         run(parse_arguments())
     except KeyboardInterrupt:

@@ -8,9 +8,10 @@ import unicodedata
 from pathlib import Path
 
 from alignment import check_alignment
-from binarised import Binarised
-from corpora import check_test_size, write_lines
+from corpora import check_test_size
 from log_warnings import warn
+from parallel_text import write_lines
+from read_binarised import Binarised
 
 from fairseq_wumbr.core.alignment import Lines, check_same_form
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from steps import link
 
 from fairseq_wumbr.core.atomic import atomic_path
@@ -26,19 +27,17 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        content = json.loads((folder / "run.json").read_text())
-        scores = {int(epoch): score for epoch, score in content["scores"].items()}
-        return cls(**{**content, "scores": scores})
+        return msgspec.json.decode((folder / "run.json").read_bytes(), type=cls)
 
     def write(self) -> None:
-        """In the current folder."""
+        """Write run.json and the link best.pt in the current folder."""
         link(Path("best.pt"), Path(f"checkpoint{self.best}.pt"))
         with atomic_path("run.json") as temporary:
             temporary.write_text(json.dumps(asdict(self), indent=1))
 
 
 def saved_epochs(folder: Path) -> dict[int, Path]:
-    """In order. Where an epoch has both files, this gives the whole checkpoint."""
+    """Each saved epoch's file, in order. The whole checkpoint is preferred to its weights."""
     paths = [*folder.glob("weights*.pt"), *folder.glob("checkpoint*.pt")]
     numbers = (re.fullmatch(r"(?:weights|checkpoint)(\d+)", path.stem) for path in paths)
     found = {int(number[1]): path for number, path in zip(numbers, paths, strict=True) if number}

@@ -16,6 +16,7 @@ from fairseq_wumbr.formats.lines import read_lines
 Words = tuple[str, ...]
 
 SECTION = "experiment"
+MOST_TUNING_HYPOTHESES = 2_000_000  # the limit of `wumbr tune`
 CHOICES = {
     "corpus": ("multi30k", "iwslt14", "wmt14", "custom"),
     "recipe": ("default", "paper"),
@@ -42,6 +43,48 @@ ONLY_TRAINING = (
     *("subwords", "model_flags", "train_flags", "ivon_flags", "adam_flags"),
     *("recipe", "max_epoch", "patience"),
 )
+
+_OWN = "the pipeline sets it for each step"
+_EPOCHS = "the pipeline validates and saves each epoch, and deletes those that it does not need"
+# The flags that a setting may not hold, and why.
+_TRAINING = {
+    "--max-epoch": "the setting max_epoch is for that",
+    "--patience": "the setting patience is for that",
+    "--seed": "the setting seeds is for that",
+    **dict.fromkeys(("--optimizer", "--save-dir", "--restore-file"), _OWN),
+    **dict.fromkeys(("--disable-validation", "--no-save", "--no-epoch-checkpoints"), _EPOCHS),
+    **dict.fromkeys(("--keep-last-epochs", "--save-interval", "--validate-interval"), _EPOCHS),
+}
+_DECODING = {
+    **dict.fromkeys(("--beam", "--nbest"), "the setting samples is for that"),
+    **dict.fromkeys(("--num-shards", "--shard-id"), "the setting shards is for that"),
+    "--sampling": "the setting searches is for that",
+    "--mbr-utility": "give --utility in rerank_flags instead",
+    "--mbr-reference-samples": "only the rules have pseudo-references, and they set their own",
+    **dict.fromkeys(("--path", "--gen-subset", "--results-path", "--mbr-output"), _OWN),
+    **dict.fromkeys(("--mbr-aggregation", "--mbr-rule", "--mbr-member-weights"), _OWN),
+    **dict.fromkeys(("--posterior-samples", "--posterior-temperature"), _OWN),
+}
+_SAMPLING = dict.fromkeys(
+    ("--sampling-epsilon", "--sampling-topk", "--sampling-topp"),
+    "it cannot apply to beam search, so move it to the setting sampling_flags",
+)
+_POOL = "--source --members --samples --member-weights --pseudo-references --feature-file --output"
+_OUTPUT = "--estimator --rule --abstain --nbest --print --features --word-confidence --json"
+_SBATCH = dict.fromkeys(
+    ("--job-name", "-J", "--output", "-o", "--error", "-e", "--comment", "--export"),
+    "Snakemake sets it for each job",
+)
+RESERVED = {
+    **dict.fromkeys(("model_flags", "train_flags", "ivon_flags", "adam_flags"), _TRAINING),
+    **dict.fromkeys(("sampling_flags", "detokenize_flags"), _DECODING),
+    "decode_flags": _DECODING | _SAMPLING,
+    "rerank_flags": dict.fromkeys(f"{_POOL} {_OUTPUT}".split(), _OWN),
+    "tune_flags": dict.fromkeys(f"{_POOL} --reference".split(), _OWN),
+    "report_flags": {"--output": _OWN},
+    **dict.fromkeys(("slurm_flags", "slurm_gpu_flags"), _SBATCH),
+}
+WUMBR_SETTINGS = ("rerank_flags", "tune_flags", "report_flags")
 
 
 @dataclass(frozen=True)
@@ -142,6 +185,7 @@ def load_settings(path: Path, overrides: Sequence[str]) -> Settings:
     for name in (override.partition("=")[0] for override in overrides):
         if settings.runs and name in ONLY_TRAINING:
             raise WumbrError(f"--set {name} has no effect, since runs are trained already; drop it")
+    _check_flags(settings)
     _check_corpus(settings)
     _check_together(settings)
     return settings
@@ -172,6 +216,20 @@ def _parse(name: str, text: str, where: str) -> Any:
     return tuple(items) if is_list else items[0]
 
 
+def _check_flags(settings: Settings) -> None:
+    """Refuse flags that would undo the pipeline's own, or make a row's label untrue."""
+    for name, reserved in RESERVED.items():
+        for word in (each.partition("=")[0] for each in getattr(settings, name)):
+            # `wumbr` accepts the start of a flag, and fairseq does not.
+            may_be_short = name in WUMBR_SETTINGS and len(word) > len("--r")
+            for flag, reason in reserved.items():
+                if word == flag or (may_be_short and flag.startswith(word)):
+                    raise WumbrError(f"{name}: drop {flag}; {reason}")
+    for name in ("rerank_flags", "tune_flags"):
+        if flag_value(getattr(settings, name), "--utility") == "none":
+            raise WumbrError(f"{name}: the rows with MBR need a utility other than none")
+
+
 def _check_corpus(settings: Settings) -> None:
     if settings.corpus != "custom":
         for name in ONLY_CUSTOM:
@@ -193,9 +251,7 @@ def _check_corpus(settings: Settings) -> None:
 def _check_together(settings: Settings) -> None:
     members = settings.members
     if not 2 <= members <= 32:
-        what = (
-            "runs must list 1 to 32 runs" if settings.runs[1:] else "seeds must list 2 to 32 seeds"
-        )
+        what = "runs must list 1 to 32" if len(settings.runs) > 1 else "seeds must list 2 to 32"
         raise WumbrError(f"{what}: their number is M, the ensemble's size")
     if 0 in settings.temperatures:
         raise WumbrError("temperatures must be above 0; the best mean stands for 0")
@@ -203,6 +259,12 @@ def _check_together(settings: Settings) -> None:
         raise WumbrError("sampling_flags has no effect; add sampling to searches, or drop it")
     if settings.tune_flags and "rule" not in settings.extras:
         raise WumbrError("tune_flags has no effect; add rule to extras, or drop it")
+    most = MOST_TUNING_HYPOTHESES // (3 * settings.samples)  # a beam, and twice as many references
+    if settings.has_extra("rule") and settings.tune_sentences > most:
+        raise WumbrError(
+            f"a rule is tuned on {MOST_TUNING_HYPOTHESES:,} hypotheses at most; lower samples, or "
+            f"set tune_sentences to {most:,} or less"
+        )
     if "cycles" in settings.extras and (settings.runs or not settings.adam_flags):
         raise WumbrError(
             "the cycles carry on from an Adam run that the pipeline trains; set adam_flags and no "

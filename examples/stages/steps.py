@@ -66,14 +66,14 @@ def identity(folder: Path) -> str:
 
 
 def link(path: Path, target: Path) -> None:
-    """The link is relative, so that the work folder can be moved."""
+    """Make or replace a link. It is relative, so that the work folder can be moved."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     path.symlink_to(os.path.relpath(target, path.parent))
 
 
 def run_step(work: Path, step: Step, steps: dict[str, Step]) -> bool:
-    """Returns whether the command succeeded."""
+    """Run a step, unless it is done already. Returns whether it succeeded."""
     final, folder = work / step.folder, work / f"{step.folder}.partial"
     if (final / DONE).exists():
         return True
@@ -107,7 +107,9 @@ def run_step(work: Path, step: Step, steps: dict[str, Step]) -> bool:
             "resumed": resumed,
         }
         if step.stage == "fetch":
-            raw = {f"raw/{path.name}": _checksum(path) for path in (folder / "raw").iterdir()}
+            from pooch import file_hash  # only now, since it is slow to import
+
+            raw = {f"raw/{path.name}": file_hash(path) for path in (folder / "raw").iterdir()}
             record["digest"] = hash_of(raw)
         (folder / DONE).write_text(json.dumps(record, indent=1))
         folder.replace(final)
@@ -124,14 +126,6 @@ def _clear(folder: Path, resumes_from: str) -> bool:
         else:
             path.unlink()
     return bool(kept)
-
-
-def _checksum(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _cpu_seconds() -> float:
@@ -175,7 +169,7 @@ def _pipeline_is_alive() -> bool:
 
 
 def main(name: str) -> None:
-    """Runs in the work folder."""
+    """Snakemake starts this in the work folder, once for each step."""
     plan = json.loads(Path(PLAN).read_bytes())
     steps = {each["name"]: Step(**each) for each in plan["steps"]}
     print(f"started  {name}", flush=True)

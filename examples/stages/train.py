@@ -131,7 +131,10 @@ def train(arguments: Sequence[str]) -> None:
         take_over([*same_step, *own.as_long_as], flags)
 
     def record() -> bool:
-        """Returns whether the run is finished. fairseq forgets its patience when it resumes."""
+        """Update the run's files, and return whether it is finished.
+
+        We count its patience here, since fairseq forgets the count when it resumes.
+        """
         if not (scores := read_scores(Path())):
             return False
         run, is_finished = within_limits(scores, flags)

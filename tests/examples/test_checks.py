@@ -20,7 +20,6 @@ def try_flags(tmp_path, monkeypatch):
 
     def try_flags(prefix, *overrides):
         settings, corpus, steps = planned("multi30k", *overrides)
-        check.check_settings(settings)
         todo = [step for name, step in steps.items() if name.startswith(prefix)]
         if prefix.startswith(("train", "decode")):
             check.check_fairseq(settings, corpus, todo, tmp_path)
@@ -45,6 +44,7 @@ def slow(*values):
         ("", "decode_flags=--beam 5", "decode_flags: drop --beam; the setting samples"),
         ("", "decode_flags=--sampling-epsilon 0.02", "move it to the setting sampling_flags"),
         ("", "rerank_flags=--estim blocks", "rerank_flags: drop --estimator"),
+        ("", "slurm_flags=-J mine", "slurm_flags: drop -J; Snakemake sets it"),
         ("", "source=de", "source is a setting of examples/custom/run.sh"),
         ("rerank", "rerank_flags=--utility no_such_module:f", "no_such_module"),
         ("rerank", "rerank_flags=--utilty chrf", "rerank_flags: unrecognized arguments: --utilty"),

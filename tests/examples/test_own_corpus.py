@@ -5,7 +5,6 @@ import json
 import random
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import sacrebleu
@@ -13,8 +12,8 @@ from harness import run
 from pipeline_rig import BARE, EXAMPLES, TINY, lines_of, pipeline, report_of, write_own_corpus
 
 # isort: split
-import prepare_text
 from alignment import check_alignment
+from binarize import encode, learn_pieces
 from corpora import find_corpus, guess_detokenize
 from settings import load_settings
 
@@ -125,22 +124,21 @@ def test_bad_settings_are_named(data, override, message):
         corpus_of(data, override)
 
 
-def test_pieces_give_the_text_back_and_long_lines_are_named(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (raw := Path("raw")).mkdir()
+def test_pieces_give_the_text_back_and_long_lines_are_named(tmp_path, capsys):
     lines = ["你好，世界！（１）", "a\tb\u3000c\u00a0d ﬁ ²", "好" + " 世" * 1001]
-    for name in ("train.a", "train.b", "test.a", "test.b"):
-        (raw / name).write_text("\n".join(lines), encoding="utf-8")
+    paths, model = [tmp_path / "text.a", tmp_path / "text.b"], tmp_path / "spm.model"
+    for path in paths:
+        path.write_text("\n".join(lines), encoding="utf-8")
     with pytest.raises(WumbrError, match="set subwords to 20 or more"):
-        prepare_text.learn_pieces(raw, "ab", 19)
-    prepare_text.learn_pieces(raw, "ab", 20)
-    prepare_text.encode(raw, "train", "ab")
+        learn_pieces(paths, model, 19, "identity")
+    learn_pieces(paths, model, 20, "identity")
+    pairs = encode(paths, model, is_training=True)
     # As fairseq splits them, and as --remove-bpe sentencepiece joins them.
-    joined = ["".join(line.split()).replace("▁", " ").strip() for line in lines_of(Path("train.b"))]
+    joined = ["".join(target.split()).replace("▁", " ").strip() for _, target in pairs]
     assert joined == [lines[0], "a b c d ﬁ ²"]
     assert "1 of 3 training pairs are left out, first line 3" in capsys.readouterr().err
-    with pytest.raises(WumbrError, match=r"test.b, line 3: .* over the limit of 1,000"):
-        prepare_text.encode(raw, "test", "ab")
+    with pytest.raises(WumbrError, match=r"text.b, line 3: .* over the limit of 1,000"):
+        list(encode(paths, model, is_training=False))
 
 
 @pytest.mark.parametrize(

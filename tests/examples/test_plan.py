@@ -237,6 +237,7 @@ def test_steps_with_a_neural_model_ask_slurm_for_a_gpu(overrides, expected):
         ("--time 3-0 --mem 32G -c 8", {"runtime": 4320, "mem_mb": 32768, "cpus_per_task": 8}),
         ("-t 1:30:01 --mem-per-cpu=500", {"runtime": 91, "mem_mb_per_cpu": 500}),
         ("--time=5:30 -p a -p b", {"runtime": 6, "slurm_partition": "b"}),
+        ("-N 1 --ntasks=1 --cpus-per-gpu 4", {"nodes": 1, "tasks": 1, "cpus_per_gpu": 4}),
         ("--gres gpu:1 --mail-type END", {"gres": "gpu:1", "slurm_extra": "--mail-type END"}),
     ],
 )
@@ -259,7 +260,7 @@ def test_decoding_resumes_where_it_can(flags, resumes):
         ("samples=0", "samples must be from 1"),
         ("temperatures=nan", "temperatures must be"),
         ("seeds=1 1", "repeats"),
-        ("seeds=1", "2 to 32 seeds"),
+        ("seeds=1", "seeds must list 2 to 32"),
         ("searches=greedy", "choose from sampling, beam"),
         ("sweep_searches=", "figure 1"),
         ("recipe=ours", "choose from default, paper"),

@@ -101,6 +101,12 @@ def queue():
     return ask("sh", "-c", "sleep 0.5; squeue --noheader --format=%F")
 
 
+def validation_bleu(folder):
+    """Each epoch's, as fairseq logged it."""
+    log = (folder / "log.txt").read_text(encoding="utf-8")
+    return list(map(float, re.findall(r"'valid' subset \| loss .* \| bleu ([\d.]+)", log)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("corpus", "shards"), [("iwslt14", 1), ("wmt14", 2)])
 def test_from_archives_to_the_report_despite_an_early_stop(
@@ -114,11 +120,15 @@ def test_from_archives_to_the_report_despite_an_early_stop(
     settings |= {"posteriors": "snapshot", "searches": "beam", "samples": 5, "shards": shards}
     settings |= {"model_flags": TINY["model_flags"].replace("all-embeddings", TIED)}
     settings |= {"decode_flags": "--max-len-b 8 --batch-size 2", "slurm_gpu_flags": "--nice=5"}
-    settings |= {"slurm_flags": "--time 1-0 --mem 2G"}
+    settings |= {"slurm_flags": "--time 1-0 --mem 2G --nodes 1 --ntasks 1"}
     pipeline(corpus, work, data, settings, "--slurm", "--only", "table4")
 
     report = report_of(work)
-    assert re.search("the snapshots are left out: ivon-. stopped after epoch [23]", report)
+    bleu = {name: validation_bleu(work / "train" / name) for name in ("ivon-1", "ivon-2")}
+    for *rising, last in bleu.values():  # each run stopped at its first epoch that was no better
+        assert rising == sorted(set(rising)) and last <= rising[-1]
+    best = max(bleu, key=lambda name: max(bleu[name]))
+    assert f"the snapshots are left out: {best} stopped after epoch {len(bleu[best])}," in report
     assert "| Beam search: best mean, N = 5 |" in report and "seq, snapshot" not in report
     pool = work / ("decode" if shards == 1 else "merge") / "beam-mean-M1-N5/pool.jsonl.gz"
     assert sorted(record.pool.id for record in read_pool_file(pool)) == list(range(len(test["de"])))

@@ -42,7 +42,7 @@ class Binarised:
         return dataset
 
     def text(self, split: str, language: str, lines: Sequence[int] | None = None) -> list[str]:
-        """As fairseq-generate prints references: an unknown word matches nothing in an output."""
+        """The lines as fairseq-generate prints references, with <<unk>> for an unknown word."""
         dataset, dictionary = self.dataset(split, language), self.dictionaries[language]
         texts = []
         for line in range(len(dataset)) if lines is None else lines:
