@@ -1,21 +1,29 @@
-"""Write a pool file from a Hugging Face sequence-to-sequence model, for `wumbr rerank` and `tune`.
+"""Write a pool file from a Hugging Face model that `wumbr import` cannot convert.
 
     python examples/huggingface/write_pool.py google-t5/t5-small dev.en dev.jsonl \\
         --prefix "translate English to German: "
 
-A beam search gives the candidates and epsilon sampling the references, as the built-in rule needs.
+That is a sequence-to-sequence model such as T5 or Marian, or an LLM with a chat template. A beam
+search gives the candidates and epsilon sampling the references, as the built-in rule needs.
 """
 
 import argparse
 import json
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, LogitsProcessorList
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    LogitsProcessorList,
+)
 
 from fairseq_wumbr.core.atomic import atomic_path, refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error
@@ -23,6 +31,9 @@ from fairseq_wumbr.core.signature import format_signature
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.mbr.builtin_rule import BEAM, EPSILON, REFERENCES
 
+# The values of `model_type` that `wumbr import` converts. mBART-50 has the type of mBART, and dense
+# NLLB that of M2M-100.
+IMPORTED_TYPES = ("bart", "mbart", "m2m_100", "fsmt")
 # A model's generation config may set these to other values, which would bias the search or samples.
 NEUTRAL = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "length_penalty": 1.0}
 
@@ -39,14 +50,36 @@ def draw_token(epsilon: float, _tokens: torch.Tensor, logits: torch.Tensor) -> t
     return torch.full_like(logits, -math.inf).scatter_(1, chosen, 0.0)
 
 
+def load(name: str) -> tuple[Any, Any]:
+    """The tokenizer and the model. A model that is refused is not downloaded."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.model_type in IMPORTED_TYPES:
+            raise WumbrError(
+                f"{name} is a model for our own decoder; convert it with `wumbr import "
+                f"{shlex.quote(name)} --output DIR`, and then run `wumbr translate DIR`"
+            )
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if config.is_encoder_decoder:
+            return tokenizer, AutoModelForSeq2SeqLM.from_pretrained(name, trust_remote_code=False)
+        if not tokenizer.chat_template:
+            raise WumbrError(
+                f"{name} has neither an encoder nor a chat template, so it would only continue the "
+                "source; name a model that was tuned to follow instructions"
+            )
+        # An LLM writes on from the end of each row, so the padding must come first.
+        tokenizer.padding_side = "left"
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer, AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise WumbrError(f"cannot load {name}: {str(error).splitlines()[0]}") from None
+
+
 class Decoder:
     def __init__(self, args: argparse.Namespace):
         self._args = args
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(args.model)
-            model = AutoModelForSeq2SeqLM.from_pretrained(args.model)
-        except (OSError, ValueError) as error:
-            raise WumbrError(f"cannot load {args.model}: {str(error).splitlines()[0]}") from None
+        self._tokenizer, model = load(args.model)
+        self._has_encoder = model.config.is_encoder_decoder
         self._model = model.to(args.device, getattr(torch, args.precision)).eval()
         self._forced = {}
         # A multilingual tokenizer adds a language tag to every source, and English is its default.
@@ -57,10 +90,10 @@ class Decoder:
                 "--source-language and --language-token"
             )
         if args.source_language:
-            names = args.source_language, f"__{args.source_language}__"  # the latter is M2M-100's
-            if not is_multilingual or self._tokenizer.get_vocab().keys().isdisjoint(names):
-                raise WumbrError(f"--source-language {names[0]} is no language of {args.model}")
-            self._tokenizer.src_lang = args.source_language
+            language = args.source_language
+            if not is_multilingual or language not in self._tokenizer.get_vocab():
+                raise WumbrError(f"--source-language {language} is no language of {args.model}")
+            self._tokenizer.src_lang = language
         if args.language_token:
             if args.language_token not in self._tokenizer.get_vocab():
                 raise WumbrError(f"--language-token {args.language_token} is not in the vocabulary")
@@ -69,26 +102,41 @@ class Decoder:
     @torch.inference_mode()
     def pools(self, sources: Sequence[str]) -> Iterator[dict[str, Any]]:
         args = self._args
-        texts = [args.prefix + source for source in sources]
-        inputs = self._tokenizer(texts, padding=True, return_tensors="pt").to(args.device)
+        inputs = self._encode([args.prefix + source for source in sources]).to(args.device)
         candidates = self._search(
             inputs, args.beam, num_beams=args.beam, num_return_sequences=args.beam
         )
         pools = [{"hypotheses": own} for own in candidates]
         if args.references:
-            encoded = self._model.get_encoder()(**inputs)
-            encoded.last_hidden_state = encoded[0].repeat_interleave(args.references, 0)
             copies = {
                 name: ids.repeat_interleave(args.references, 0) for name, ids in inputs.items()
             }
+            if self._has_encoder:  # which need not run again for each copy
+                encoded = self._model.get_encoder()(**inputs)
+                encoded.last_hidden_state = encoded[0].repeat_interleave(args.references, 0)
+                copies["encoder_outputs"] = encoded
             samples = self._search(
-                copies | {"encoder_outputs": encoded},
+                copies,
                 args.references,
                 num_beams=1,
                 logits_processor=LogitsProcessorList([partial(draw_token, args.epsilon)]),
             )
             pools = [pool | {"references": own} for pool, own in zip(pools, samples, strict=True)]
         return iter(pools)
+
+    def _encode(self, texts: list[str]) -> Any:
+        """A padded batch. An LLM gets each text as a user's message."""
+        if self._has_encoder:
+            return self._tokenizer(texts, padding=True, return_tensors="pt")
+        return self._tokenizer.apply_chat_template(
+            [[{"role": "user", "content": text}] for text in texts],
+            add_generation_prompt=True,
+            enable_thinking=False,  # a model's reasoning would use up the length limit
+            padding=True,
+            return_dict=True,
+            return_tensors="pt",
+            tokenizer_kwargs={"return_token_type_ids": False},
+        )
 
     def _search(self, inputs: Any, size: int, **flags: Any) -> list[list[dict[str, Any]]]:
         """`size` hypotheses for each source."""
@@ -98,11 +146,14 @@ class Decoder:
             **NEUTRAL,
             **self._forced,
             do_sample=False,
+            pad_token_id=self._tokenizer.pad_token_id,
             max_new_tokens=2 * inputs["input_ids"].shape[1] + 10,
             output_logits=True,
             return_dict_in_generate=True,
         )
-        tokens = found.sequences[:, 1:]  # after the start token
+        # Each row begins with the decoder's start token, or with an LLM's whole prompt.
+        start = 1 if self._has_encoder else inputs["input_ids"].shape[1]
+        tokens = found.sequences[:, start:]
         ends = torch.isin(
             tokens, torch.tensor(self._model.generation_config.eos_token_id).to(tokens)
         )
@@ -126,7 +177,7 @@ class Decoder:
                 texts, logprobs.tolist(), real.sum(1).tolist(), strict=True
             )
         ]
-        return [entries[start : start + size] for start in range(0, len(entries), size)]
+        return [entries[first : first + size] for first in range(0, len(entries), size)]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -135,8 +186,12 @@ def parse_arguments() -> argparse.Namespace:
     add("model", help="a name on the hub, or a folder")
     add("source", help="one sentence on each line")
     add("output", help="the pool file to write")
-    add("--prefix", default="", help="text to put before each source, as T5 needs")
-    add("--source-language", help="the source's language code, for a model such as NLLB or mBART")
+    add(
+        "--prefix",
+        default="",
+        help="an instruction to put before each source, for T5 or an LLM",
+    )
+    add("--source-language", help="the source's language code, for a model such as NLLB-MoE")
     add("--language-token", help="the target language's tag, with which such a model begins")
     add("--beam", type=int, default=BEAM, help="the number of candidates (default: %(default)s)")
     add(
