@@ -107,6 +107,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _curve(args: argparse.Namespace) -> None:
+    from fairseq_wumbr.core.table import decimals_for, format_table
     from fairseq_wumbr.evaluation.coverage import (
         PERCENTS,
         curves,
@@ -116,7 +117,6 @@ def _curve(args: argparse.Namespace) -> None:
         scored_records,
         signals,
     )
-    from fairseq_wumbr.evaluation.table import decimals_for, format_table
 
     options = _metric_options(args)
     with nullcontext() if args.plot is None else saved_axes(args.plot) as axes:

@@ -101,7 +101,7 @@ def _note_abstentions(system: SystemOutput) -> None:
 
 
 def _format(result: Evaluation) -> str:
-    from fairseq_wumbr.evaluation.table import format_table
+    from fairseq_wumbr.core.table import format_table
 
     parts = []
     if first := result.systems[0].scores:

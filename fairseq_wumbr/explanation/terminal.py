@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fairseq_wumbr.core.decision import Word
 from fairseq_wumbr.core.errors import printable
-from fairseq_wumbr.evaluation.table import format_table
+from fairseq_wumbr.core.table import format_table
 from fairseq_wumbr.explanation.contents import (
     Explanation,
     Totals,

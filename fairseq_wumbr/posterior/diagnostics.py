@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch import Tensor
 
 from fairseq_wumbr.posterior.gaussian import Posterior
@@ -96,9 +95,3 @@ def _unlearned(initial_share: float | None) -> str | None:
     if initial_share is None or initial_share <= UNLEARNED_SHARE:
         return None
     return f"the Hessian is still {initial_share:.0%} its initial value"
-
-
-def as_table(rows: Sequence[Sequence[str]]) -> str:
-    """For a terminal. The first column has names, and the others have formatted numbers."""
-    alignment = ["left"] + ["right"] * (len(rows[0]) - 1)
-    return tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True)

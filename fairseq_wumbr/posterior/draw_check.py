@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fairseq_wumbr.posterior.diagnostics import as_table
+from fairseq_wumbr.core.table import format_table
 
 BINS = 15
 TEMPERATURES = (0.1, 0.25, 0.5, 1.0, 2.0)
@@ -67,7 +67,7 @@ class DrawCheck:
                 change = f"{row.change:+.4f} ± {row.margin:.4f}"
             shares = row.calibration_error, row.confidence, row.accuracy
             cells.append([label, f"{row.loss:.4f}", change, *(f"{share:.2%}" for share in shares)])
-        return "\n\n".join([heading, as_table(cells), self._verdict()])
+        return "\n\n".join([heading, format_table(cells), self._verdict()])
 
     def _verdict(self) -> str:
         best = self.best_temperature

@@ -9,6 +9,7 @@ from typing import Any
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError, spelled
+from fairseq_wumbr.core.table import format_table
 from fairseq_wumbr.posterior.checkpoint import (
     blaming,
     learned_state,
@@ -18,7 +19,6 @@ from fairseq_wumbr.posterior.checkpoint import (
 from fairseq_wumbr.posterior.diagnostics import (
     QUANTILES,
     Summary,
-    as_table,
     summarise,
     summarise_training,
     thin,
@@ -74,7 +74,7 @@ class Report:
             )
         cells = [_cells(row) for row in self.rows]
         table = [list(cells[0]), *(list(row.values()) for row in cells)]
-        lines += ["", as_table(table)]
+        lines += ["", format_table(table)]
         if check:
             lines += ["", check.to_table()]
         return "\n".join(lines).lstrip("\n")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fairseq_wumbr.core.rule import GIVEN_SCORES
-from fairseq_wumbr.evaluation.table import decimals_for
+from fairseq_wumbr.core.table import decimals_for
 from fairseq_wumbr.mbr.expected_utility import ROUNDING
 from fairseq_wumbr.utilities.protocol import Matrix
 

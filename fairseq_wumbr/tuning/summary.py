@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from fairseq_wumbr.core.rule import GIVEN_SCORES, Rule
+from fairseq_wumbr.core.table import format_table
 from fairseq_wumbr.evaluation.options import AIM_TITLES
-from fairseq_wumbr.evaluation.table import format_table
 from fairseq_wumbr.tuning.baselines import Baselines
 from fairseq_wumbr.tuning.candidates import Candidates
 from fairseq_wumbr.tuning.cross_validation import AIM, MIN_SENTENCES, ChosenWeights, corpus_scores
