@@ -12,6 +12,7 @@ from werkzeug.exceptions import HTTPException
 from werkzeug.serving import make_server
 
 from fairseq_wumbr import Translation, Translator, WumbrError
+from fairseq_wumbr.core.errors import exit_on_error
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 1_000_000
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--sampling", action="store_true")
     parser.add_argument("--sentencepiece-model")
     args, flags = parser.parse_known_args()
-    try:
+    with exit_on_error():
         translator = Translator(
             args.checkpoints,
             args.data,
@@ -77,8 +78,6 @@ def main() -> None:
             sentencepiece_model=args.sentencepiece_model,
             flags=flags,
         )
-    except WumbrError as error:
-        raise SystemExit(f"error: {error}") from None
     server = make_server(HOST, args.port, create_app(translator), threaded=True)
     print(f"serving on http://{HOST}:{server.server_port}/translate", flush=True)
     server.serve_forever()
