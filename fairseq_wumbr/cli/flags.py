@@ -175,8 +175,16 @@ def add_layout_arguments(parser: argparse.ArgumentParser, scores: bool = True) -
     )
 
 
-def add_reference_layout_arguments(add: Callable[..., object]) -> None:
-    """Add the same for references. `add` is `add_argument` of the group that has `--reference`."""
+def add_reference_arguments(add: Callable[..., object], what: str) -> None:
+    """Add `--reference`, whose help starts with `what`, and the flags that describe its layout."""
+    add(
+        "-r",
+        "--reference",
+        action="append",
+        default=[],
+        metavar="REF",
+        help=f"{what}, one on each line; repeat the flag for several",
+    )
     add(
         "--reference-format",
         choices=FORMATS,
@@ -260,15 +268,7 @@ _USED_BY = {
 
 def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("scoring").add_argument
-    add(
-        "-r",
-        "--reference",
-        action="append",
-        default=[],
-        metavar="REF",
-        help="reference translations, one on each line; repeat the flag for several",
-    )
-    add_reference_layout_arguments(add)
+    add_reference_arguments(add, "reference translations")
     add(
         "--source",
         metavar="FILE",

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from fairseq_wumbr.cli.flags import (
     add_hardware_arguments,
     add_input_arguments,
-    add_reference_layout_arguments,
+    add_reference_arguments,
     add_score_arguments,
     add_settings_arguments,
     check_reference_layout,
@@ -44,15 +44,7 @@ MAX_HYPOTHESES = 2_000_000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     add = parser.add_argument_group("fitting").add_argument
-    add(
-        "-r",
-        "--reference",
-        action="append",
-        default=[],
-        metavar="REF",
-        help="the dev set's translations, one on each line; repeat the flag for several",
-    )
-    add_reference_layout_arguments(add)
+    add_reference_arguments(add, "the dev set's translations")
     add_score_arguments(
         add,
         scores_help="fit to your own scores in place of references, such as MQM: one number a "
