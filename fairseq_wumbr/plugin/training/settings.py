@@ -13,6 +13,7 @@ from typing import Any
 
 from fairseq_wumbr.core.errors import WumbrError, exit_on_error, spelled
 from fairseq_wumbr.plugin.training import run_size
+from fairseq_wumbr.plugin.training.run_size import OWN_RATES
 from fairseq_wumbr.posterior import defaults
 from fairseq_wumbr.posterior.diagnostics import warn_if_unlearned
 from fairseq_wumbr.posterior.flag_checks import check_flags
@@ -24,8 +25,6 @@ logger = logging.getLogger(__name__)
 RATE_NOT_GIVEN = -1.0
 HYDRA_RATE_NOT_GIVEN = 0.25
 AUTO_ESS_RATIO = 20.0
-# These schedulers take rates from flags of their own, which could be on any optimizer's scale.
-OWN_RATES = {"triangular": "--max-lr", "manual": "--epoch2lr and --update2lr"}
 # fairseq builds an optimizer as it loads a model to fine-tune, before it has the data. That one
 # gets these values, and is replaced before the first update.
 PROVISIONAL: dict[str, Any] = {
@@ -142,14 +141,15 @@ def require_final(trainer: Any) -> None:
 def _settle_new_run(trainer: Any, batches: Any) -> None:
     request, cfg = trainer.ivon_request, trainer.cfg
     given = dict(request.given)
+    epoch = run_size.count_epoch(batches)
     if request.ess_ratio:
-        count = run_size.exact_count(trainer, batches)
+        count = run_size.exact_count(trainer, batches, epoch)
         given["ess"] = request.ess_ratio * count
         logger.info(
             "--ess auto is %.10g: %g times %s %s",
             *(given["ess"], request.ess_ratio, f"{count:,}", run_size.unit_name(trainer)),
         )
-    run = run_size.describe_run(trainer, batches, given.get("ess"), request.is_fine_tuning)
+    run = run_size.describe_run(trainer, batches, epoch, given.get("ess"), request.is_fine_tuning)
     peak_rate = {"lr": max(given["lr"])} if "lr" in given else {}
     if cfg.lr_scheduler._name == "triangular":
         peak_rate = {"lr": cfg.lr_scheduler.max_lr}
