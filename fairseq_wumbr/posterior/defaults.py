@@ -41,6 +41,10 @@ class Run:
     has_warm_up: bool
     is_fine_tuning: bool
 
+    @property
+    def batch_units(self) -> float:
+        return self.batch_tokens / self.tokens_per_unit
+
     def in_words(self) -> str:
         return (
             f"{'fine-tuning' if self.is_fine_tuning else 'training'} a model of width {self.width}"
@@ -68,7 +72,7 @@ def choose(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
     hess_init = max(mean_hessian(run) / 2, run.width / (0.15**2 * ess))
 
     # h remembers the whole of a short run, and a shrinking share of a longer one.
-    memory = max(min(run.updates, math.sqrt(500 * run.updates)), MIRRORED_PAIRS)
+    memory = min(run.updates, math.sqrt(500 * run.updates))
     # A pair doubles an update's cost, so training from scratch mirrors at most every 8th update.
     # A short fine-tuning, whose aim is σ, may mirror them all.
     shortest_interval = 1 if run.is_fine_tuning else 8
@@ -78,8 +82,7 @@ def choose(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("hessian_estimator") == "plain":
         # This estimator inflates h by about ess / (2 × memory × the batch's units). Keep that
         # factor at 15 or less, which training tolerates.
-        batch_units = run.batch_tokens / run.tokens_per_unit
-        memory, interval = max(memory, ess / (2 * 15 * batch_units)), 1
+        memory, interval = max(memory, ess / (2 * 15 * run.batch_units)), 1
 
     chosen = {
         "lr": _rounded(rate),

@@ -93,8 +93,7 @@ def _weight_decay(
 def _clip_norm(run: defaults.Run, clip_norm: float, is_adam_command: bool) -> Doubt | None:
     """Adam ignores the gradient's scale. In IVON, a smaller one makes weight decay stronger."""
     # A gradient's variance is about the Hessian over the number of units in the batch.
-    batch_units = run.batch_tokens / run.tokens_per_unit
-    norm = math.sqrt(defaults.mean_hessian(run) * run.weights / batch_units)
+    norm = math.sqrt(defaults.mean_hessian(run) * run.weights / run.batch_units)
     if not 0 < clip_norm < norm / DOUBTFUL:
         return None
     return Doubt(
