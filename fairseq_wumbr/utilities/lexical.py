@@ -56,14 +56,13 @@ class ExactMatch:
     """100 between equal strings, else 0. MBR then picks the most frequent string."""
 
     def matrices(self, batch: Sequence[Comparison]) -> list[Matrix]:
-        return [self._matrix(each) for each in batch]
-
-    @staticmethod
-    def _matrix(comparison: Comparison) -> Matrix:
-        numbers = {text: number for number, text in enumerate(comparison.references)}
-        rows = [numbers.get(text, -1) for text in comparison.candidates]
-        columns = [numbers[text] for text in comparison.references]
-        return 100.0 * np.equal.outer(rows, columns)
+        matrices = []
+        for each in batch:
+            numbers = {text: number for number, text in enumerate(each.references)}
+            rows = [numbers.get(text, -1) for text in each.candidates]
+            columns = [numbers[text] for text in each.references]
+            matrices.append(100.0 * np.equal.outer(rows, columns))
+        return matrices
 
 
 def usable_threads(threads: int | None) -> int:
