@@ -17,6 +17,16 @@ _REFERENCE_FLAG_NEEDS = {
     "reference_id_field": "reference_field",
     "reference_separator": "reference_field",
 }
+# The metrics that each option affects.
+_USED_BY = {
+    "tokenize": {"bleu", "ter", "wer", "diversity"},
+    "lowercase": {"bleu", "chrf", "chrf++", "wer", "cer", "diversity"},
+    "comet_model": {"comet"},
+    "labse_model": {"labse"},
+    "device": {"comet", "labse"},
+}
+# These flags say how outputs are scored against references, so given scores leave them no use.
+_FOR_REFERENCES = ("reference", "metric", "lowercase")
 
 
 def count(text: str) -> int:
@@ -253,20 +263,8 @@ def refuse_empty_values(args: argparse.Namespace) -> None:
             raise WumbrError(f"{what} is empty; give it a value, or check the variable that has it")
 
 
-# The flags with which `wumbr evaluate` and `wumbr abstain` set up their metrics.
-
-
-# The metrics that each option affects.
-_USED_BY = {
-    "tokenize": {"bleu", "ter", "wer", "diversity"},
-    "lowercase": {"bleu", "chrf", "chrf++", "wer", "cer", "diversity"},
-    "comet_model": {"comet"},
-    "labse_model": {"labse"},
-    "device": {"comet", "labse"},
-}
-
-
 def add_metric_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags with which `wumbr evaluate` and `wumbr abstain` set up their metrics."""
     add = parser.add_argument_group("scoring").add_argument
     add_reference_arguments(add, "reference translations")
     add(
@@ -312,15 +310,8 @@ def metric_options(args: argparse.Namespace, metrics: Collection[str]) -> Metric
     return MetricOptions(**{name: getattr(args, name) for name in _USED_BY})
 
 
-# The flags with which `wumbr tune` and `wumbr abstain` take the user's own scores and spans.
-
-
-# These flags say how outputs are scored against references, so given scores leave them no use.
-_FOR_REFERENCES = ("reference", "metric", "lowercase")
-
-
 def add_score_arguments(add: Callable[..., object], scores_help: str, field_help: str) -> None:
-    """`add` is the `add_argument` of a group of flags."""
+    """Add the flags for the user's own scores. `add` is the `add_argument` of their group."""
     add("--scores", action="append", default=[], metavar="SCORES", help=scores_help)
     add("--scores-field", metavar="FIELD", help=field_help)
     add(

@@ -1,4 +1,8 @@
-"""Reads the files that `wumbr evaluate`, `abstain` and `tune` score, as their flags say."""
+"""Reads the files that `wumbr evaluate`, `abstain` and `tune` score, as their flags say.
+
+Those are outputs, references and sources, and the files of `--scores`, `--spans` and `--documents`,
+whose lines are matched with the hypotheses.
+"""
 
 import argparse
 import logging
@@ -7,9 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fairseq_wumbr.cli.flags import (
-    read_options,
-)
+from fairseq_wumbr.cli.flags import read_options
 from fairseq_wumbr.core.alignment import Lines, check_lengths_in_step, check_references
 from fairseq_wumbr.core.consistency import order_of_systems, system_names
 from fairseq_wumbr.core.errors import WumbrError
@@ -117,9 +119,6 @@ def warn_of_tokens(systems: Sequence[SystemOutput], tokenize: str | None) -> Non
                 system.name,
                 count,
             )
-
-
-# Reads the files of `--scores`, `--spans` and `--documents`, and matches them with hypotheses.
 
 
 def with_label_files(args: argparse.Namespace, sentences: Sequence[Sentence]) -> list[Sentence]:

@@ -1,6 +1,7 @@
 """Metrics as statistics of each sentence, from which the score of any subset follows by a sum.
 
-That one form serves corpus scores, bootstrap resamples and quality at a given coverage.
+That one form serves corpus scores, bootstrap resamples and quality at a given coverage. The rank
+correlation at the end of the file tells how well other numbers agree with the sentences' scores.
 """
 
 from collections.abc import Callable, Sequence
@@ -177,9 +178,6 @@ def _neural(
 
 def _mean(statistics: Floats) -> float:
     return float(statistics[0] / statistics[1])
-
-
-# Ranks, and Spearman's rank correlation.
 
 
 def centred_ranks(values: Matrix) -> Matrix:
