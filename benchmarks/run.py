@@ -3,7 +3,8 @@
     python benchmarks/run.py DATA [--only decoding training] [--sentences 250]
 
 DATA is laid out as docs/architecture.md says. The two models are trained first, and kept in --out.
-Where there is a GPU, it is used, and decoding runs in half precision.
+Where there is a GPU, it is used, and decoding runs in half precision. The benchmark `published`
+always runs on the CPU. It downloads bart-large-cnn, and its models take about 9 GB of disk.
 """
 
 import argparse
@@ -28,6 +29,7 @@ NEEDS = {
     "precision": "multi30k/train.de",
     "decoding": "multi30k/train.de",
     "start-up": "multi30k/train.de",
+    "published": "wmt14/newstest2014.en",
 }
 RECIPES = {
     "small": f"{SMALL_MODEL} {IVON}",
@@ -118,6 +120,8 @@ def main() -> None:
         decode_on_cpu(data, small, large, args.sentences)
     if "start-up" in args.only:
         python(SPEED / "start_up.py", data, large)
+    if "published" in args.only:
+        python(SPEED / "published.py", args.data, args.out / "published")
 
 
 if __name__ == "__main__":
