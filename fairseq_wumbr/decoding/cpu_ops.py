@@ -3,31 +3,27 @@
 They serve one group at a time: on a CPU, stacking groups saves no work and wastes the cache.
 """
 
-import logging
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.decoding.ops import Affine, Attention, Workspace
+from fairseq_wumbr.decoding.cpu_products import PRODUCTS
+from fairseq_wumbr.decoding.ops import Affine, Workspace
 from fairseq_wumbr.decoding.search import StepOptions
 from fairseq_wumbr.decoding.token_averaging import log_shares
 from fairseq_wumbr_native import decoder as native
 
-logger = logging.getLogger(__name__)
-
 # Logits are made and used a block of rows at a time. A small output layer stays in the L3 cache,
 # so each thread can take few enough rows to keep their logits in its L2. A large one has to be
-# fetched from memory for each block, which takes more rows to pay for.
+# fetched from memory for each block, which takes more rows to pay for, as far as their logits fit.
 SMALL_LAYER_BYTES = 2**23
 ROWS_PER_THREAD = 48
-ROWS_OF_A_LARGE_LAYER = 288
+ROWS_OF_A_LARGE_LAYER = 300
+MOST_LOGITS = 26_000_000
 
 
 class CpuOps:
@@ -44,8 +40,8 @@ class CpuOps:
         self._threads = torch.get_num_threads()
         self._products = PRODUCTS[precision](self._kernels, work, self._threads)
 
-    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        return self._products.pack(weight, bias)
+    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._products.rounded(weight)
 
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
@@ -57,19 +53,46 @@ class CpuOps:
         self._kernels.norm(x.numpy(), *layer.arrays, out.numpy(), epsilon, self._threads)
         return out
 
-    def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
-        slots = real.numpy().cumsum(dtype=np.int32).reshape(real.shape) - 1
-        slots[~real.numpy()] = -1
-        return self.prefix_attention(torch.from_numpy(slots[sentences.numpy()]))
+    def activate(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        if function is not F.gelu:
+            return function(x)
+        self._kernels.gelu(x.numpy(), self._threads)
+        return x
 
-    def prefix_attention(self, slots: Tensor) -> Attention:
-        def attend(query: Tensor, memory: Tensor, heads: int) -> Tensor:
-            out = self.work.get("context", *query.shape)
-            arrays = query.numpy(), memory.numpy(), slots.numpy(), out.numpy()
-            self._kernels.attend(*arrays, heads, self._threads)
-            return out
+    def attend_to_prefix(
+        self, query: Tensor, keys: Tensor, values: Tensor, slots: np.ndarray, heads: int
+    ) -> Tensor:
+        """The context [M, R, D] of query [M, R, D] over keys and values [M, slots, D].
 
-        return attend
+        Each row attends to its own `slots` [R, T], an int32 array.
+        """
+        out = self.work.get("context", *query.shape)
+        arrays = query.numpy(), keys.numpy(), values.numpy(), slots, out.numpy()
+        self._kernels.attend_to_prefix(*arrays, heads, self._threads)
+        return out
+
+    def source_size(self, lengths: np.ndarray, heads: int, width: int) -> int:
+        """The size of what `arrange_source` writes for each member."""
+        return self._kernels.source_size(lengths, heads, width)
+
+    def arrange_source(
+        self, keys: Tensor, values: Tensor, lengths: np.ndarray, heads: int, out: Tensor
+    ) -> None:
+        """Write keys and values [M, tokens, D] to `out` [M, 1, size], for `attend_to_source`.
+
+        The tokens are those of sentences with these `lengths` [B], one after another.
+        """
+        arrays = keys.numpy(), values.numpy(), lengths, out.numpy()
+        self._kernels.arrange_source(*arrays, heads, self._threads)
+
+    def attend_to_source(
+        self, query: Tensor, source: Tensor, lengths: np.ndarray, sentences: np.ndarray, heads: int
+    ) -> Tensor:
+        """The context [M, R, D] of query [M, R, D], whose rows are of the sorted `sentences`."""
+        out = self.work.get("context", *query.shape)
+        arrays = query.numpy(), source.numpy(), lengths, sentences, out.numpy()
+        self._kernels.attend_to_source(*arrays, heads, self._threads)
+        return out
 
     def draw(
         self, x: Tensor, output: Affine, options: StepOptions, rows: Tensor, uniform: Tensor
@@ -123,7 +146,7 @@ class CpuOps:
         columns = options.vocabulary.size + -options.vocabulary.size % self._kernels.SPAN
         block = ROWS_PER_THREAD * self._threads
         if output.weight.nbytes > SMALL_LAYER_BYTES:
-            block = ROWS_OF_A_LARGE_LAYER
+            block = min(ROWS_OF_A_LARGE_LAYER, max(ROWS_PER_THREAD, MOST_LOGITS // columns))
         runs = math.ceil(block / together / self._threads) * self._threads
         # The other threads wait while Python runs, so the loop is kept free of torch's calls.
         features = x.numpy()
@@ -155,133 +178,3 @@ def _native(options: StepOptions, members: int) -> native.Rules:
         truncation.epsilon,
         log_shares(members, options.member_weights),
     )
-
-
-# The matrix products of `CpuOps`, in each `--mbr-precision`.
-#
-# Inputs and results are float32 in all of them. In float32 the product is our own kernel, and in
-# the others it is torch's, which oneDNN computes.
-
-
-Array = np.ndarray
-
-# In the reduced precisions, this many rows are rounded, multiplied and scaled back together.
-BLOCK_ROWS = 1024
-# The float32 kernel reads all the weights once for this many rows.
-KERNEL_ROWS = 144
-# A thread takes a few tenths of a second for this many multiplications.
-CALL_PRODUCTS = 10**10
-
-
-class Products(ABC):
-    def __init__(self, kernels: Any, work: Workspace, threads: int) -> None:
-        self._kernels, self._work, self._threads = kernels, work, threads
-
-    @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """As `Ops.pack`."""
-
-    @abstractmethod
-    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
-        """As `Ops.linear`. `out` may have spare columns."""
-
-
-class Float32Products(Products):
-    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """[out, in] -> [panels, in, PANEL], so that the kernel reads straight through."""
-        extra = -len(weight) % self._kernels.PANEL
-        if extra:
-            weight, bias = F.pad(weight, (0, 0, 0, extra)), F.pad(bias, (0, extra))
-        return weight.unflatten(0, (-1, self._kernels.PANEL)).mT, bias
-
-    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
-        # Python handles Ctrl-C only between calls, and a large encoder's product takes seconds.
-        blocks = CALL_PRODUCTS // (KERNEL_ROWS * layer.arrays[0].size)
-        rows = max(blocks, 1) * KERNEL_ROWS * self._threads
-        if x.shape[-2] <= rows:
-            self._kernels.linear(x, *layer.arrays, out, relu, add, self._threads)
-            return
-        for start in range(0, x.shape[-2], rows):
-            own, into = (each[..., start : start + rows, :] for each in (x, out))
-            self._kernels.linear(own, *layer.arrays, into, relu, add, self._threads)
-
-
-class Int8Products(Products):
-    """Each row of the weights and of the input has its own scale, so a batch changes no result."""
-
-    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """The rounded weights, and their scales followed by the bias [2 out]."""
-        rounded, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
-        exact = weight.float().contiguous().numpy()
-        self._kernels.quantise(exact, rounded.numpy(), scales.numpy(), self._threads)
-        return rounded, torch.cat([scales, bias.float()])
-
-    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
-        _, outputs, inputs = layer.weight.shape
-        for member, block in _blocks(x):
-            rows = block.stop - block.start
-            rounded, scales = np.empty((rows, inputs), np.int8), np.empty(rows, np.float32)
-            self._kernels.quantise(x[member, block], rounded, scales, self._threads)
-            sums = self._work.get("sums", rows, outputs).view(torch.int32)
-            torch._int_mm(torch.from_numpy(rounded), layer.weight[member].T, out=sums)
-            terms = layer.arrays[1][member].reshape(2, outputs)
-            arrays = sums.numpy(), scales, *terms, out[member, block]
-            self._kernels.finish_int8(*arrays, relu, add, self._threads)
-
-
-class Bfloat16Products(Products):
-    """The weights are kept as int16, since NumPy lacks bfloat16 and a `Stack` would convert it."""
-
-    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        return weight.bfloat16().view(torch.int16), bias
-
-    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
-        weights = layer.weight.view(torch.bfloat16)
-        for member, block in _blocks(x):
-            sums = F.linear(torch.from_numpy(x[member, block]).bfloat16(), weights[member])
-            arrays = sums.view(torch.int16).numpy(), layer.arrays[1][member], out[member, block]
-            self._kernels.finish_bfloat16(*arrays, relu, add, self._threads)
-
-
-PRODUCTS: dict[str, type[Products]] = {
-    "float32": Float32Products,
-    "bfloat16": Bfloat16Products,
-    "int8": Int8Products,
-}
-
-
-def _blocks(x: Array) -> list[tuple[int, slice]]:
-    """Each member's rows, in blocks of about equal size."""
-    members, rows, _ = x.shape
-    count = math.ceil(rows / BLOCK_ROWS)
-    return [
-        (member, slice(rows * block // count, rows * (block + 1) // count))
-        for member in range(members)
-        for block in range(count)
-    ]
-
-
-# The instructions that make each precision fast, and the function of torch.cpu that looks for them.
-INSTRUCTIONS = {
-    "bfloat16": ("AVX-512 BF16", "_is_avx512_bf16_supported"),
-    "int8": ("AVX-512 VNNI", "_is_vnni_supported"),
-}
-
-
-def check_precision(precision: str, weight: Tensor) -> None:
-    """Refuse a precision that the model with this `weight` cannot use, or warn if it is slow."""
-    if precision == "float32":
-        return
-    if weight.device.type != "cpu":
-        raise WumbrError(
-            f"--mbr-precision {precision} is for a CPU; add --cpu, or replace it by --fp16"
-        )
-    if weight.dtype != torch.float32:
-        raise WumbrError(f"--mbr-precision {precision} cannot go with --fp16; drop one of them")
-    name, probe = INSTRUCTIONS[precision]
-    if not getattr(torch.cpu, probe)():
-        logger.warning(
-            "this CPU lacks %s, so --mbr-precision %s will be slower than float32; drop the flag",
-            name,
-            precision,
-        )

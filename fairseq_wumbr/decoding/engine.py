@@ -82,8 +82,10 @@ class Engine(Protocol):
 
     groups: int
     group_size: int
-    #: The memory for the weights of the largest group.
+    #: The memory that loading the largest group takes, or 1 if its weights are in memory anyway.
     group_bytes: int
+    #: The memory to plan for one chunk's search on a CPU, if the user sets no budget.
+    chunk_bytes: float
     #: How many groups to compute together, in batched matrix products.
     stacked_groups: int
 
@@ -91,7 +93,7 @@ class Engine(Protocol):
         """The largest chunk to search at once, in source tokens × hypotheses × members."""
 
     def sentence_bytes(self, length: int, search: Search) -> int:
-        """An estimate of the GPU memory that one group needs for a source of `length` tokens."""
+        """An estimate of the memory that one group needs for a source of `length` tokens."""
 
     def load(self, groups: Sequence[int]) -> LoadedGroups:
         """Compute and arrange the weights of `groups`, at most `stacked_groups` of them."""

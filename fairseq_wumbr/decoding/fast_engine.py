@@ -1,6 +1,5 @@
 """The fast decoder, as an engine for the scheduler."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +8,7 @@ import torch
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding.beam import beam_search
-from fairseq_wumbr.decoding.cpu_attention import SlotTransformer
+from fairseq_wumbr.decoding.cpu_attention import SlotTransformer, slot_bytes
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.engine import Batch, LoadedGroups
 from fairseq_wumbr.decoding.forced_scoring import score_targets
@@ -23,6 +22,10 @@ from fairseq_wumbr.decoding.transformer import Transformer
 
 # The entries of fairseq's `net_input` that the fast decoder knows.
 INPUTS = {"src_tokens", "src_lengths", "prev_output_tokens"}
+# On a CPU, a chunk's search is planned to take this much memory, plus a share of its weights'.
+# That holds enough rows to pay for reading the weights at each step.
+CHUNK_BYTES = 2e8
+CHUNK_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,15 @@ def best_ops(device: torch.device, dtype: torch.dtype, precision: str = "float32
 
 
 class FastEngine:
-    def __init__(self, groups: Sequence[Group], ops: Ops) -> None:
+    """`in_memory` says that the members are models whose weights are loaded anyway."""
+
+    def __init__(self, groups: Sequence[Group], ops: Ops, in_memory: bool = False) -> None:
         self._groups, self._ops = groups, ops
         self.groups, self.group_size = len(groups), len(groups[0].members)
-        weights = max(sum(map(math.prod, g.architecture.shapes.values())) for g in groups)
-        self.group_bytes = weights * self.group_size * ops.work.dtype.itemsize
+        size = max(group.architecture.size for group in groups)
+        weight_bytes = size * self.group_size * ops.work.dtype.itemsize
+        self.group_bytes = 1 if in_memory else weight_bytes
+        self.chunk_bytes = CHUNK_BYTES + CHUNK_SHARE * weight_bytes
         alike = all(group.architecture == groups[0].architecture for group in groups)
         self.stacked_groups = max(1, ops.stacked_members // self.group_size) if alike else 1
 
@@ -58,7 +65,8 @@ class FastEngine:
 
     def sentence_bytes(self, length: int, search: Search) -> int:
         itemsize = self._ops.work.dtype.itemsize
-        line = max(line_bytes(g.architecture, itemsize, length, search) for g in self._groups)
+        estimate = line_bytes if self._ops.on_grid else slot_bytes
+        line = max(estimate(g.architecture, itemsize, length, search) for g in self._groups)
         return line * self.group_size
 
     def load(self, groups: Sequence[int]) -> LoadedGroups:
@@ -93,7 +101,7 @@ class FastEngine:
         return [list(by_sentence) for by_sentence in scores]
 
     def _model(
-        self, stack: Stack, batch: Batch, search: Search, encoded: list[torch.Tensor] | None = None
+        self, stack: Stack, batch: Batch, search: Search, encoded: torch.Tensor | None = None
     ) -> Transformer:
         if batch.sample and (unread := batch.sample["net_input"].keys() - INPUTS):
             raise WumbrError(

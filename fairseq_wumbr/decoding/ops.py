@@ -15,9 +15,6 @@ from torch import Tensor
 
 from fairseq_wumbr.decoding.search import StepOptions
 
-# (query [M, R, D], keys and values [M, slots, 2 D], heads) -> context [M, R, D]
-Attention = Callable[[Tensor, Tensor, int], Tensor]
-
 
 class Workspace:
     """Named buffers that are reused from step to step, since fresh memory costs page faults.
@@ -78,15 +75,19 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Affine:
-    """The members' weights [M, ...] and biases [M, 1, ...] of a linear layer or a norm."""
+    """The members' weights [M, out, in] and biases [M, 1, out] of a linear layer.
+
+    A norm has both as [M, 1, D]. Weights that were rounded to integers have `scales` [M, out].
+    """
 
     weight: Tensor
     bias: Tensor
+    scales: Tensor | None = None
 
     @cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """For the CPU's kernels: the same memory, with three axes each."""
-        return self.weight.flatten(2).numpy(), self.bias.flatten(2).numpy()
+        """For the CPU's kernels: the same memory."""
+        return self.weight.numpy(), self.bias.numpy()
 
 
 class Ops(Protocol):
@@ -100,8 +101,11 @@ class Ops(Protocol):
     #: True if attention is that of `torch_attention.py`, False for `cpu_attention.py`.
     on_grid: bool
 
-    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        """One member's weight [out, in] and bias [out], in the layout that `linear` reads."""
+    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """One member's weight [out, in] in the precision that `linear` reads, and any scales [out].
+
+        Without a reduced precision, that is `weight` itself.
+        """
 
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
@@ -110,6 +114,9 @@ class Ops(Protocol):
 
     def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
         """Layer normalisation of x [M, R, D] into `out`, which may be x. Returns `out`."""
+
+    def activate(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """function(x), which may overwrite x."""
 
     def draw(
         self, x: Tensor, output: Affine, options: StepOptions, rows: Tensor, uniform: Tensor
@@ -135,17 +142,3 @@ class Ops(Protocol):
 
         Of the options, only the temperature applies.
         """
-
-
-class SlotOps(Ops, Protocol):
-    """The further operations that `cpu_attention.py` needs."""
-
-    def source_attention(self, sentences: Tensor, real: Tensor, most: int) -> Attention:
-        """Each row attends to the tokens of its sentence that are `real` [B, S], not padding.
-
-        `sentences` [G, R] is sorted, and names a sentence at most `most` times. The real
-        tokens fill the slots in order, one sentence after another.
-        """
-
-    def prefix_attention(self, slots: Tensor) -> Attention:
-        """Each row attends to its `slots` [G, R, T], an int32 tensor."""

@@ -22,6 +22,8 @@ DEFAULT_WEIGHT_BYTES = 4e9
 # A chunk may take this share of a GPU's free memory. The rest is for the allocator's gaps, and for
 # a neural utility.
 FREE_SHARE = 0.8
+# On a CPU, a chunk is planned to take this share of a budget, since buffers have room to grow.
+BUDGET_SHARE = 0.5
 # This keeps a chunk's tensors under 2³¹ entries, past which not all of torch's kernels are safe.
 MOST_CHUNK_BYTES = 12e9
 # After running out of memory, this many chunks must fit before their size is doubled again.
@@ -173,11 +175,19 @@ class ChunkSizes:
     def next(self, groups: int, length: int, search: Search) -> int:
         """The next chunk's number of sentences, of which the longest has `length` tokens."""
         self._planned = self._tokens / (search.size * groups * self._engine.group_size * length)
-        if self._device.type == "cuda":
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
             self._engine.reset(self._limit)  # or the last chunk's buffers would not count as free
             room = min(FREE_SHARE * free_bytes(self._device), MOST_CHUNK_BYTES, self._limit)
-            fitting = room / (groups * self._engine.sentence_bytes(length, search))
-            self._planned = min(self._planned, fitting)
+        elif self._limit < math.inf:
+            room = BUDGET_SHARE * self._limit
+        else:
+            room = self._engine.chunk_bytes
+        fitting = room / (groups * self._engine.sentence_bytes(length, search))
+        if fitting < self._planned and not on_gpu:
+            # Each buffer would stay as large as any chunk has needed it, which is more in all.
+            self._engine.reset(self._limit)
+        self._planned = min(self._planned, fitting)
         self._planned = max(self._planned, 1)
         return max(1, int(self._share * self._planned))
 

@@ -73,6 +73,10 @@ class Search:
     stream: int = 0
     no_repeat: int = 0
 
+    def likely_length(self, source_length: int) -> int:
+        """The tokens to plan memory for in a hypothesis: a few more than its source has."""
+        return min(max(source_length + 4, self.min_length + 1), self.max_length + 1)
+
     def options_at(self, step: int) -> StepOptions:
         return StepOptions(
             self.vocabulary,

@@ -1,6 +1,7 @@
 """Several members' weights, stacked along a first axis, under fairseq's names."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from fairseq_wumbr.decoding.ops import Affine, Ops
 
 Weights = Mapping[str, Tensor]
+
+# The modules in which the decoder looks up rows, and does not multiply.
+TABLES = ("embed_tokens", "embed_positions")
 
 
 @dataclass(frozen=True)
@@ -32,15 +36,28 @@ class BlockShape:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Members can be stacked if their architectures are equal. `shapes` is by parameter name."""
+    """Members can be stacked if their architectures are equal.
+
+    `shapes` is by parameter name. `tied` maps each further name of an embedding table to its first.
+    """
 
     encoder: BlockShape
     decoder: BlockShape
     shapes: Mapping[str, tuple[int, ...]]
+    tied: Mapping[str, str]
+
+    @property
+    def size(self) -> int:
+        """The number of weights, with a tied table counted once."""
+        return sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self.tied)
 
 
 class Stack:
-    """The weights of `groups` groups of members. Members are read one at a time, to save memory."""
+    """The weights of `groups` groups of members. Members are read one at a time, to save memory.
+
+    Each weight exists once. A lone member's tensors are used where they are. Where tensors have to
+    be copied into a larger one, a model's parameter becomes a view of its copy.
+    """
 
     def __init__(
         self,
@@ -50,21 +67,22 @@ class Stack:
         ops: Ops,
     ) -> None:
         self.architecture, self.members, self.groups = architecture, len(members), groups
+        self._ops = ops
         self._tensors: dict[str, Tensor] = {}
+        modules = _modules(architecture, joined=ops.on_grid)
         for index, member in enumerate(members):
-            for name, tensor in _arranged(member(), architecture, ops):
-                if index == 0:
-                    # Weights that were packed as integers stay so.
-                    dtype = ops.work.dtype if tensor.is_floating_point() else tensor.dtype
-                    self._tensors[name] = torch.empty(
-                        len(members), *tensor.shape, device=ops.work.device, dtype=dtype
-                    )
-                self._tensors[name][index] = tensor
-        modules = [name.removesuffix(".bias") for name in self._tensors if name.endswith(".bias")]
-        self._layers = {
-            module: Affine(self._tensors[f"{module}.weight"], self._tensors[f"{module}.bias"])
-            for module in modules
-        }
+            weights = member()
+            for module, parts in modules.items():
+                self._add(index, module, parts, weights)
+            del weights  # before the next member's are made
+
+        self._layers = {}
+        for module in modules:
+            if not module.endswith(TABLES):
+                weight, bias = self._tensors[f"{module}.weight"], self._tensors[f"{module}.bias"]
+                weight = weight[:, None] if weight.ndim == 2 else weight
+                scales = self._tensors.get(f"{module}.scales")
+                self._layers[module] = Affine(weight, bias[:, None], scales)
 
     def __contains__(self, module: str) -> bool:
         return f"{module}.weight" in self._tensors
@@ -76,30 +94,57 @@ class Stack:
         """An embedding table [M, entries, D]."""
         return self._tensors[f"{module}.weight"]
 
+    def _add(self, index: int, module: str, parts: Sequence[str], weights: Weights) -> None:
+        """Store member `index`'s `module`, which is its modules `parts` one after another."""
+        name, given = f"{module}.weight", [weights[f"{part}.weight"] for part in parts]
+        matrices = given
+        if not module.endswith(TABLES):
+            biases = [
+                weights.get(f"{part}.bias", weight.new_zeros(len(weight)))
+                for part, weight in zip(parts, given, strict=True)
+            ]
+            self._store(index, f"{module}.bias", biases)
+            if given[0].ndim == 2:
+                matrices, scales = map(list, zip(*map(self._ops.rounded, given), strict=True))
+                if scales[0] is not None:
+                    self._store(index, f"{module}.scales", scales)
 
-def _arranged(
-    weights: Weights, architecture: Architecture, ops: Ops
-) -> Iterator[tuple[str, Tensor]]:
-    """One member's tensors as the decoder reads them.
+        if name in self.architecture.tied and matrices[0] is given[0]:
+            self._tensors[name] = self._tensors[self.architecture.tied[name]]
+        else:
+            self._store(index, name, matrices)
 
-    Keys and values become one `kv_proj`, or with the queries one `qkv_proj`.
+    def _store(self, index: int, name: str, parts: Sequence[Tensor]) -> None:
+        work, first = self._ops.work, parts[0]
+        dtype = work.dtype if first.is_floating_point() else first.dtype  # integers stay so
+        if self.members == 1 and len(parts) == 1:
+            self._tensors[name] = first.detach().to(work.device, dtype).contiguous()[None]
+            return
+        sizes = [len(part) for part in parts]
+        if index == 0:
+            shape = self.members, sum(sizes), *first.shape[1:]
+            self._tensors[name] = torch.empty(shape, device=work.device, dtype=dtype)
+        for part, place in zip(parts, self._tensors[name][index].split(sizes), strict=True):
+            place.copy_(part.detach())
+            alike = part.device == place.device and part.dtype == place.dtype
+            if isinstance(part, torch.nn.Parameter) and alike:
+                part.data = place
+
+
+def _modules(architecture: Architecture, joined: bool) -> dict[str, list[str]]:
+    """The modules that the decoder reads, each with those of fairseq that it is made of.
+
+    If `joined`, keys and values become one `kv_proj`, and in self-attention the queries join them
+    in a `qkv_proj`.
     """
+    modules = {}
     for name in architecture.shapes:
         module, _, kind = name.rpartition(".")
-        joined = ops.on_grid and ".self_attn." in module
-        if kind != "weight" or module.endswith("v_proj") or (joined and module.endswith("q_proj")):
-            continue
-        weight = weights[name]
-        if module.endswith(("embed_tokens", "embed_positions")):
-            yield name, weight
-            continue
-        bias = weights.get(f"{module}.bias", weight.new_zeros(len(weight)))
-        if module.endswith("k_proj"):
-            parts = "qkv" if joined else "kv"
-            attention = module.removesuffix("k_proj")
-            weight = torch.cat([weights[f"{attention}{part}_proj.weight"] for part in parts])
-            bias = torch.cat([weights[f"{attention}{part}_proj.bias"] for part in parts])
-            module = f"{attention}{parts}_proj"
-        weight, bias = (weight[None], bias) if weight.ndim == 1 else ops.pack(weight, bias)
-        yield f"{module}.weight", weight
-        yield f"{module}.bias", bias[None]
+        if kind == "weight":
+            modules[module] = [module]
+    if joined:
+        for attention in [name.removesuffix("k_proj") for name in modules if "k_proj" in name]:
+            letters = "qkv" if attention.endswith(".self_attn.") else "kv"
+            parts = [modules.pop(f"{attention}{letter}_proj")[0] for letter in letters]
+            modules[f"{attention}{letters}_proj"] = parts
+    return modules

@@ -207,7 +207,7 @@ def line_bytes(architecture: Architecture, itemsize: int, length: int, search: S
 
 def _first_capacity(length: int, search: Search) -> int:
     """Enough slots for hypotheses a little longer than the source, and one for unused rows."""
-    return search.size * min(length + 4, search.max_length + 1) + 1
+    return search.size * search.likely_length(length) + 1
 
 
 def _aligned(length: int) -> int:

@@ -5,6 +5,7 @@ The host waits for the device only where `draw`, `extend` and `score` fetch thei
 
 import math
 import sys
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -36,8 +37,8 @@ class TorchOps:
         self.work = work
         self.masked_rows = 0 if work.device.type == "cpu" else MASKED_ROWS
 
-    def pack(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-        return weight, bias
+    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return weight, None
 
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False
@@ -50,6 +51,9 @@ class TorchOps:
     def norm(self, x: Tensor, layer: Affine, epsilon: float, out: Tensor) -> Tensor:
         normalised = F.layer_norm(x, x.shape[-1:], eps=epsilon)
         return torch.addcmul(layer.bias, normalised, layer.weight, out=out)
+
+    def activate(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(x)
 
     def draw(
         self, x: Tensor, output: Affine, options: StepOptions, rows: Tensor, uniform: Tensor

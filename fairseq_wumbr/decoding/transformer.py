@@ -27,7 +27,7 @@ class Transformer(ABC):
     """
 
     #: Each decoder layer's keys and values of the source, if another search can reuse them.
-    encoded: list[Tensor] | None
+    encoded: Tensor | None
     #: [B, S]: True at the source positions that the encoder computes.
     _encoded_positions: Tensor
 
@@ -40,7 +40,7 @@ class Transformer(ABC):
         *,
         start: int | None = None,
         prefix: Tensor | None = None,
-        encoded: list[Tensor] | None = None,
+        encoded: Tensor | None = None,
     ) -> None:
         self.groups, self.batch = stack.groups, len(source)
         self._stack, self._ops, self._search = stack, ops, search
@@ -50,7 +50,7 @@ class Transformer(ABC):
         self._sentences = np.tile(np.arange(self.batch), (self.groups, 1))  # B in unused rows
         self._step = 0
         self._begin_search()
-        self.encoded = encoded or self._keep_source(self._encode(source))
+        self.encoded = self._keep_source(self._encode(source)) if encoded is None else encoded
 
         first = np.full_like(self._sentences, search.vocabulary.eos if start is None else start)
         self._limits = TokenLimits(search, torch.from_numpy(first), prefix)
@@ -99,7 +99,7 @@ class Transformer(ABC):
         """Called before the encoder runs. It sets `_encoded_positions`."""
 
     @abstractmethod
-    def _keep_source(self, x: Tensor) -> list[Tensor] | None:
+    def _keep_source(self, x: Tensor) -> Tensor | None:
         """Make each decoder layer's keys and values from the encoder's output x [M, tokens, D].
 
         Returns them if another search can use them after this one.
@@ -186,7 +186,7 @@ class Transformer(ABC):
         h = self._enter(x, side, f"{layer}.final_layer_norm")
         h = self._linear(h, f"{layer}.fc1", "hidden", side.hidden, relu=side.activation is None)
         if side.activation is not None:
-            h = side.activation(h)
+            h = self._ops.activate(h, side.activation)
         self._leave(x, side, f"{layer}.final_layer_norm", h, f"{layer}.fc2")
 
     def _enter(self, x: Tensor, side: BlockShape, norm: str) -> Tensor:

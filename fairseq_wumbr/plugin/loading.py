@@ -18,10 +18,16 @@ from typing import Any
 import torch
 from fairseq import checkpoint_utils, models
 from fairseq.file_io import PathManager
+from torch import Tensor
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
-from fairseq_wumbr.posterior.checkpoint import blaming, read_checkpoint, require_fairseq
+from fairseq_wumbr.posterior.checkpoint import (
+    blaming,
+    has_posterior,
+    read_checkpoint,
+    require_fairseq,
+)
 from fairseq_wumbr.posterior.stored_settings import check_settings, is_literal
 
 #: A file's real path, size and time of modification. It changes when the file is replaced.
@@ -33,6 +39,8 @@ class _Cache(threading.local):
 
     def __init__(self) -> None:
         self.states: dict[FileIdentity, dict[str, Any]] = {}
+        #: By address, the weights of the checkpoint that is being loaded, if they are mapped.
+        self.mapped: dict[int, Tensor] = {}
 
 
 _cache = _Cache()
@@ -60,7 +68,10 @@ def read_once(path: StrPath) -> dict[str, Any]:
         return admit_checkpoint(os.fspath(path))  # raises an error that says what is wrong
     key = identity(path)  # taken first, in case the file is replaced while we read it
     if key not in _cache.states:
-        _cache.states[key] = admit_checkpoint(os.fspath(path))
+        state = _cache.states[key] = admit_checkpoint(os.fspath(path))
+        if not has_posterior(state):
+            # Adam's state is twice as large as the weights, and an old file cannot be mapped.
+            state.pop("last_optimizer_state", None)
     return _cache.states[key]
 
 
@@ -135,7 +146,7 @@ def load_models_safely(
     ensemble = []
     for name, path in zip(filenames, paths, strict=True):
         try:
-            with _eval_of_literals_only(path):
+            with _eval_of_literals_only(path), _noting_mapped_weights(path):
                 loaded, cfg, task = load([name], arg_overrides, task, strict, suffix, num_shards)
         except WumbrError:
             raise
@@ -143,6 +154,23 @@ def load_models_safely(
             raise WumbrError(f"{path}: {_why_unusable(path, error)}") from error
         ensemble += loaded
     return ensemble, cfg, task
+
+
+def is_mapped(weight: Tensor) -> bool:
+    """Whether `weight` is mapped from the file that `load_models_safely` is loading."""
+    return weight.untyped_storage().data_ptr() in _cache.mapped
+
+
+@contextmanager
+def _noting_mapped_weights(path: str) -> Iterator[None]:
+    outer, key = _cache.mapped, identity(path)
+    if key in _cache.states and zipfile.is_zipfile(path):
+        weights = _cache.states[key]["model"].values()
+        _cache.mapped = {weight.untyped_storage().data_ptr(): weight for weight in weights}
+    try:
+        yield
+    finally:
+        _cache.mapped = outer
 
 
 @contextmanager

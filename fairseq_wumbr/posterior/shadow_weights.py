@@ -7,6 +7,8 @@ version has them. So a state dict without them is the one form that loads everyw
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
+import torch
+
 T = TypeVar("T")
 
 SHADOWS = tuple(
@@ -35,6 +37,13 @@ def freeze_shadows(model: Any) -> None:
         parameters[name].requires_grad_(False)
 
 
+def remove_shadows(model: Any) -> None:
+    """Delete them from a model that is only for decoding. They are as large as its encoder."""
+    for name in shadow_names(dict(model.named_parameters())):
+        layer, _, shadow = name.rpartition(".")
+        delattr(model.get_submodule(layer), shadow)
+
+
 def load_without_shadows(
     load: Callable[..., None], layer: Any, state_dict: dict[str, Any], prefix: str, *args: Any
 ) -> None:
@@ -42,7 +51,9 @@ def load_without_shadows(
 
     The other direction needs nothing: 0.12.2 computes them from the real weights as it loads.
     """
+    if hasattr(layer, SHADOWS[0]):
+        load(layer, state_dict, prefix, *args)
+        return
     for shadow in SHADOWS:
-        if not hasattr(layer, shadow):
-            state_dict.pop(prefix + shadow, None)
-    load(layer, state_dict, prefix, *args)
+        state_dict.pop(prefix + shadow, None)
+    torch.nn.Module._load_from_state_dict(layer, state_dict, prefix, *args)

@@ -40,24 +40,28 @@ struct type_caster<View<T>> {
 }  // namespace pybind11::detail
 
 namespace portable {
-constexpr int lanes = 4;
+#define LANES 4
 #include "decoder_kernels.h"
+#undef LANES
 }  // namespace portable
 
 #if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__)
 #define WIDE_VECTORS
+#include <immintrin.h>
 
 #pragma GCC push_options
 #pragma GCC target("avx2,fma")
 namespace avx2 {
-constexpr int lanes = 8;
+#define LANES 8
 #include "decoder_kernels.h"
+#undef LANES
 }  // namespace avx2
 
-#pragma GCC target("avx512f,avx512dq,avx512vl")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl")
 namespace avx512 {
-constexpr int lanes = 16;
+#define LANES 16
 #include "decoder_kernels.h"
+#undef LANES
 }  // namespace avx512
 #pragma GCC pop_options
 #endif
@@ -75,7 +79,8 @@ PYBIND11_MODULE(decoder, module) {
   offer("portable", portable::define);
 #ifdef WIDE_VECTORS
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) offer("avx2", avx2::define);
-  if (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
     offer("avx512", avx512::define);
 #endif
   module.attr("SUPPORTED") = supported;

@@ -24,15 +24,21 @@ class _Kernel(Protocol):
     def __call__(self, *arguments: ndarray | Rules | float | None) -> None: ...
 
 class _Kernels(Protocol):
-    PANEL: int
+    LANES: int
     SPAN: int
     linear: _Kernel
+    linear_int8: _Kernel
     quantise: _Kernel
     finish_int8: _Kernel
     finish_bfloat16: _Kernel
     norm: _Kernel
-    attend: _Kernel
+    gelu: _Kernel
+    attend_to_prefix: _Kernel
+    arrange_source: _Kernel
+    attend_to_source: _Kernel
     draw: _Kernel
     extend: _Kernel
+    def source_size(self, lengths: ndarray, heads: int, width: int, /) -> int: ...
 
+portable: _Kernels
 SUPPORTED: list[_Kernels]

@@ -1,94 +1,93 @@
-// out = x Wᵀ + b on weights that were packed once. Included by decoder.cpp for each instruction set.
+// out = x Wᵀ + b in float32 or int8. Included by decoder.cpp for each instruction set.
 //
-// A BLAS packs W again at every call, and a JIT library compiles again for every row count, which
-// changes at each step of a search. Here each output is also one running sum in a fixed order, so
-// a row's result does not depend on the batch around it or on the number of threads.
+// W is read as torch stores it, so the decoder needs no second copy of the weights. A *panel*, the
+// strips for one tile's columns, is made just before it is used, while the next is being fetched.
+// A BLAS would prepare all of W at every call, and a JIT library would compile again for every row
+// count, which changes at each step of a search.
 
-// A tile of 6 rows by one panel of columns fills the vector registers.
-constexpr int tile_rows = 6, tile_vectors = lanes == 16 ? 4 : 2;
 constexpr Size panel = tile_vectors * lanes;
 // The number of rows that reuse a panel while it is in the L2 cache.
-constexpr Size block_rows = 24 * tile_rows;
+constexpr Size block_rows = 150;
+// Up to this size, a layer's weights stay in each thread's own cache.
+constexpr Size small_layer_bytes = 1 << 20;
 
-struct Tile {
-  const float *x, *weights, *bias;
-  const float* upcoming;  // part of the next panel, to be fetched while this tile computes
-  float* out;
-  Size depth, stride, columns;
-  bool relu, add;
-};
-
-template <int rows>
-inline void multiply(const Tile& tile) {
-  Floats sums[rows][tile_vectors];
-#pragma GCC unroll 24
-  for (int i = 0; i < rows * tile_vectors; ++i)
-    sums[i / tile_vectors][i % tile_vectors] = load(tile.bias + i % tile_vectors * lanes);
-
-  const Size depth = tile.depth;
-  for (Size k = 0; k < depth; ++k) {
-    __builtin_prefetch(tile.upcoming + k * 16, 0, 2);
-#pragma GCC unroll 24
-    for (int i = 0; i < rows * tile_vectors; ++i) {
-      const int r = i / tile_vectors, v = i % tile_vectors;
-      sums[r][v] += tile.x[r * depth + k] * load(tile.weights + k * panel + v * lanes);
-    }
-  }
-
-  // A last panel that is wider than the rest of `out` is written to `spare` first.
-  float spare[rows * panel];
-  const bool whole = tile.columns == panel, relu = tile.relu, add = tile.add && whole;
-  float* const to = whole ? tile.out : spare;
-  const Size stride = whole ? tile.stride : panel;
-#pragma GCC unroll 24
-  for (int i = 0; i < rows * tile_vectors; ++i) {
-    const int r = i / tile_vectors, v = i % tile_vectors;
-    float* const cell = to + r * stride + v * lanes;
-    Floats y = sums[r][v];
-    if (relu) y = larger(Floats{}, y);
-    store(cell, add ? y + load(cell) : y);
-  }
-  for (int r = 0; r < rows && !whole; ++r)
-    for (Size c = 0; c < tile.columns; ++c) {
-      float& cell = tile.out[r * tile.stride + c];
-      cell = spare[r * panel + c] + (tile.add ? cell : 0.f);
-    }
+// Writes `sums` + bias to the first `count` cells of `out`, or with `add` adds them there.
+inline void finish(Floats sums, const float* bias, float* out, Size count, bool relu, bool add) {
+  sums += load(bias, count);
+  if (relu) sums = larger(Floats{}, sums);
+  store(out, add ? sums + load(out, count) : sums, count);
 }
 
-template <int most = tile_rows>
-inline void multiply(const Tile& tile, Size rows) {
-  if (rows >= most) return multiply<most>(tile);
-  if constexpr (most > 1) multiply<most - 1>(tile, rows);
+// Multiplies x [M, R, in] by weights [M, out, in], and calls take(member, row, column, count, sums)
+// for each vector of the result.
+template <class Kind, class T, class Take>
+void multiply_all(View<T> x, View<T> weights, int threads, Take take) {
+  if (x.rows == 0) return;
+  constexpr Size tile_rows = Kind::tile_rows;
+  // Inverting the top bit of a signed byte adds 128, and makes it unsigned.
+  constexpr std::int32_t flipped = sizeof(T) == 1 ? std::int32_t(0x80808080) : 0;
+  const Size row_bytes = x.columns * sizeof(T), depth = row_bytes / word;
+  const Size panels = (weights.rows + panel - 1) / panel, strip_bytes = depth * sizeof(Ints);
+
+  // With a small layer, each thread takes whole blocks of rows, which the previous kernel left in
+  // its cache. Otherwise the threads divide the weights, so that those are read only once.
+  Size blocks = (x.rows + block_rows - 1) / block_rows;
+  const bool small = x.members == 1 && weights.rows * row_bytes <= small_layer_bytes;
+  if (small && x.rows >= block_rows / 3 * threads) blocks = round_up(blocks, threads);
+  const Size height = round_up((x.rows + blocks - 1) / blocks, tile_rows);
+  // The next panel is fetched at an even pace, while this one is made and then by each tile.
+  // A tile fetches no more than a cache line a step.
+  const Size step = std::min<Size>(64, panel * word / (height / tile_rows + 1) + 1);
+  const Size strip_step = std::max<Size>(0, panel * word - height / tile_rows * step) / tile_vectors;
+
+#pragma omp parallel num_threads(threads) firstprivate(take)
+  {
+    char* const strips = scratch(tile_vectors * strip_bytes);
+#pragma omp for schedule(static)
+    for (Size job = 0; job < x.members * blocks * panels; ++job) {
+      const Size member = job / (blocks * panels), column = job % panels * panel;
+      const Size first = job / panels % blocks * height, last = std::min(first + height, x.rows);
+      const Size columns = std::min(panel, weights.rows - column);
+      const char* next = bytes_of(weights.row(member, (job + 1) % panels * panel));
+      for (Size c = 0; c < columns; c += lanes, next += strip_step * depth)
+        make_strip<flipped>(bytes_of(weights.row(member, column + c)), row_bytes, columns - c,
+                            depth, strips + c / lanes * strip_bytes, next, strip_step);
+
+      for (Size r = first; r < last; r += tile_rows, next += step * depth) {
+        const Tile tile = {bytes_of(x.row(member, r)), row_bytes, strips, strip_bytes, depth, next,
+                           step};
+        typename Kind::Sums sums[tile_rows * tile_vectors];
+        multiply<Kind, tile_vectors>(tile, last - r, sums);
+        for (Size i = 0; i < std::min(tile_rows, last - r); ++i)
+          for (Size c = 0; c < columns; c += lanes)
+            take(member, r + i, column + c, columns - c, sums[i * tile_vectors + c / lanes]);
+      }
+    }
+  }
 }
 
-// x [M, R, in]; weights [M, panels, in * panel]; bias [M, 1, panels * panel]; out [M, R, columns].
+// x [M, R, in]; weights [M, out, in]; bias [M, 1, out]; out [M, R, at least out].
 // With `add`, the result is added to `out`.
 void linear(View<float> x, View<float> weights, View<float> bias, View<float> out, bool relu,
             bool add, int threads) {
-  if (x.rows == 0) return;
-  // With many rows, each thread takes whole blocks of rows, which the previous kernel left in its
-  // cache. With few rows, most time goes to reading the weights, so the threads divide those.
-  Size blocks = (x.rows + block_rows - 1) / block_rows;
-  if (x.members == 1 && x.rows >= block_rows / 3 * threads) blocks = round_up(blocks, threads);
-  const Size panels = weights.rows;
-  const Size height = round_up((x.rows + blocks - 1) / blocks, tile_rows);
-#pragma omp parallel for schedule(static) num_threads(threads)
-  for (Size job = 0; job < x.members * blocks * panels; ++job) {
-    const Size member = job / (blocks * panels), p = job % panels;
-    const Size first = job / panels % blocks * height, last = std::min(first + height, x.rows);
-    for (Size r = first; r < last; r += tile_rows) {
-      const Size part = std::min((r - first) / tile_rows, (panel - 1) / 16);
-      const Tile tile = {x.row(member, r),
-                         weights.row(member, p),
-                         bias.row(member, 0) + p * panel,
-                         weights.row(member, (p + 1) % panels) + part * x.columns * 16,
-                         out.row(member, r) + p * panel,
-                         x.columns,
-                         out.columns,
-                         std::min(panel, out.columns - p * panel),
-                         relu,
-                         add};
-      multiply(tile, last - r);
-    }
-  }
+  const auto take = [=](Size member, Size r, Size column, Size count, Floats sums) {
+    finish(sums, bias.row(member, 0) + column, out.row(member, r) + column, count, relu, add);
+  };
+  multiply_all<Float32>(x, weights, threads, take);
+}
+
+// As `linear` for one member, on factors from `quantise` with the scales of their rows.
+void linear_int8(View<std::int8_t> x, View<std::int8_t> weights, View<float> row_scales,
+                 View<float> column_scales, View<float> bias, View<float> out, bool relu, bool add,
+                 int threads) {
+  // What the 128 that is added to each weight adds to a row's sums.
+  std::vector<std::int32_t> excess(x.rows);
+  for (Size r = 0; r < x.rows; ++r)
+    excess[r] = 128 * std::accumulate(x.row(0, r), x.row(0, r + 1), 0);
+  const auto take = [=, excess = excess.data()](Size, Size r, Size column, Size count, Ints sums) {
+    const Floats scales = row_scales.data[r] * load(column_scales.data + column, count);
+    const Floats scaled = __builtin_convertvector(sums - excess[r], Floats) * scales;
+    finish(scaled, bias.data + column, out.row(0, r) + column, count, relu, add);
+  };
+  multiply_all<Int8>(x, weights, threads, take);
 }

@@ -1,5 +1,6 @@
 // Arithmetic on `lanes` floats at once. Included by decoder.cpp for each instruction set.
 
+constexpr int lanes = LANES;
 typedef float Floats __attribute__((vector_size(4 * lanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * lanes)));
 
@@ -12,6 +13,37 @@ inline Floats load(const float* from) {
 }
 
 inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+
+// The same for `count` floats, if that is fewer than a vector. The other lanes are loaded as 0.
+inline Floats load(const float* from, Size count) {
+  if (count >= lanes) return load(from);
+  float part[lanes] = {};
+  std::copy_n(from, count, part);
+  return load(part);
+}
+
+inline void store(float* to, Floats x, Size count) {
+  if (count >= lanes) return store(to, x);
+  float whole[lanes];
+  store(whole, x);
+  std::copy_n(whole, count, to);
+}
+
+inline Ints load_words(const char* from) {
+  Ints x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+// The lanes that `chosen` names, where those of b are numbered after those of a.
+template <int... chosen>
+inline Floats shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, chosen...);
+#else
+  return __builtin_shuffle(a, b, Ints{chosen...});
+#endif
+}
 
 inline Floats splat(float x) { return x - Floats{}; }
 
@@ -43,13 +75,8 @@ inline float max_of(Floats x) { return fold<true>(&x); }
 // The runs of 2 * `half` lanes in a and then in b, each with its upper half added to its lower.
 template <int half, int... lane>
 inline Floats fold_pair(Floats a, Floats b, std::integer_sequence<int, lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (lane + lane / half * half)...) +
-         __builtin_shufflevector(a, b, (lane + lane / half * half + half)...);
-#else
-  const Ints lower = {(lane + lane / half * half)...};
-  return __builtin_shuffle(a, b, lower) + __builtin_shuffle(a, b, lower + half);
-#endif
+  return shuffle<(lane + lane / half * half)...>(a, b) +
+         shuffle<(lane + lane / half * half + half)...>(a, b);
 }
 
 // Lane i of the result is sum_of(x[i]), for `lanes` vectors. Each round folds the runs of

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,26 +23,70 @@ def cpu_ops(instruction_set, precision="float32"):
 
 
 def packed(ops, weights, biases):
-    weights, biases = zip(*map(ops.pack, weights, biases), strict=True)
-    return Affine(torch.stack(weights).contiguous(), torch.stack(biases)[:, None])
+    weights, scales = zip(*map(ops.rounded, weights), strict=True)
+    scales = None if scales[0] is None else torch.stack(scales)
+    return Affine(torch.stack(weights).contiguous(), biases[:, None], scales)
+
+
+def plain_attention(query, keys, values, heads):
+    """[M, Q, D] over [M, T, D]."""
+    parts = (each.unflatten(-1, (heads, -1)).transpose(1, 2) for each in (query, keys, values))
+    return F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+
+
+HEADS = pytest.mark.parametrize(("heads", "size"), [(5, 32), (3, 64), (2, 128), (2, 20), (4, 3)])
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-@pytest.mark.parametrize(("heads", "size"), [(5, 32), (3, 64), (2, 128), (2, 20)])
-def test_attention_for_each_size_of_head(instruction_set, heads, size):
+@HEADS
+def test_attention_to_a_prefix(instruction_set, heads, size):
     torch.manual_seed(0)
-    query, memory = torch.randn(2, 37, heads * size), torch.randn(2, 50, 2 * heads * size)
-    # Row r sees r + 1 slots.
-    slots = torch.stack([torch.randperm(50)[:37] for _ in range(37)])
-    seen = torch.ones(37, 37, dtype=torch.bool).tril()
-    out = torch.empty_like(query)
-    arrays = query.numpy(), memory.numpy(), slots.masked_fill(~seen, -1).int().numpy(), out.numpy()
-    native.SUPPORTED[instruction_set].attend(*arrays, heads, 2)
+    query, (keys, values) = torch.randn(2, 7, heads * size), torch.randn(2, 2, 50, heads * size)
+    for length in (1, 16, 37):
+        slots = torch.stack([torch.randperm(50)[:length] for _ in range(7)])
+        ops = cpu_ops(instruction_set)
+        out = ops.attend_to_prefix(query, keys, values, slots.int().numpy(), heads)
+        for row, own in enumerate(slots):
+            expected = plain_attention(query[:, [row]], keys[:, own], values[:, own], heads)
+            torch.testing.assert_close(out[:, [row]], expected)
 
-    keys, values = memory[:, slots].unflatten(-1, (2, heads, size)).permute(3, 0, 1, 4, 2, 5)
-    own = query.unflatten(-1, (heads, 1, size))
-    expected = F.scaled_dot_product_attention(own, keys, values, seen[:, None, None])
-    torch.testing.assert_close(out, expected.flatten(2))
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@HEADS
+def test_attention_to_sources_of_many_lengths(instruction_set, heads, size):
+    torch.manual_seed(0)
+    ops, width = cpu_ops(instruction_set), heads * size
+    lengths, rows = np.array([1, 16, 5, 131, 49]), [2, 1, 0, 13, 6]
+    query, (keys, values) = torch.randn(2, sum(rows), width), torch.randn(2, 2, sum(lengths), width)
+    source = torch.full((2, 1, ops.source_size(lengths, heads, width)), math.nan)
+    ops.arrange_source(keys, values, lengths, heads, source)
+    out = ops.attend_to_source(query, source, lengths, np.arange(5).repeat(rows), heads)
+
+    parts = query.split(rows, 1), *(each.split(list(lengths), 1) for each in (keys, values))
+    expected = [plain_attention(*own, heads) for own in zip(*parts, strict=True)]
+    torch.testing.assert_close(out, torch.cat(expected, 1))
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+def test_gelu_is_as_exact_as_torchs(instruction_set):
+    x = torch.cat([torch.linspace(-12, 12, 9999), torch.tensor([0, 1e20, -1e20, math.nan])])
+    ours = cpu_ops(instruction_set).activate(x.clone().view(1, 7, -1), F.gelu).flatten()
+    torch.testing.assert_close(
+        ours, F.gelu(x.double()).float(), atol=5e-7, rtol=3e-7, equal_nan=True
+    )
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(*[st.integers(1, 170)] * 3, st.booleans(), st.sampled_from(INSTRUCTION_SETS))
+def test_a_product_of_any_shape_is_the_same_in_any_batch(rows, inputs, outputs, add, kind):
+    torch.manual_seed(0)
+    ops, x, before = cpu_ops(kind), torch.randn(2, rows, inputs), torch.randn(2, rows, outputs)
+    weights, biases = torch.randn(2, outputs, inputs), torch.randn(2, outputs)
+    layer = packed(ops, weights, biases)
+    out = ops.linear(x, layer, before.clone(), add=add)
+    expected = x @ weights.mT + biases[:, None] + add * before
+    torch.testing.assert_close(out, expected, atol=1e-4, rtol=1e-5)
+    assert out[:, -1:].equal(ops.linear(x[:, -1:], layer, before[:, -1:].clone(), add=add))
 
 
 @st.composite
@@ -121,10 +166,11 @@ def test_a_draw_inverts_the_whole_distribution(step, instruction_set):
     torch.testing.assert_close(scores[0], x[rows, tokens[0]].float(), atol=1e-3, rtol=1e-5)
 
 
-def rounded(x, precision):
+def rounded(x, precision, in_pairs=False):
     if precision == "bfloat16":
         return x.bfloat16().float()
-    largest = x.abs().amax(-1, keepdim=True)
+    pairs = x.unfold(-1, 2, 2).sum(-1) * in_pairs
+    largest = torch.cat([x, pairs], -1).abs().amax(-1, keepdim=True)
     return (x * (127 / largest)).nan_to_num().round() * largest / 127
 
 
@@ -138,14 +184,27 @@ def test_a_reduced_product_is_that_of_the_rounded_factors(
     ops = cpu_ops(instruction_set, precision)
     # Whole numbers, so that no entry lies on the edge between two roundings.
     x, weights = (torch.randint(-999, 1000, (2, n, 41)).float() for n in (rows, 23))
-    x[..., 0] = weights[..., 0] = 1009
+    x[..., 0], x[..., 1], weights[..., 0] = 1009, 1002, 1009
     x[1, 0], biases, before = 0, torch.randn(2, 23) * 1e6, torch.randn(2, rows, 23) * 1e6
     out = ops.linear(x, packed(ops, weights, biases), before.clone(), relu=relu, add=add)
 
-    sums = rounded(x, precision) @ rounded(weights, precision).mT
+    sums = rounded(x, precision, in_pairs=True) @ rounded(weights, precision).mT
     expected = sums + biases[:, None]
     expected = expected.relu() if relu else before + expected
     assert ((out - expected).abs() <= tolerance * sums.abs() + 5).all()
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize("uses_torch", [False, True])
+def test_the_largest_integers_do_not_overflow(instruction_set, uses_torch):
+    """Each pair of neighbours, with every pattern of signs, against the largest weights."""
+    ops = cpu_ops(instruction_set, "int8")
+    ops._products.uses_torch = uses_torch
+    pairs = torch.tensor([[64, 63], [-64, -63], [127, -127], [-127, 127], [0, 127]]).float()
+    signs = torch.tensor([[1, 1], [1, -1], [-1, 1], [-1, -1]]) * 127.0
+    x, weights = pairs.repeat(1, 1, 2048), signs.repeat(1, 1, 2048)
+    out = ops.linear(x, packed(ops, weights, torch.zeros(1, 4)), torch.empty(1, 5, 4))
+    torch.testing.assert_close(out, (x.double() @ weights.double().mT).float())
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -154,7 +213,7 @@ def test_rounding_to_integers_hides_no_broken_value(bad):
     x[0, 1, 5] = bad
     layer = packed(ops, torch.ones(1, 4, 8), torch.zeros(1, 4))
     out = ops.linear(x, layer, torch.empty(1, 2, 4), relu=True)
-    assert out[0, 0].tolist() == pytest.approx([8] * 4) and out[0, 1].isnan().all()
+    assert out[0, 0].tolist() == pytest.approx([8] * 4, rel=0.01) and out[0, 1].isnan().all()
 
 
 def test_a_large_product_comes_in_pieces_that_fit_together():

@@ -10,6 +10,7 @@ from decoding_rig import copier, engine_of, make_ops, search_of, sentences, toke
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.decoding import fast_engine
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
 
@@ -20,8 +21,8 @@ def run(groups=3, size=8, count=40, max_tokens=12000, budget=None, kind=-1, samp
     device = ops.work.device
     engine = engine_of([[copier(seed=group % 3)[0]] for group in range(groups)], ops)
     batch = Batch(torch.arange(count).to(device), sentences(symbols, count).to(device))
-    scheduler = Scheduler(engine, device, max_tokens, budget)
-    (found,) = scheduler.run(batch, [search_of(symbols, size, sampling=sampling)])
+    search = search_of(symbols, size, sampling=sampling)
+    (found,) = Scheduler(engine, device, max_tokens, budget).run(batch, [search])
     return [[token_lists(one) for one in each] for each in found]
 
 
@@ -50,18 +51,31 @@ def test_memory_follows_max_tokens_and_not_members_times_hypotheses(kind):
     _, few = run_and_measure(groups=1, size=4, count=64, max_tokens=64, kind=kind)
     _, many = run_and_measure(groups=4, size=16, count=64, max_tokens=64, kind=kind)
     _, unchunked = run_and_measure(groups=4, size=16, count=64, kind=kind)
+    few += sum(each.nbytes for each in copier()[0].parameters())  # a lone member is not copied
     assert many < 3 * few and unchunked > 2 * many
 
 
 @pytest.mark.parametrize("sampling", [True, False])
-def test_a_budget_is_kept_and_changes_no_result(sampling, caplog):
+@pytest.mark.parametrize("planned_badly", [True, False])
+def test_a_budget_is_kept_and_changes_no_result(sampling, planned_badly, caplog, monkeypatch):
+    if planned_badly:
+        monkeypatch.setattr("fairseq_wumbr.decoding.scheduler.BUDGET_SHARE", 100)
     caplog.set_level(logging.INFO)
     budget = 8e5
     expected, unlimited = run_and_measure(groups=4, count=16, sampling=sampling)
     found, peak = run_and_measure(groups=4, count=16, budget=budget, sampling=sampling)
     assert found == expected
-    assert peak <= 1.03 * budget < unlimited / 2  # the kernels pad these tiny weights a little
-    assert "splitting" in caplog.text and "computed again" in caplog.text
+    assert peak <= budget < unlimited / 2
+    assert ("splitting" in caplog.text) == planned_badly and "computed again" in caplog.text
+
+
+def test_without_a_budget_a_larger_batch_takes_no_more_memory(monkeypatch):
+    monkeypatch.setattr(fast_engine, "CHUNK_BYTES", 5e5)
+    (_, small), (found, large) = (run_and_measure(groups=1, count=n) for n in (16, 160))
+    assert large < 1.2 * small
+    monkeypatch.undo()
+    expected, unchunked = run_and_measure(groups=1, count=160)
+    assert found == expected and unchunked > 5 * large
 
 
 @pytest.mark.parametrize(

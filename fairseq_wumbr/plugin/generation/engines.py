@@ -1,6 +1,5 @@
 """Chooses and builds the engine that runs the members: our fast decoder, or fairseq's."""
 
-import inspect
 import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +9,15 @@ from typing import Any
 import torch
 from fairseq.models import BaseFairseqModel, transformer
 from fairseq.modules import SinusoidalPositionalEmbedding, transformer_layer
+from fairseq.modules.gelu import gelu
 from fairseq.search import BeamSearch
 from fairseq.sequence_generator import SequenceGenerator
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.decoding.cpu_ops import check_precision
+from fairseq_wumbr.decoding.cpu_products import check_precision
 from fairseq_wumbr.decoding.fast_engine import FastEngine, Group, best_ops
-from fairseq_wumbr.decoding.stacked_weights import Architecture, BlockShape, Weights
+from fairseq_wumbr.decoding.stacked_weights import TABLES, Architecture, BlockShape, Weights
 from fairseq_wumbr.plugin.generation.generator import Ensemble
 from fairseq_wumbr.plugin.generation.search_plan import SearchPlan
 from fairseq_wumbr.plugin.generation.stock_engine import Build, StockEngine
@@ -126,14 +126,15 @@ def fast_engine(
 
     def weights(member: Member) -> Weights:
         model = models[member.checkpoint]
-        return own_weights(model, model.state_dict() if member.draw is None else member.weights())
+        return _parameters(model) if member.draw is None else own_weights(model, member.weights())
 
     groups = [
         Group(architectures[group[0].checkpoint], [partial(weights, member) for member in group])
         for group in ensemble.groups
     ]
     check_precision(precision, parameter)
-    return FastEngine(groups, best_ops(parameter.device, parameter.dtype, precision))
+    ops = best_ops(parameter.device, parameter.dtype, precision)
+    return FastEngine(groups, ops, in_memory=not ensemble.draws)
 
 
 def stock_engine(
@@ -158,13 +159,6 @@ def stock_engine(
     groups = [[partial(model_of, member) for member in group] for group in ensemble.groups]
     size = max(sum(parameter.nbytes for parameter in model.parameters()) for model in models)
     return StockEngine(groups, size if ensemble.draws else 1, build_generator, generation)
-
-
-def build_model(task: Any, config: Any, from_checkpoint: bool) -> Any:
-    """As fairseq's loader does, this allows for older tasks that lack the last argument."""
-    if "from_checkpoint" in inspect.getfullargspec(task.build_model).args:
-        return task.build_model(config, from_checkpoint=from_checkpoint)
-    return task.build_model(config)
 
 
 # Which models the fast decoder can run, and their architecture
@@ -197,6 +191,8 @@ KNOWN_PARAMETERS = re.compile(
     )\.(weight|bias)""",
     re.VERBOSE,
 )
+# Entries of a state dict that are no weights, and that some versions of fairseq do not store.
+BOOKKEEPING = (".version", "._float_tensor")
 
 
 def obstacle(model: Any) -> str | None:
@@ -220,7 +216,14 @@ def obstacle(model: Any) -> str | None:
 
 def describe(model: Any) -> Architecture:
     """Read the architecture off the modules, which are surer than the configuration."""
-    return Architecture(_side(model.encoder), _side(model.decoder), _shapes(model))
+    tables: dict[Tensor, str] = {}
+    tied = {}
+    for name, parameter in _parameters(model).items():
+        if parameter in tables:
+            tied[name] = tables[parameter]
+        elif name.removesuffix(".weight").endswith(TABLES):
+            tables[parameter] = name
+    return Architecture(_side(model.encoder), _side(model.decoder), _shapes(model), tied)
 
 
 def own_weights(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -232,19 +235,24 @@ def own_weights(model: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for side in ("encoder", "decoder"):
         path = next(name for name, module in modules.items() if module is getattr(model, side))
         for name, tensor in weights.items():
-            if name.startswith(f"{path}."):
+            if name.startswith(f"{path}.") and not name.endswith(BOOKKEEPING):
                 found[side + name.removeprefix(path)] = tensor
     return drop_shadows(found)
 
 
+def _parameters(model: Any) -> dict[str, Tensor]:
+    return own_weights(model, dict(model.named_parameters(remove_duplicate=False)))
+
+
 def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    parameters = own_weights(model, dict(model.named_parameters(remove_duplicate=False)))
-    return {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+    return {name: tuple(parameter.shape) for name, parameter in _parameters(model).items()}
 
 
 def _activation(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor] | None:
     if function is torch.nn.functional.relu:
         return None
+    if function is gelu:  # it only converts to float32 first, which torch's does by itself
+        return torch.nn.functional.gelu
     # fairseq makes a new function for each `linear` layer, and no two of those are equal.
     if getattr(function, "__qualname__", "") == "get_activation_fn.<locals>.<lambda>":
         return _identity

@@ -111,6 +111,7 @@ class StockEngine:
     """
 
     stacked_groups = 1
+    chunk_bytes = math.inf
 
     def __init__(
         self,

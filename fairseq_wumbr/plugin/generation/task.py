@@ -16,10 +16,10 @@ from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.plugin.generation import batches, raw_text
 from fairseq_wumbr.plugin.generation.build import Setup
 from fairseq_wumbr.plugin.generation.checkpoints import check_trained_task, checkpoint_paths
-from fairseq_wumbr.plugin.generation.engines import build_model
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, TASK
 from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator, empty_nbest
 from fairseq_wumbr.plugin.generation.imported_task import ImportedTask, imported_model_of
+from fairseq_wumbr.plugin.generation.quick_start import build_model
 from fairseq_wumbr.plugin.generation.recording import (
     Recorder,
     RecordingGenerator,

@@ -1,0 +1,148 @@
+"""The matrix products of `CpuOps`, in each `--mbr-precision`.
+
+Inputs and results are float32 in all of them. Our own kernels multiply in float32 and int8. Where
+a processor has special instructions for int8 or bfloat16, torch's oneDNN does.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.decoding.ops import Affine, Workspace
+from fairseq_wumbr_native import decoder as native
+
+Array = np.ndarray
+
+# In the reduced precisions, this many rows are rounded, multiplied and scaled back together.
+BLOCK_ROWS = 1024
+# Our kernels read all the weights once for this many rows.
+KERNEL_ROWS = 150
+# A thread takes a few tenths of a second for this many multiplications.
+CALL_PRODUCTS = 10**10
+
+
+class Products(ABC):
+    def __init__(self, kernels: Any, work: Workspace, threads: int) -> None:
+        self._kernels, self._work, self._threads = kernels, work, threads
+
+    @abstractmethod
+    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """As `Ops.rounded`."""
+
+    @abstractmethod
+    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
+        """As `Ops.linear`. `out` may have spare columns."""
+
+
+class Float32Products(Products):
+    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return weight, None
+
+    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
+        # Python handles Ctrl-C only between calls, and a large encoder's product takes seconds.
+        blocks = CALL_PRODUCTS // (KERNEL_ROWS * layer.arrays[0].size)
+        rows = max(blocks, 1) * KERNEL_ROWS * self._threads
+        if x.shape[-2] <= rows:
+            self._kernels.linear(x, *layer.arrays, out, relu, add, self._threads)
+            return
+        for start in range(0, x.shape[-2], rows):
+            own, into = (each[..., start : start + rows, :] for each in (x, out))
+            self._kernels.linear(own, *layer.arrays, into, relu, add, self._threads)
+
+
+class Int8Products(Products):
+    """Each row of the weights and of the input has its own scale, so a batch changes no result.
+
+    The sums of integers are exact, so they are the same whether torch or our kernel makes them.
+    """
+
+    def __init__(self, kernels: Any, work: Workspace, threads: int) -> None:
+        super().__init__(kernels, work, threads)
+        # Without AVX-512 VNNI, torch's product is many times slower than float32.
+        self.uses_torch = kernels is native.SUPPORTED[-1] and torch.cpu._is_vnni_supported()
+
+    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        integers, scales = self._quantise(weight.detach().contiguous().numpy(), in_pairs=False)
+        return torch.from_numpy(integers), torch.from_numpy(scales)
+
+    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
+        assert layer.scales is not None
+        (weights, biases), column_scales = layer.arrays, layer.scales.numpy()
+        for member, block in _blocks(x):
+            integers, scales = self._quantise(x[member, block], in_pairs=True)
+            rest = scales, column_scales[member], biases[member], out[member, block], relu, add
+            if self.uses_torch:
+                sums = self._work.get("sums", len(integers), weights.shape[1]).view(torch.int32)
+                torch._int_mm(torch.from_numpy(integers), layer.weight[member].T, out=sums)
+                self._kernels.finish_int8(sums.numpy(), *rest, self._threads)
+            else:
+                self._kernels.linear_int8(integers, weights[member], *rest, self._threads)
+
+    def _quantise(self, x: Array, in_pairs: bool) -> tuple[Array, Array]:
+        """[R, n] -> integers [R, n rounded up to a multiple of 4], and their scales [R]."""
+        rows, columns = x.shape
+        integers = np.empty((rows, columns + -columns % 4), np.int8)
+        scales = np.empty(rows, np.float32)
+        self._kernels.quantise(x, integers, scales, in_pairs, self._threads)
+        return integers, scales
+
+
+class Bfloat16Products(Products):
+    """The weights are kept as int16, since NumPy lacks bfloat16 and a `Stack` would convert it."""
+
+    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return weight.detach().bfloat16().view(torch.int16), None
+
+    def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
+        weights = layer.weight.view(torch.bfloat16)
+        for member, block in _blocks(x):
+            sums = F.linear(torch.from_numpy(x[member, block]).bfloat16(), weights[member])
+            arrays = sums.view(torch.int16).numpy(), layer.arrays[1][member], out[member, block]
+            self._kernels.finish_bfloat16(*arrays, relu, add, self._threads)
+
+
+PRODUCTS: dict[str, type[Products]] = {
+    "float32": Float32Products,
+    "bfloat16": Bfloat16Products,
+    "int8": Int8Products,
+}
+
+
+def _blocks(x: Array) -> list[tuple[int, slice]]:
+    """Each member's rows, in blocks of about equal size."""
+    members, rows, _ = x.shape
+    count = math.ceil(rows / BLOCK_ROWS)
+    return [
+        (member, slice(rows * block // count, rows * (block + 1) // count))
+        for member in range(members)
+        for block in range(count)
+    ]
+
+
+def check_precision(precision: str, weight: Tensor) -> None:
+    """Refuse a precision that the model with this `weight` cannot use, or that would be slower."""
+    if precision == "float32":
+        return
+    if weight.device.type != "cpu":
+        raise WumbrError(
+            f"--mbr-precision {precision} is for a CPU; add --cpu, or replace it by --fp16"
+        )
+    if weight.dtype != torch.float32:
+        raise WumbrError(f"--mbr-precision {precision} cannot go with --fp16; drop one of them")
+    int8_pays = native.SUPPORTED[-1] is not native.portable or torch.cpu._is_vnni_supported()
+    if precision == "int8" and not int8_pays:
+        raise WumbrError(
+            "--mbr-precision int8 would be slower than float32 here, since it needs a processor"
+            " with AVX2 and kernels that GCC built; drop the flag"
+        )
+    if precision == "bfloat16" and not torch.cpu._is_avx512_bf16_supported():
+        raise WumbrError(
+            "--mbr-precision bfloat16 would be slower than float32 here, since this processor lacks"
+            f" AVX-512 BF16; drop the flag{', or give int8' if int8_pays else ''}"
+        )
