@@ -30,10 +30,8 @@ from fairseq_wumbr.core.errors import WumbrError, exit_on_error
 from fairseq_wumbr.core.signature import format_signature
 from fairseq_wumbr.formats.lines import read_lines
 from fairseq_wumbr.mbr.builtin_rule import BEAM, EPSILON, REFERENCES
+from fairseq_wumbr.published.vocabulary import READERS
 
-# The values of `model_type` that `wumbr import` converts. mBART-50 has the type of mBART, and dense
-# NLLB that of M2M-100.
-IMPORTED_TYPES = ("bart", "mbart", "m2m_100", "fsmt")
 # A model's generation config may set these to other values, which would bias the search or samples.
 NEUTRAL = {"repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "length_penalty": 1.0}
 
@@ -51,15 +49,16 @@ def draw_token(epsilon: float, _tokens: torch.Tensor, logits: torch.Tensor) -> t
 
 
 def load(name: str) -> tuple[Any, Any]:
-    """The tokenizer and the model. A model that is refused is not downloaded."""
+    """The tokenizer and the model. A refusal comes before the weights are downloaded."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type in IMPORTED_TYPES:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # The import knows each family with its own tokenizers. BARThez, for one, has another.
+        if type(tokenizer).__name__.removesuffix("Fast") in READERS.get(config.model_type, ()):
             raise WumbrError(
                 f"{name} is a model for our own decoder; convert it with `wumbr import "
                 f"{shlex.quote(name)} --output DIR`, and then run `wumbr translate DIR`"
             )
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if config.is_encoder_decoder:
             return tokenizer, AutoModelForSeq2SeqLM.from_pretrained(name, trust_remote_code=False)
         if not tokenizer.chat_template:

@@ -89,11 +89,28 @@ def test_tokens_are_drawn_as_under_the_librarys_epsilon_sampling(epsilon):
     assert shares.tolist() == pytest.approx(expected.tolist(), abs=0.01)
 
 
-@pytest.mark.parametrize("family", ["Bart", "MBart", "M2M100", "FSMT"])
-def test_a_model_that_can_be_imported_is_refused_by_its_configuration_alone(tmp_path, family):
+def save_tokenizer(kind, folder):
+    vocabulary = {word: number for number, word in enumerate(["<unk>", *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    getattr(transformers, f"{kind}TokenizerFast")(tokenizer_object=words).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "tokenizer"), [("MBart", "MBart"), ("MBart", "MBart50"), ("M2M100", "Nllb")]
+)
+def test_a_model_that_can_be_imported_is_refused_before_its_weights(tmp_path, family, tokenizer):
     getattr(transformers, f"{family}Config")().save_pretrained(tmp_path)
+    save_tokenizer(tokenizer, tmp_path)
     with pytest.raises(WumbrError, match=f"`wumbr import {tmp_path} --output DIR`"):
         runpy.run_path(SCRIPT)["load"](str(tmp_path))
+
+
+def test_a_bart_whose_tokenizer_cannot_be_imported_is_served(tmp_path):
+    config = transformers.BartConfig(len(WORDS), d_model=16, encoder_layers=1, decoder_layers=1)
+    transformers.BartForConditionalGeneration(config).save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    _, model = runpy.run_path(SCRIPT)["load"](str(tmp_path))
+    assert isinstance(model, transformers.BartForConditionalGeneration)
 
 
 def test_an_llm_needs_a_chat_template(tmp_path):
@@ -116,9 +133,7 @@ def test_a_multilingual_model_needs_both_languages(tmp_path, monkeypatch):
         },
     )
     transformers.NllbMoeForConditionalGeneration(config).save_pretrained(tmp_path)
-    vocabulary = {word: number for number, word in enumerate(["<unk>", *WORDS])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    transformers.NllbTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    save_tokenizer("Nllb", tmp_path)
     script = runpy.run_path(SCRIPT)
 
     def decoder(flags):
