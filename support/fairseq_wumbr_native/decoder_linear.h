@@ -12,7 +12,8 @@ constexpr Size block_rows = 150;
 constexpr Size small_layer_bytes = 1 << 20;
 
 // Writes `sums` + bias to the first `count` cells of `out`, or with `add` adds them there.
-inline void finish(Floats sums, const float* bias, float* out, Size count, bool relu, bool add) {
+[[gnu::always_inline]] inline void finish(Floats sums, const float* bias, float* out, Size count,
+                                          bool relu, bool add) {
   sums += load(bias, count);
   if (relu) sums = larger(Floats{}, sums);
   store(out, add ? sums + load(out, count) : sums, count);
@@ -21,7 +22,7 @@ inline void finish(Floats sums, const float* bias, float* out, Size count, bool 
 // Multiplies x [M, R, in] by weights [M, out, in], and calls take(member, row, column, count, sums)
 // for each vector of the result.
 template <class Kind, class T, class Take>
-void multiply_all(View<T> x, View<T> weights, int threads, Take take) {
+void multiply_all(View<T> x, View<T> weights, int threads, Take given_take) {
   if (x.rows == 0) return;
   constexpr Size tile_rows = Kind::tile_rows;
   // Inverting the top bit of a signed byte adds 128, and makes it unsigned.
@@ -40,8 +41,10 @@ void multiply_all(View<T> x, View<T> weights, int threads, Take take) {
   const Size step = std::min<Size>(64, panel * word / (height / tile_rows + 1) + 1);
   const Size strip_step = std::max<Size>(0, panel * word - height / tile_rows * step) / tile_vectors;
 
-#pragma omp parallel num_threads(threads) firstprivate(take)
+#pragma omp parallel num_threads(threads)
   {
+    // The compiler knows that no result overwrites this copy, and so keeps it in registers.
+    const Take take = given_take;
     char* const strips = scratch(tile_vectors * strip_bytes);
 #pragma omp for schedule(static)
     for (Size job = 0; job < x.members * blocks * panels; ++job) {
@@ -58,9 +61,14 @@ void multiply_all(View<T> x, View<T> weights, int threads, Take take) {
                            step};
         typename Kind::Sums sums[tile_rows * tile_vectors];
         multiply<Kind, tile_vectors>(tile, last - r, sums);
-        for (Size i = 0; i < std::min(tile_rows, last - r); ++i)
-          for (Size c = 0; c < columns; c += lanes)
-            take(member, r + i, column + c, columns - c, sums[i * tile_vectors + c / lanes]);
+        const auto take_tile = [&](Size rows, Size width) __attribute__((always_inline)) {
+          for (Size i = 0; i < rows; ++i)
+            for (Size c = 0; c < width; c += lanes)
+              take(member, r + i, column + c, width - c, sums[i * tile_vectors + c / lanes]);
+        };
+        // With constants for a whole tile, the compiler drops the loops and the tests for edges.
+        if (last - r >= tile_rows && columns == panel) take_tile(tile_rows, panel);
+        else take_tile(std::min(tile_rows, last - r), columns);
       }
     }
   }

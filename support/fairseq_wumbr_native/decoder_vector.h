@@ -12,7 +12,11 @@ inline Floats load(const float* from) {
   return x;
 }
 
-inline void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+// Unlike `memcpy`, this tells the compiler that only floats change.
+inline void store(float* to, Floats x) {
+  typedef float Unaligned __attribute__((vector_size(4 * lanes), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = x;
+}
 
 // The same for `count` floats, if that is fewer than a vector. The other lanes are loaded as 0.
 inline Floats load(const float* from, Size count) {
