@@ -21,6 +21,7 @@ from fairseq_wumbr.core.errors import (
 COMMANDS = {
     "translate": "translate raw text with a model, one line out for each line in",
     "import": "turn a model from the Hugging Face Hub into a folder for translate and fairseq",
+    "preprocess": "binarise raw text for an imported model, to fine-tune it or to decode",
     "rerank": "choose among stored hypotheses with MBR",
     "tune": "fit a decision rule on a dev set, to beat beam search and plain MBR",
     "explain": "show why a line won, and which of its words to doubt",

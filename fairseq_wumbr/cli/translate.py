@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 FAIRSEQ_FLAGS = {
     "lenpen": "the length penalty (default: 1)",
     "temperature": "the softmax temperature (default: 1)",
+    "min_len": "the fewest tokens in an output (default: 1)",
     "max_len_a": "A in the length limit of A × source tokens + B (default: 0)",
     "max_len_b": "B in that limit (default: 200)",
     "no_repeat_ngram_size": "forbid repeating any n-gram of this many tokens",
@@ -52,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help="a checkpoint, several with : between them, or a folder with checkpoints, dict.*.txt "
-        "and a SentencePiece model or BPE codes",
+        help="a checkpoint, several with : between them, a folder from `wumbr import`, or a folder "
+        "with checkpoints, dict.*.txt and a SentencePiece model or BPE codes",
     )
     add("file", nargs="?", default="-", metavar="FILE", help="raw text (default: standard input)")
 
@@ -62,7 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--data", metavar="DIR", help="the folder with the dictionaries")
     add("--subword-model", metavar="FILE", help="the SentencePiece model or the BPE codes")
-    add("-s", "--source-lang", metavar="CODE", help="the source language, as in dict.CODE.txt")
+    add(
+        "-s",
+        "--source-lang",
+        metavar="CODE",
+        help="the source language, as in dict.CODE.txt, or in a multilingual model's own codes",
+    )
     add("-t", "--target-lang", metavar="CODE", help="the target language")
 
     add = parser.add_argument_group("output").add_argument
@@ -84,7 +90,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="if a line is too long to translate, print an empty line instead of stopping",
     )
 
-    add = parser.add_argument_group("search and decision").add_argument
+    add = parser.add_argument_group(
+        "search and decision", "An imported model's own generation settings replace these defaults."
+    ).add_argument
     add(
         "--beam",
         type=count,
@@ -117,7 +125,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--fairseq-flags",
         metavar="FLAGS",
-        help='further flags of fairseq-interactive, as in --fairseq-flags="--min-len 3"',
+        help='further flags of fairseq-interactive, as in --fairseq-flags="--unkpen 1"',
     )
 
 
@@ -172,6 +180,8 @@ def _translator_flags(args: argparse.Namespace) -> list[str]:
 # Chunks double from the first size to the last. Small ones show the first lines soon, and large
 # ones make batches of sentences that are equally long.
 FIRST_CHUNK, LAST_CHUNK = 32, 512
+# A model with more weights than this takes seconds for one line, so its first chunk is one line.
+LARGE_MODEL = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -222,11 +232,11 @@ class _Job:
             self.resume_file = ResumeFile(f"{args.output}.resume", self._description())
 
     def chunks(self) -> Iterator[Chunk]:
-        size = FIRST_CHUNK
+        size = 1 if self._translator.model_size > LARGE_MODEL else FIRST_CHUNK
         while chunk := self._recalled() or self._translated(size):
             self.done += chunk.size
             yield chunk
-            size = min(2 * size, LAST_CHUNK)
+            size = min(max(2 * size, FIRST_CHUNK // 4), LAST_CHUNK)
         if self.resume_file is not None:
             self.resume_file.check_complete()
 

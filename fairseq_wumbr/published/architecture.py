@@ -1,5 +1,6 @@
 """Reads a model's `config.json`, and finds the flags of the fairseq Transformer that equals it."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -15,8 +16,6 @@ SUPPORTED = "BART, mBART, mBART-50, M2M-100, dense NLLB and FSMT"
 class Family:
     """What transformers fixes for one `model_type`."""
 
-    #: How the names of its classes begin.
-    class_name: str
     pre_norm: bool
     #: Learned positions come with a layer norm after the embeddings. The others are sinusoids.
     learned_positions: bool
@@ -35,10 +34,10 @@ _FSMT = {
 }
 # mBART-50 has mBART's `model_type`, and NLLB has M2M-100's. They differ in their tokenizers.
 FAMILIES = {
-    "bart": Family("Bart", pre_norm=False, learned_positions=True, defaults=_BART),
-    "mbart": Family("MBart", pre_norm=True, learned_positions=True, defaults=_BART),
-    "m2m_100": Family("M2M100", pre_norm=True, learned_positions=False, defaults=_M2M),
-    "fsmt": Family("FSMT", pre_norm=False, learned_positions=False, defaults=_FSMT),
+    "bart": Family(pre_norm=False, learned_positions=True, defaults=_BART),
+    "mbart": Family(pre_norm=True, learned_positions=True, defaults=_BART),
+    "m2m_100": Family(pre_norm=True, learned_positions=False, defaults=_M2M),
+    "fsmt": Family(pre_norm=False, learned_positions=False, defaults=_FSMT),
 }
 
 # transformers' names of activation functions, and fairseq's.
@@ -126,12 +125,11 @@ def read_config(repository: Repository) -> dict[str, Any]:
             f"Transformer; `wumbr import` takes {SUPPORTED}. For other models, sample with "
             "transformers and give the samples to `wumbr rerank`"
         )
-    generating = [f"{family.class_name}{end}" for end in ("ForConditionalGeneration", "Model")]
-    classes = config.get("architectures") or generating
-    if not isinstance(classes, list) or not any(each in classes for each in generating):
+    classes = config.get("architectures")
+    if classes and not re.search(r"(ForConditionalGeneration|Model)'", str(classes)):
         raise WumbrError(
             f"{name} has the architectures {classes}, which write no text from a source; "
-            f"`wumbr import` takes a {generating[0]}"
+            "`wumbr import` takes a model for conditional generation"
         )
     if config.get("quantization_config"):
         raise WumbrError(

@@ -40,8 +40,6 @@ _FILLER = re.compile(r"madeupword\d+")
 
 SENTENCEPIECE_FILE = TOKENIZER_FILES["sentencepiece"]
 TOKENIZERS_FILE = TOKENIZER_FILES["tokenizers"]
-# A score so low that a unigram model never chooses the piece.
-NEVER = -1e6
 
 
 @dataclass(frozen=True)
@@ -113,9 +111,9 @@ def read_vocabulary(
     target = _fitted(repository, vocabulary.target, vocabulary, architecture.tgt_vocab_size)
     present = {*source, *target}
     fillers = {symbol for symbol in present if _FILLER.fullmatch(symbol)}
-    tags = {code: tag for code, tag in vocabulary.language_tags.items() if tag in present}
-    special = ((vocabulary.special & present) | fillers) - {*FAIRSEQ_SYMBOLS, *tags.values()}
-    return replace(vocabulary, source=source, target=target, special=special, language_tags=tags)
+    tags = vocabulary.language_tags.values()
+    special = ((vocabulary.special & present) | fillers) - {*FAIRSEQ_SYMBOLS, *tags}
+    return replace(vocabulary, source=source, target=target, special=special)
 
 
 def _fitted(
@@ -128,7 +126,8 @@ def _fitted(
             f"fairseq's with {' '.join(FAIRSEQ_SYMBOLS)}, so it cannot be imported"
         )
     # Some models have dropped the row of <mask>, which only pre-training needs.
-    if set(symbols[rows:]) - vocabulary.special - {""}:
+    dispensable = {"", *vocabulary.special} - set(vocabulary.language_tags.values())
+    if set(symbols[rows:]) - dispensable:
         raise WumbrError(
             f"the tokenizer of {repository.name} has {len(symbols):,} tokens, and its config.json "
             f"only {rows:,}; give the tokenizer that the model was trained with"
@@ -281,8 +280,9 @@ def _read_pieces_and_tags(files: _Files, languages: list[str], layout: Layout) -
     if not has_converted:
         raise _added_words(repository, other_words)
     if not isinstance(stored, dict):
-        # Otherwise the unigram model would find the special tokens in a user's text.
-        scores = [[piece, NEVER if piece in special else score] for piece, score in stored]
+        # A unigram model would find the special tokens in a user's text. It never sees a space, so
+        # one in their names prevents that.
+        scores = [[f" {piece}" if piece in special else piece, score] for piece, score in stored]
         converted["model"]["vocab"] = scores
     written = {TOKENIZERS_FILE: _load_tokenizers(repository, converted).to_str().encode()}
     return Vocabulary(symbols, symbols, "tokenizers", layout, written, special, tags)

@@ -96,7 +96,7 @@ TAG_SETTINGS = ("encoder_langtok", "decoder_langtok", "lang_tok_replacing_bos_eo
 INFERENCE = ("load_dataset", "build_dataset_for_inference", "build_generator", "inference_step")
 
 
-def check_trained_task(path: str, args: Namespace) -> None:
+def match_trained_task(path: str, args: Namespace) -> None:
     """Refuse a task or tags other than in training. `--model-overrides` can overrule this.
 
     Flags of a multilingual task that were left out, and that the checkpoint settles, are filled in.

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
@@ -29,6 +30,7 @@ from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator
 from fairseq_wumbr.plugin.generation.task import TaskWrapper
 from fairseq_wumbr.plugin.generation.task_interface import NBest, Step
 from fairseq_wumbr.plugin.loading import forgetting_checkpoints, read_once
+from fairseq_wumbr.published.imported_model import find_imported_model
 
 # How the names of our keywords begin.
 OURS = ("mbr_", "posterior_", "sampling_epsilon")
@@ -174,6 +176,14 @@ class HubTask:
         origins = [getattr(model, "wumbr_origin", {}) for model in models]
         if not all(origins):
             raise WumbrError("import fairseq_wumbr before from_pretrained loads the checkpoints")
+        data = getattr(self._cfg.task, "data", None)
+        if imported := find_imported_model(
+            [Path(origins[0]["path"]).parent, *filter(None, [data])]
+        ):
+            raise WumbrError(
+                f"the hub interface lacks the tokenizer and tags of {imported.settings.name}; "
+                "translate with fairseq_wumbr.Translator"
+            )
         args = argparse.Namespace(**{**generation, **vars(_parse(self._options))})
         complete_search(args, choose_rule(args), self._given | changed_flags(vars(args)))
         generation = {name: getattr(args, name) for name in generation}

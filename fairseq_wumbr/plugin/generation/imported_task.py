@@ -20,7 +20,12 @@ from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK
-from fairseq_wumbr.published.imported_model import SIDES, ImportedModel, find_imported_model
+from fairseq_wumbr.published.imported_model import (
+    SIDES,
+    ImportedModel,
+    find_imported_model,
+    refuse_missing_settings,
+)
 from fairseq_wumbr.published.tokenizer import UNKNOWN, Tokenizer
 
 
@@ -29,7 +34,10 @@ def imported_model_of(args: Namespace) -> ImportedModel | None:
     if args.mbr_task != DEFAULT_TASK or not getattr(args, "data", None) or not args.path:
         return None
     data, checkpoint = (utils.split_paths(each)[0] for each in (args.data, args.path))
-    return find_imported_model([data, Path(checkpoint).parent])
+    model = find_imported_model([data, Path(checkpoint).parent])
+    if model is None:
+        refuse_missing_settings(data)
+    return model
 
 
 def use_model_defaults(args: Namespace, model: ImportedModel, given: Collection[str]) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from fairseq.data import Dictionary
 
 from fairseq_wumbr.core.atomic import StrPath
-from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.dictionaries import has_dictionaries, training_folder
-from fairseq_wumbr.plugin.generation.checkpoints import check_dictionaries
+from fairseq_wumbr.plugin.generation.checkpoints import TAG_SETTINGS, check_dictionaries
 from fairseq_wumbr.plugin.loading import read_once, stored_task
 from fairseq_wumbr.posterior.checkpoint import blaming
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 CHECKPOINT_NAMES = ("model.pt", r"model\d+.pt", "checkpoint_best.pt", "checkpoint_last.pt")
 # What fairseq-preprocess writes, such as train.de-en.de.bin.
 _DATA_FILE = re.compile(r"[^.]+\.([^.-]+)-([^.-]+)\.")
+MULTILINGUAL_TASK = "translation_multi_simple_epoch"
 
 Languages = tuple[str, str]
 
@@ -66,6 +67,18 @@ def find_languages(checkpoint: str, data: Path) -> Languages | None:
         if _fits(checkpoint, data, source, target)
     ]
     return fitting[0] if len(fitting) == 1 else None
+
+
+def multilingual_flags(checkpoint: str) -> list[str]:
+    """The task and tags of a model that was trained as fairseq's multilingual releases were."""
+    task = _task_settings(checkpoint)
+    if task["task"] != MULTILINGUAL_TASK:
+        return []
+    words = [f"--task={MULTILINGUAL_TASK}"]
+    for name in TAG_SETTINGS:
+        if value := task.get(name):
+            words.append(spelled(name) if value is True else f"{spelled(name)}={value}")
+    return words
 
 
 def shared_dictionary(data: Path) -> Languages | None:

@@ -116,9 +116,11 @@ def check_split(sources: Sequence[Any], dictionary: Any) -> None:
         )
 
 
-def moses_settings(symbols: Sequence[str], languages: tuple[str, str] | None) -> Namespace | None:
+def moses_settings(
+    symbols: Sequence[str], languages: tuple[str, str] | None, is_by_frequency: bool = True
+) -> Namespace | None:
     """The settings for fairseq's `build_tokenizer`, if the training text was tokenised."""
-    if not (has_moses_escapes(symbols) or _splits_commas(symbols)):
+    if not (has_moses_escapes(symbols) or (is_by_frequency and _splits_commas(symbols))):
         return None
     if languages is None:
         raise WumbrError(

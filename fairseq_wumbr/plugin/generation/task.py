@@ -15,7 +15,7 @@ from fairseq_wumbr.core.atomic import refuse_replacing_input
 from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.plugin.generation import batches, raw_text
 from fairseq_wumbr.plugin.generation.build import Setup
-from fairseq_wumbr.plugin.generation.checkpoints import check_trained_task, checkpoint_paths
+from fairseq_wumbr.plugin.generation.checkpoints import checkpoint_paths, match_trained_task
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, TASK
 from fairseq_wumbr.plugin.generation.generator import PosteriorSequenceGenerator, empty_nbest
 from fairseq_wumbr.plugin.generation.imported_task import ImportedTask, imported_model_of
@@ -51,7 +51,7 @@ class MbrTask(tasks.LegacyFairseqTask):
             else:
                 _check_language_pair(args)
                 for path in paths:
-                    check_trained_task(path, args)
+                    match_trained_task(path, args)
                 task = tasks.setup_task(_own_config(args), **kwargs)
         except WumbrError:
             raise

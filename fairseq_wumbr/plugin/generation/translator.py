@@ -2,20 +2,22 @@
 
 import argparse
 import ast
+import copy
 import hashlib
 import numbers
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 import torch
 from fairseq import checkpoint_utils, options, tasks, utils
-from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.dataclass.configs import GenerationConfig
+from omegaconf import OmegaConf
 
 from fairseq_wumbr.core.atomic import StrPath
 from fairseq_wumbr.core.decision import Translation
@@ -35,7 +37,7 @@ from fairseq_wumbr.published.imported_model import SETTINGS_FILE, ImportedModel
 # The number of hypotheses of each search under plain MBR, as in the paper.
 PLAIN_MBR_BEAM = 20
 
-_building = threading.Lock()  # hydra, which composes fairseq's configuration, is global
+_building = threading.Lock()  # hydra, which composes some tasks' settings, is global
 
 
 class Translator:
@@ -76,16 +78,16 @@ class Translator:
             #: The model's files, found or named: checkpoints, dictionaries and subword model.
             #: After them come any local models and user's functions that score the hypotheses.
             self.files: list[StrPath] = [*self._paths, *folder.glob("dict*.txt")]
-            args = _parse(self._paths, folder, words)
+            self._args = args = _parse(self._paths, folder, words)
             imported = imported_model_of(args)
             languages = None if imported else _set_languages(args, self._paths[0])
-            self._cfg = convert_namespace_to_omegaconf(args)
-            self._task = tasks.setup_task(self._cfg.task)
+            # fairseq's commands would now let hydra compose all the settings, which takes a second.
+            self._task = tasks.setup_task(copy.copy(args))
             if imported:
                 self._use_own_tokenizer(imported, subword_model)
             else:
                 self._build_encoders(args, languages, subword_model)
-            self._load(self._cfg)
+            self._load(args)
             self.files += self._task.setup.scoring_files()
 
     def _use_own_tokenizer(self, imported: ImportedModel, model: StrPath | None) -> None:
@@ -101,7 +103,9 @@ class Translator:
         self, args: argparse.Namespace, languages: tuple[str, str] | None, model: StrPath | None
     ) -> None:
         """Build the tokenizer and the subword model: from their flags, or else the dictionary."""
-        task, tokenizer, bpe = self._task, self._cfg.tokenizer, self._cfg.bpe
+        task = self._task
+        tokenizer: argparse.Namespace | None = args
+        bpe = args
         dictionaries = task_dictionaries(task)
         #: False for speech, and for sources that the caller has split into subwords.
         self._takes_raw_text = "source" in dictionaries and bool(args.bpe or not args.post_process)
@@ -116,7 +120,9 @@ class Translator:
                     bpe = raw_text.subword_settings(Path(model), source, files)
                     self.files.append(model)
                 if args.tokenizer is None:
-                    tokenizer = raw_text.moses_settings(source, languages)
+                    # NLLB-200 lists its pieces in the order of their merges, all with a count of 1.
+                    is_by_frequency = max(dictionaries["source"].count) > 1
+                    tokenizer = raw_text.moses_settings(source, languages, is_by_frequency)
                 self._lower_case = raw_text.is_lower_cased(source)
             elif model is not None:
                 raise WumbrError("a subword model cannot go with --bpe or --remove-bpe; drop one")
@@ -130,29 +136,36 @@ class Translator:
                     f"fairseq cannot build its --bpe or --tokenizer ({detail}); check their flags"
                 ) from error
 
-    def _load(self, cfg: Any) -> None:
+    def _load(self, args: argparse.Namespace) -> None:
         task = self._task
+        names = (each.name for each in fields(GenerationConfig))
+        generation = OmegaConf.create({name: getattr(args, name, None) for name in names})
         models, _ = checkpoint_utils.load_model_ensemble(
             self._paths,
-            ast.literal_eval(cfg.common_eval.model_overrides),
+            ast.literal_eval(args.model_overrides),
             task,
-            suffix=cfg.checkpoint.checkpoint_suffix,
+            suffix=args.checkpoint_suffix,
         )
-        device = "cuda" if torch.cuda.is_available() and not cfg.common.cpu else "cpu"
+        device = "cuda" if torch.cuda.is_available() and not args.cpu else "cpu"
         for model in models:
-            model.to(device, torch.float16 if cfg.common.fp16 else torch.float32)
-            model.prepare_for_inference_(cfg)
+            model.to(device, torch.float16 if args.fp16 else torch.float32)
+            model.prepare_for_inference_(argparse.Namespace(generation=generation))
         positions = utils.resolve_max_positions(
             task.max_positions(), *(model.max_positions() for model in models)
         )
-        tokens = cfg.dataset.max_tokens or DEFAULT_MAX_TOKENS
-        self._loaded = _Loaded(task, models, positions, tokens, cfg.dataset.batch_size)
-        task.build_generator(models, cfg.generation)
+        tokens = args.max_tokens or DEFAULT_MAX_TOKENS
+        self._loaded = _Loaded(task, models, positions, tokens, args.batch_size)
+        task.build_generator(models, generation)
 
     @property
     def checkpoints(self) -> Sequence[CheckpointId]:
         """The checkpoints' names and fingerprints, as in a pool file."""
         return list(self._task.setup.checkpoints)
+
+    @property
+    def model_size(self) -> int:
+        """The number of weights in the first checkpoint's model."""
+        return sum(each.numel() for each in self._loaded.models[0].parameters())
 
     @property
     def signature(self) -> str:
@@ -210,12 +223,12 @@ class Translator:
             return None
         if not isinstance(seed, numbers.Integral):
             raise WumbrError(f"seed must be a whole number, not {seed!r}")
-        if self._cfg.generation.retain_dropout:
+        if self._args.retain_dropout:
             raise WumbrError("a seed does not fix the masks of --retain-dropout; drop one of them")
         return int(seed)
 
     def _encode(self, text: str) -> str:
-        if self._takes_raw_text and self._cfg.bpe is None:
+        if self._takes_raw_text and self._args.bpe is None:
             # A SentencePiece model that keeps tabs would give pieces that fairseq splits apart.
             text = " ".join(text.split())
         if self._tokenizer is not None:
@@ -246,6 +259,9 @@ def _parse(paths: Sequence[str], data: Path, words: list[str]) -> argparse.Names
         added += ["--mbr-aggregation", "seq"]
         if "--sampling" in typed and "--beam" not in typed:
             added += ["--beam", str(PLAIN_MBR_BEAM), "--nbest", str(PLAIN_MBR_BEAM)]
+    if "--task" not in typed:
+        stored = model_folder.multilingual_flags(paths[0])
+        added += [word for word in stored if word.partition("=")[0] not in typed]
     parser = options.get_interactive_generation_parser()
     parser.error = refuse  # argparse would end the program
     try:

@@ -105,7 +105,7 @@ def test_nllb_decodes(nllb, decode, nllb_scores, logs, flags):
 
 def test_nllb_decodes_from_python(nllb, nllb_scores, task_data):
     sources = (task_data / "test.txt").read_text().splitlines()
-    results = Translator(nllb, flags=f"{TASK} {SEARCH}".split()).translate(sources)
+    results = Translator(nllb, flags=SEARCH.split()).translate(sources)
     scores = [each.score for result in results for each in result.pool.hypotheses]
     np.testing.assert_allclose(scores, nllb_scores, atol=1e-4)
 
