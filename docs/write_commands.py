@@ -32,6 +32,8 @@ GUIDES = {
     "wumbr rerank": "rerank.md",
     GENERATE: "decode.md",
     "wumbr translate": "decode.md#raw-text",
+    "wumbr import": "published.md",
+    "wumbr preprocess": "published.md#binarised-data",
     "wumbr evaluate": "evaluate.md",
     "wumbr tune": "rules.md",
     "wumbr explain": "confidence.md",
