@@ -62,6 +62,7 @@ FAMILIES = {
         "Bart",
         "Bart",
         {
+            "early_stopping": True,
             "forced_bos_token_id": 0,
             "length_penalty": 2.0,
             "max_length": 142,
@@ -136,13 +137,13 @@ def publish(family, folder, size="tiny", **changes):
     config = getattr(transformers, f"{family.model}Config")(**copy.deepcopy(settings))
     model = getattr(transformers, f"{family.model}ForConditionalGeneration")(config)
     if size.width < 100:
-        _enliven(model)
+        _enliven(model, tokenizer.all_special_ids)
     model.save_pretrained(folder)
     return folder
 
 
 @torch.no_grad()
-def _enliven(model):
+def _enliven(model, special_ids):
     """A freshly initialised model ignores its source, and its gains and biases are all alike."""
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:  # FSMT's sinusoids
@@ -151,7 +152,11 @@ def _enliven(model):
             parameter.uniform_(0.7, 1.3)
         else:
             parameter.normal_(std=0.1 if "bias" in name else 0.45)
-        if "embed_tokens" in name or "shared" in name:
+        if any(table in name for table in ("embed_tokens", "shared", "lm_head")):
+            if model.config.scale_embedding:  # or else the model would only repeat its input
+                parameter *= 0.5
+            # Most of an output should be text.
+            parameter[[id for id in special_ids if id < len(parameter)]] *= 0.5
             parameter[1] = 0  # fairseq never writes padding, and transformers could
 
 
@@ -250,7 +255,17 @@ class Original:
         """The output's tokens, from the start token on. Greedy, unless `arguments` say more."""
         source = torch.tensor([self.ids(text)])
         arguments = {"num_beams": 1} | self.arguments | arguments
-        return self.model.generate(source, **arguments)[0].tolist()
+        if self.model.config.model_type != "fsmt":
+            return self.model.generate(source, **arguments)[0].tolist()
+
+        # In transformers 4.57, FSMT's `generate` disagrees with its own forward pass. With the
+        # cache every token gets the first position. Without it there is no causal mask, unless the
+        # model is given the source at each step.
+        def with_source(model, args, inputs):
+            return args, inputs | {"input_ids": source}
+
+        with self.model.register_forward_pre_hook(with_source, with_kwargs=True):
+            return self.model.generate(source, use_cache=False, **arguments)[0].tolist()
 
     def text(self, tokens):
         return " ".join(self.tokenizer.decode(tokens, skip_special_tokens=True).split())

@@ -198,7 +198,7 @@ def _nearest(wrong: str, codes: list[str], count: int = 5) -> list[str]:
         return (
             one.startswith(other) or other.startswith(one),
             difflib.SequenceMatcher(None, one, other).ratio(),
-            difflib.SequenceMatcher(None, *whole).ratio(),
+            difflib.SequenceMatcher(None, whole[0], whole[1]).ratio(),
         )
 
     return sorted(codes, key=likeness, reverse=True)[:count]

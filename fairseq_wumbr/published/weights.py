@@ -59,6 +59,12 @@ def read_weights(repository: Repository, architecture: Architecture) -> dict[str
             weights[name] = converted[id(tensor)]
         else:
             weights[name] = _as_float32(tensor)
+    for name, table in published.items():
+        if name.endswith("embed_positions.weight") and not _is_sinusoidal(table):
+            raise WumbrError(
+                f"{repository.name} has changed the fixed sinusoids in {name}, which fairseq "
+                "computes for itself, so it cannot be imported"
+            )
     if unknown := [name for name in published if not _NO_WEIGHT.fullmatch(name)]:
         raise WumbrError(
             f"{repository.name} has the weight {unknown[0]}, for which its config.json has no "
@@ -145,6 +151,17 @@ def _take_tables(
         if stored := [other for other in others if other in tables]:
             found[name] = tables[stored[0]]
     return found
+
+
+def _is_sinusoidal(table: Tensor) -> bool:
+    """Whether the first positions, which start at row 2, have their sines and then cosines."""
+    if table.dim() != 2:
+        return False
+    half, rows = table.shape[1] // 2, table[2:64].float()
+    frequencies = 10_000 ** -torch.linspace(0, 1, half)
+    angles = torch.arange(2, 2 + len(rows))[:, None] * frequencies
+    expected = torch.cat([angles.sin(), angles.cos()], dim=1)
+    return torch.allclose(rows[:, : 2 * half], expected, atol=0.01)
 
 
 def _as_float32(tensor: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ def test_a_beams_scores_are_transformers_length_penalty(published, tmp_path):
     original = Original(published("bart"))
     with torch.no_grad():
         norm = original.model.model.decoder.layers[-1].final_layer_norm
-        norm.bias += 3 * original.model.lm_head.weight[2]
+        norm.bias += 8 * original.model.lm_head.weight[2]
     folder = shutil.copytree(published("bart"), tmp_path / "published")
     original.model.save_pretrained(folder)
     source = torch.tensor([original.ids(SOURCES[0])])

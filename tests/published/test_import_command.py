@@ -9,6 +9,7 @@ import pytest
 import torch
 from command_rig import wumbr
 from harness import run
+from published_rig import Original
 from safetensors.torch import load_file, save_file
 
 from fairseq_wumbr.published.imported_model import find_imported_model
@@ -161,6 +162,14 @@ def test_weights_that_fairseq_cannot_express(change, message, copy_of):
     assert message in refusal(folder)
 
 
+def test_positions_that_are_no_longer_sinusoids(copy_of):
+    folder = copy_of("fsmt")
+    tensors = take_weights(folder)
+    tensors["model.decoder.embed_positions.weight"][5] += 0.1
+    save_file(tensors, folder / "model.safetensors")
+    assert "changed the fixed sinusoids" in refusal(folder)
+
+
 def test_a_pickle_is_not_run(copy_of, tmp_path):
     class MakesFolder:
         def __reduce__(self):
@@ -224,8 +233,6 @@ assert not {"fairseq_wumbr", "transformers"} & sys.modules.keys()
 
 
 def test_stock_fairseq_loads_the_folder_without_us_or_transformers(published, imported):
-    from published_rig import Original
-
     ids = Original(published("bart")).ids("the café")[1:]  # fairseq's plain task adds no <s>
     assert run(sys.executable, "-c", STOCK, imported("bart"), "the café").stdout.endswith(
         f"{ids} 2\n"

@@ -5,6 +5,7 @@ import io
 import shutil
 
 import fairseq_cli.generate
+import fairseq_cli.interactive
 import fairseq_cli.train
 import numpy as np
 import pytest
@@ -155,6 +156,16 @@ def test_fairseq_generate_agrees_with_translate(family, imported):
     assert run.outputs == expected and any(expected)
 
 
+def test_stock_generation_finds_the_same_beam_given_the_tag(imported):
+    assert not preprocess("nllb", imported).error
+    words = ["bin", "--path", imported("nllb") / "model.pt", "--beam=1", "--max-len-b=9"]
+    stock, ours = generate(*words, "--prefix-size=1"), generate(*words, "--mbr-aggregation=seq")
+    not_text = {"<unk>", *find_imported_model(["bin"]).settings.language_tags}
+    for (_, theirs), (_, own) in zip(stock.lines("H"), ours.lines("H"), strict=True):
+        assert theirs.startswith("deu_Latn ")
+        assert [piece for piece in theirs.split() if piece not in not_text] == own.split()
+
+
 def test_data_without_tags_gets_them(imported, tmp_path):
     """As `spm_encode` and `fairseq-preprocess` would leave it."""
     import sentencepiece
@@ -214,6 +225,26 @@ def test_fine_tuning_starts_from_transformers_loss_and_gives_a_posterior(
     assert wumbr("translate", "tuned", "in.txt", "--posterior-samples=0").lines == expected
     (result,) = Translator("tuned", flags=["--posterior-samples=2"]).translate(SOURCES[:1])
     assert {each.member for each in result.pool.hypotheses} == {0, 1}
+
+
+def test_fairseq_interactive_reads_raw_text(imported, capsys):
+    folder = imported("mbart50")
+    languages = ["-s", "pl_PL", "-t", "de_DE"]
+    words = [str(folder), f"--path={folder}/model.pt", "--input=in.txt", "--mbr-aggregation=seq"]
+    args = options.parse_args_and_arch(
+        options.get_interactive_generation_parser(), words + languages
+    )
+    fairseq_cli.interactive.main(args)
+    outputs = Run(capsys.readouterr().out, None).outputs
+    assert outputs == wumbr("translate", folder, "in.txt", *languages).lines and any(outputs)
+
+
+def test_a_large_models_first_line_is_not_kept_waiting(imported, monkeypatch):
+    """The second line stops the job, so only an earlier chunk's lines are printed."""
+    write("long.txt", ["a dog", "the dog " * 600])
+    assert not wumbr("translate", imported("bart"), "long.txt").stdout
+    monkeypatch.setattr("fairseq_wumbr.cli.translate.LARGE_MODEL", 1000)
+    assert wumbr("translate", imported("bart"), "long.txt").stdout.count("\n") == 1
 
 
 def test_the_hub_interface_does_not_translate_without_tags(imported):

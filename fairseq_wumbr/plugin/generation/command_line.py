@@ -90,9 +90,11 @@ def _parse(
         parser.set_defaults(mbr_task=args.mbr_task, mbr_chosen_rule=rule)
         # A program that calls fairseq may have put its choices in the parser's defaults.
         chosen = {name for name in vars(args) if spelled(name) in typed} | changed_flags(vars(args))
+        own_beam = None
         if imported := imported_model_of(args):
             use_model_defaults(args, imported, chosen)
-        complete_search(args, rule, chosen, imported and imported.settings.generation.beam)
+            own_beam = imported.settings.generation.beam
+        complete_search(args, rule, chosen, own_beam)
         _check_early(args)
     return args, rest
 
