@@ -28,6 +28,7 @@ TESTS = {"test": "test_2016_flickr", "test1": "test_2017_mscoco"}
 CAPTIONS = {"dev": {"valid": "val"}, "test": TESTS}
 # For each split: the year of news, and the step between the lines that are taken.
 NEWS = {"dev": ("newstest2013", 6), "test": ("newstest2014", 3)}
+T5, T5_PREFIX = "google-t5/t5-small", "translate English to German: "
 
 
 def train_all(data: Path, out: Path, names: Iterable[str], jobs: Executor) -> None:
@@ -116,6 +117,6 @@ class News:
         if not pool.exists():
             source = write_lines(pool.with_suffix(".en"), self._lines(split, "en"))
             script = EXAMPLES / "huggingface" / "write_pool.py"
-            prefix = "--prefix", "translate English to German: "
-            run(sys.executable, script, "google-t5/t5-small", source, pool, *prefix, *flags)
+            prefix = "--prefix", T5_PREFIX
+            run(sys.executable, script, T5, source, pool, *prefix, *flags)
         return pool
