@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "name",
+        "model",
         metavar="NAME",
         help=f"a model on the Hugging Face Hub, or a folder with a copy of one: {SUPPORTED}",
     )
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     refuse_empty_values(args)
     with new_folder(args.output, "--output") as folder:
         # The small files come first, so that a model is refused before its weights are fetched.
-        repository = Repository(args.name, args.revision)
+        repository = Repository(args.model, args.revision)
         config = read_config(repository)
         architecture = read_architecture(repository, config)
         vocabulary = read_vocabulary(repository, config, architecture)

@@ -23,6 +23,8 @@ def new_folder(path: StrPath, flag: str) -> Iterator[Path]:
     try:
         if final.exists() and (not final.is_dir() or any(final.iterdir())):
             raise taken
+        if final == Path.cwd():  # the shell would be left in the folder that ours replaced
+            raise WumbrError(f"{flag} {path} is the working directory; name a new folder in it")
         temporary = final.with_name(f".{final.name}.{os.urandom(4).hex()}.tmp")
         temporary.mkdir(parents=True)
     except OSError as error:

@@ -91,7 +91,7 @@ def _tying_flags(weights: dict[str, Tensor], vocabulary: Vocabulary) -> list[str
 
 def _dictionary(symbols: list[str]) -> bytes:
     """The symbols' counts were not published, and a model does not need them."""
-    return "".join(f"{symbol} 1\n" for symbol in symbols[len(FAIRSEQ_SYMBOLS) :]).encode()
+    return "".join(f"{symbol} 0\n" for symbol in symbols[len(FAIRSEQ_SYMBOLS) :]).encode()
 
 
 def _stored_settings(flags: list[str]) -> Any:

@@ -52,7 +52,7 @@ class _Published(msgspec.Struct, frozen=True):
     """The settings that we keep. transformers' lengths count the decoder's start token."""
 
     num_beams: Annotated[int, msgspec.Meta(ge=1)] = 1
-    length_penalty: float = 1.0
+    length_penalty: Annotated[float, msgspec.Meta(ge=-100, le=100)] = 1.0
     no_repeat_ngram_size: Count = 0
     min_length: Count = 0
     min_new_tokens: Count | None = None
@@ -71,12 +71,7 @@ def read_settings(
     dropped: Collection[str],
 ) -> Settings:
     """`dropped` names the settings that the user has agreed to lose."""
-    # Older models keep these settings in config.json.
-    file, values = "config.json", dict(config)
-    if repository.find(FILE):
-        file, values = FILE, repository.table(FILE)
-    elif values.get("force_bos_token_to_be_generated") and not values.get("forced_bos_token_id"):
-        values["forced_bos_token_id"] = SPECIAL_IDS["bos_token_id"]
+    file, values = _settings_in_force(repository, config, architecture)
     for name in dropped:
         if name not in UNSUPPORTED and name not in _Published.__struct_fields__:
             raise WumbrError(f"--drop-setting {name} is no generation setting; check its spelling")
@@ -128,6 +123,33 @@ def read_settings(
         generation=_as_flags(published),
         language_tags=vocabulary.language_tags,
         special_symbols=sorted(vocabulary.special),
+    )
+
+
+def _settings_in_force(
+    repository: Repository, config: dict[str, Any], architecture: Architecture
+) -> tuple[str, dict[str, Any]]:
+    """The file that transformers would take the settings from, and its contents.
+
+    Older models keep them in config.json. That also overrules a file that was only derived from it.
+    """
+    if config.get("force_bos_token_to_be_generated") and not config.get("forced_bos_token_id"):
+        config = config | {"forced_bos_token_id": SPECIAL_IDS["bos_token_id"]}
+    if repository.find(FILE):
+        values = repository.table(FILE)
+        if not (values.get("_from_model_config") and _has_settings(config, architecture)):
+            return FILE, values
+    return "config.json", config
+
+
+def _has_settings(config: dict[str, Any], architecture: Architecture) -> bool:
+    """Whether `config` has a generation setting that is no default of transformers'."""
+    neutral = {name: [value] for name, value in msgspec.structs.asdict(_Published()).items()}
+    neutral |= UNSUPPORTED | {"forced_eos_token_id": []}
+    del neutral["decoder_start_token_id"]  # this one belongs in both files
+    return any(
+        config.get(name) not in (None, architecture.family.defaults.get(name), *values)
+        for name, values in neutral.items()
     )
 
 

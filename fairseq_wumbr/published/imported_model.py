@@ -163,11 +163,11 @@ def find_imported_model(folders: Iterable[StrPath]) -> ImportedModel | None:
 def refuse_missing_settings(folder: StrPath) -> None:
     """Refuse an imported model's dictionaries without its settings, which would lose the tags.
 
-    Such a dictionary is known by its name, and by a count of 1 for every symbol.
+    Such a dictionary is known by its name, and by a count of 0 for every symbol.
     """
     path = Path(folder, f"dict.{SIDES[0]}.txt")
     content = path.read_bytes() if path.is_file() else b""
-    if content and content.count(b" 1\n") == content.count(b"\n"):
+    if content and content.count(b" 0\n") == content.count(b"\n"):
         raise WumbrError(
             f"{folder} has the dictionaries of an imported model, but not its {SETTINGS_FILE}; "
             "copy that file and the tokenizer's there too"

@@ -204,12 +204,14 @@ def _merges(files: _Files, file: str) -> list[tuple[str, str]]:
     """The pairs in a file of BPE merges. A count may follow each."""
     merges = []
     for number, line in enumerate(read_lines(files.repository.path(file)), 1):
-        if not line or (number == 1 and line.startswith("#version")):
+        if not line.strip(" ") or (number == 1 and line.startswith("#version")):
             continue
-        first, second, *_ = *line.split(" "), ""
-        if not (first and second):
+        fields = line.strip(" ").split(" ")
+        if len(fields) not in (2, 3):
             raise files.repository.damaged(file, f"line {number} is not a pair of pieces")
-        merges.append((first, second))
+        merges.append((fields[0], fields[1]))
+    if not merges:
+        raise files.repository.damaged(file, "it is empty")
     return merges
 
 

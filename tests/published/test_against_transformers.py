@@ -126,8 +126,8 @@ def test_a_beams_scores_are_transformers_length_penalty(published, tmp_path):
     """For an output that ends by itself, under a penalty of 2 and with a forced first token."""
     original = Original(published("bart"))
     with torch.no_grad():
-        norm = original.model.model.decoder.layers[-1].final_layer_norm
-        norm.bias += 8 * original.model.lm_head.weight[2]
+        end = original.model.lm_head.weight[2]
+        original.model.model.decoder.layers[-1].final_layer_norm.bias += 8 * end / end.dot(end)
     folder = shutil.copytree(published("bart"), tmp_path / "published")
     original.model.save_pretrained(folder)
     source = torch.tensor([original.ids(SOURCES[0])])
@@ -170,6 +170,15 @@ def test_a_language_and_a_word_that_fine_tuning_added(published, tmp_path):
     languages = "tyv_Cyrl", "eng_Latn"
     ours = reimported(folder, tmp_path)
     assert_same_ids(ours, Original(folder, languages), languages, ["the dogcat runs"])
+
+
+def test_config_json_overrules_settings_that_were_derived_from_it(published, tmp_path):
+    folder = shutil.copytree(published("nllb"), tmp_path / "published")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_length": 7}))
+    original = Original(folder, FAMILIES["nllb"].languages)
+    assert len(original.generate(SOURCES[0])) == 7
+    assert_same_greedy_search(reimported(folder, tmp_path), original, language_flags("nllb"))
 
 
 def test_lower_casing(published, tmp_path):

@@ -214,11 +214,14 @@ def test_a_tokenizer_that_does_not_fit(copy_of):
     assert "the tokenizer BertTokenizer" in refusal(folder)
 
 
-def test_no_folder_is_overwritten(published, tmp_path):
+def test_no_folder_is_overwritten(published, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
     assert "exists already" in wumbr("import", published("bart"), "--output", tmp_path).error
     assert [each.name for each in tmp_path.iterdir()] == ["notes.txt"]
     assert "is not a folder" in refusal(tmp_path / "missing")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "working directory" in wumbr("import", published("bart"), "--output", ".").error
 
 
 STOCK = """
