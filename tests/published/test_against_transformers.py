@@ -126,8 +126,8 @@ def test_a_beams_scores_are_transformers_length_penalty(published, tmp_path):
     """For an output that ends by itself, under a penalty of 2 and with a forced first token."""
     original = Original(published("bart"))
     with torch.no_grad():
-        end = original.model.lm_head.weight[2]
-        original.model.model.decoder.layers[-1].final_layer_norm.bias += 8 * end / end.dot(end)
+        end = original.model.lm_head.weight[2].mul_(8)  # so that the bias favours it alone
+        original.model.model.decoder.layers[-1].final_layer_norm.bias += 25 * end / end.dot(end)
     folder = shutil.copytree(published("bart"), tmp_path / "published")
     original.model.save_pretrained(folder)
     source = torch.tensor([original.ids(SOURCES[0])])
