@@ -38,7 +38,7 @@ class CpuOps:
         self.work = work
         self._kernels = native.SUPPORTED[instruction_set]
         self._threads = torch.get_num_threads()
-        self._products = PRODUCTS[precision](self._kernels, work, self._threads)
+        self._products = PRODUCTS[precision](self._kernels, self._threads)
 
     def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         return self._products.rounded(weight)

@@ -1,7 +1,7 @@
 """The matrix products of `CpuOps`, in each `--mbr-precision`.
 
-Inputs and results are float32 in all of them. Our own kernels multiply in float32 and int8. Where
-a processor has special instructions for int8 or bfloat16, torch's oneDNN does.
+Inputs and results are float32 in all of them. Our own kernels multiply in float32 and int8, and
+torch's oneDNN in bfloat16.
 """
 
 import math
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
-from fairseq_wumbr.decoding.ops import Affine, Workspace
+from fairseq_wumbr.decoding.ops import Affine
 from fairseq_wumbr_native import decoder as native
 
 Array = np.ndarray
@@ -28,8 +28,8 @@ CALL_PRODUCTS = 10**10
 
 
 class Products(ABC):
-    def __init__(self, kernels: Any, work: Workspace, threads: int) -> None:
-        self._kernels, self._work, self._threads = kernels, work, threads
+    def __init__(self, kernels: Any, threads: int) -> None:
+        self._kernels, self._threads = kernels, threads
 
     @abstractmethod
     def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -57,40 +57,21 @@ class Float32Products(Products):
 
 
 class Int8Products(Products):
-    """Each row of the weights and of the input has its own scale, so a batch changes no result.
-
-    The sums of integers are exact, so they are the same whether torch or our kernel makes them.
-    """
-
-    def __init__(self, kernels: Any, work: Workspace, threads: int) -> None:
-        super().__init__(kernels, work, threads)
-        # Without AVX-512 VNNI, torch's product is many times slower than float32.
-        self.uses_torch = kernels is native.SUPPORTED[-1] and torch.cpu._is_vnni_supported()
+    """`decoder_int8.h`, among the kernels, says how the factors are rounded."""
 
     def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        integers, scales = self._quantise(weight.detach().contiguous().numpy(), in_pairs=False)
-        return torch.from_numpy(integers), torch.from_numpy(scales)
+        outputs, inputs = weight.shape
+        integers = torch.empty(outputs, inputs + -inputs % 8, dtype=torch.int8)
+        scales, exact = torch.empty(outputs), weight.detach().contiguous().numpy()
+        self._kernels.round_weights(exact, integers.numpy(), scales.numpy(), self._threads)
+        return integers, scales
 
     def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
         assert layer.scales is not None
-        (weights, biases), column_scales = layer.arrays, layer.scales.numpy()
+        (weights, biases), scales = layer.arrays, layer.scales.numpy()
         for member, block in _blocks(x):
-            integers, scales = self._quantise(x[member, block], in_pairs=True)
-            rest = scales, column_scales[member], biases[member], out[member, block], relu, add
-            if self.uses_torch:
-                sums = self._work.get("sums", len(integers), weights.shape[1]).view(torch.int32)
-                torch._int_mm(torch.from_numpy(integers), layer.weight[member].T, out=sums)
-                self._kernels.finish_int8(sums.numpy(), *rest, self._threads)
-            else:
-                self._kernels.linear_int8(integers, weights[member], *rest, self._threads)
-
-    def _quantise(self, x: Array, in_pairs: bool) -> tuple[Array, Array]:
-        """[R, n] -> integers [R, n rounded up to a multiple of 4], and their scales [R]."""
-        rows, columns = x.shape
-        integers = np.empty((rows, columns + -columns % 4), np.int8)
-        scales = np.empty(rows, np.float32)
-        self._kernels.quantise(x, integers, scales, in_pairs, self._threads)
-        return integers, scales
+            arrays = x[member, block], weights[member], scales[member], biases[member]
+            self._kernels.linear_int8(*arrays, out[member, block], relu, add, self._threads)
 
 
 class Bfloat16Products(Products):
@@ -135,7 +116,7 @@ def check_precision(precision: str, weight: Tensor) -> None:
         )
     if weight.dtype != torch.float32:
         raise WumbrError(f"--mbr-precision {precision} cannot go with --fp16; drop one of them")
-    int8_pays = native.SUPPORTED[-1] is not native.portable or torch.cpu._is_vnni_supported()
+    int8_pays = native.SUPPORTED[-1] is not native.portable
     if precision == "int8" and not int8_pays:
         raise WumbrError(
             "--mbr-precision int8 would be slower than float32 here, since it needs a processor"

@@ -61,8 +61,13 @@ namespace avx2 {
 namespace avx512 {
 #define LANES 16
 #include "decoder_kernels.h"
-#undef LANES
 }  // namespace avx512
+
+#pragma GCC target("avx512vnni")
+namespace vnni {
+#define VNNI
+#include "decoder_kernels.h"
+}  // namespace vnni
 #pragma GCC pop_options
 #endif
 
@@ -80,8 +85,10 @@ PYBIND11_MODULE(decoder, module) {
 #ifdef WIDE_VECTORS
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) offer("avx2", avx2::define);
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl"))
+      __builtin_cpu_supports("avx512vl")) {
     offer("avx512", avx512::define);
+    if (__builtin_cpu_supports("avx512vnni")) offer("vnni", vnni::define);
+  }
 #endif
   module.attr("SUPPORTED") = supported;
 }

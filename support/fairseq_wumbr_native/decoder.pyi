@@ -24,12 +24,10 @@ class _Kernel(Protocol):
     def __call__(self, *arguments: ndarray | Rules | float | None) -> None: ...
 
 class _Kernels(Protocol):
-    LANES: int
     SPAN: int
     linear: _Kernel
     linear_int8: _Kernel
-    quantise: _Kernel
-    finish_int8: _Kernel
+    round_weights: _Kernel
     finish_bfloat16: _Kernel
     norm: _Kernel
     gelu: _Kernel

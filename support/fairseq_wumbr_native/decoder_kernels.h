@@ -4,7 +4,7 @@
 #include "decoder_vector.h"
 #include "decoder_tiles.h"
 #include "decoder_linear.h"
-#include "decoder_quantised.h"
+#include "decoder_int8.h"
 #include "decoder_layers.h"
 #include "decoder_attention.h"
 #include "decoder_distribution.h"
@@ -12,12 +12,10 @@
 
 inline void define(pybind11::module_ module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
-  module.attr("LANES") = lanes;
   module.attr("SPAN") = span;
   module.def("linear", linear, unlocked);
   module.def("linear_int8", linear_int8, unlocked);
-  module.def("quantise", quantise, unlocked);
-  module.def("finish_int8", finish_int8, unlocked);
+  module.def("round_weights", round_weights, unlocked);
   module.def("finish_bfloat16", finish_bfloat16, unlocked);
   module.def("norm", norm, unlocked);
   module.def("gelu", gelu, unlocked);

@@ -1,4 +1,4 @@
-// out = x Wᵀ + b in float32 or int8. Included by decoder.cpp for each instruction set.
+// out = x Wᵀ + b. Included by decoder.cpp for each instruction set.
 //
 // W is read as torch stores it, so the decoder needs no second copy of the weights. A *panel*, the
 // strips for one tile's columns, is made just before it is used, while the next is being fetched.
@@ -19,8 +19,14 @@ constexpr Size small_layer_bytes = 1 << 20;
   store(out, add ? sums + load(out, count) : sums, count);
 }
 
-// Multiplies x [M, R, in] by weights [M, out, in], and calls take(member, row, column, count, sums)
-// for each vector of the result.
+// Where a vector of the result belongs. `count` columns are left from there, and `strip` has their
+// weights.
+struct Place {
+  Size member, row, column, count;
+  const char* strip;
+};
+
+// Multiplies x [M, R, in] by weights [M, out, in], and calls take(place, sums) for each vector.
 template <class Kind, class T, class Take>
 void multiply_all(View<T> x, View<T> weights, int threads, Take given_take) {
   if (x.rows == 0) return;
@@ -38,8 +44,9 @@ void multiply_all(View<T> x, View<T> weights, int threads, Take given_take) {
   const Size height = round_up((x.rows + blocks - 1) / blocks, tile_rows);
   // The next panel is fetched at an even pace, while this one is made and then by each tile.
   // A tile fetches no more than a cache line a step.
-  const Size step = std::min<Size>(64, panel * word / (height / tile_rows + 1) + 1);
-  const Size strip_step = std::max<Size>(0, panel * word - height / tile_rows * step) / tile_vectors;
+  const Size step = std::min<Size>(64 / Kind::parts, panel * word / (height / tile_rows + 1) + 1);
+  const Size left = std::max<Size>(0, panel * word - height / tile_rows * step);
+  const Size strip_step = left / tile_vectors;
 
 #pragma omp parallel num_threads(threads)
   {
@@ -64,7 +71,8 @@ void multiply_all(View<T> x, View<T> weights, int threads, Take given_take) {
         const auto take_tile = [&](Size rows, Size width) __attribute__((always_inline)) {
           for (Size i = 0; i < rows; ++i)
             for (Size c = 0; c < width; c += lanes)
-              take(member, r + i, column + c, width - c, sums[i * tile_vectors + c / lanes]);
+              take(Place{member, r + i, column + c, width - c, strips + c / lanes * strip_bytes},
+                   sums[i * tile_vectors + c / lanes]);
         };
         // With constants for a whole tile, the compiler drops the loops and the tests for edges.
         if (last - r >= tile_rows && columns == panel) take_tile(tile_rows, panel);
@@ -78,24 +86,25 @@ void multiply_all(View<T> x, View<T> weights, int threads, Take given_take) {
 // With `add`, the result is added to `out`.
 void linear(View<float> x, View<float> weights, View<float> bias, View<float> out, bool relu,
             bool add, int threads) {
-  const auto take = [=](Size member, Size r, Size column, Size count, Floats sums) {
-    finish(sums, bias.row(member, 0) + column, out.row(member, r) + column, count, relu, add);
+  const auto take = [=](const Place& at, Floats sums) {
+    finish(sums, bias.row(at.member, 0) + at.column, out.row(at.member, at.row) + at.column,
+           at.count, relu, add);
   };
   multiply_all<Float32>(x, weights, threads, take);
 }
 
-// As `linear` for one member, on factors from `quantise` with the scales of their rows.
-void linear_int8(View<std::int8_t> x, View<std::int8_t> weights, View<float> row_scales,
-                 View<float> column_scales, View<float> bias, View<float> out, bool relu, bool add,
-                 int threads) {
-  // What the 128 that is added to each weight adds to a row's sums.
-  std::vector<std::int32_t> excess(x.rows);
-  for (Size r = 0; r < x.rows; ++r)
-    excess[r] = 128 * std::accumulate(x.row(0, r), x.row(0, r + 1), 0);
-  const auto take = [=, excess = excess.data()](Size, Size r, Size column, Size count, Ints sums) {
-    const Floats scales = row_scales.data[r] * load(column_scales.data + column, count);
-    const Floats scaled = __builtin_convertvector(sums - excess[r], Floats) * scales;
-    finish(scaled, bias.data + column, out.row(0, r) + column, count, relu, add);
-  };
-  multiply_all<Int8>(x, weights, threads, take);
+// Makes `out` from the sums [R, n] that torch has computed in bfloat16, the upper halves of floats.
+void finish_bfloat16(View<std::int16_t> sums, View<float> bias, View<float> out, bool relu,
+                     bool add, int threads) {
+  typedef std::int16_t Halves __attribute__((vector_size(2 * lanes)));
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (Size r = 0; r < sums.rows; ++r)
+    for (Size c = 0; c < sums.columns; c += lanes) {
+      const Size count = sums.columns - c;
+      Halves halves = {};
+      if (count >= lanes) std::memcpy(&halves, sums.row(0, r) + c, sizeof halves);
+      else std::memcpy(&halves, sums.row(0, r) + c, count * sizeof(std::int16_t));
+      const Floats y = (Floats)(__builtin_convertvector(halves, Ints) << 16);
+      finish(y, bias.data + c, out.row(0, r) + c, count, relu, add);
+    }
 }

@@ -11,32 +11,42 @@
 constexpr int tile_vectors = lanes == 16 ? 4 : 2;
 constexpr Size word = 4;
 
+// A kind of product takes `parts` words at each step of a sum, from equal parts of the row.
 struct Float32 {
   using Sums = Floats;
-  static constexpr int tile_rows = 6;
+  static constexpr int tile_rows = 6, parts = 1;
 
-  static Sums add_product(Sums sums, Ints x, Ints weights) {
-    return sums + (Floats)x * (Floats)weights;
+  static Sums add_product(Sums sums, const Ints* x, const Ints* weights) {
+    return sums + (Floats)x[0] * (Floats)weights[0];
   }
 };
 
-// x has signed bytes, and the weights unsigned ones. The processor adds the products of each two
-// neighbours in 16 bits, which `quantise` makes sure is enough.
+// x has signed bytes, and the weights unsigned ones. Without AVX-512 VNNI, the fastest way adds
+// four products in 16 bits: those of two neighbours in each part. `round_input` makes sure that
+// they fit.
 struct Int8 {
   using Sums = Ints;
-  static constexpr int tile_rows = 5;
+  static constexpr int tile_rows = lanes == 16 ? 5 : 4, parts = 2;
 
-  static Sums add_product(Sums sums, Ints x, Ints weights) {
-#if LANES == 16
-    const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
-    sums += (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-    asm("" : "+v"(sums));  // or the compiler reorders the sums, and runs out of registers
+  static Sums add_product(Sums sums, const Ints* x, const Ints* weights) {
+#ifdef VNNI
+    for (int i = 0; i < parts; ++i)
+      sums = (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights[i], (__m512i)x[i]);
+#elif LANES == 16
+    const __m512i four = _mm512_add_epi16(_mm512_maddubs_epi16((__m512i)weights[0], (__m512i)x[0]),
+                                          _mm512_maddubs_epi16((__m512i)weights[1], (__m512i)x[1]));
+    sums += (Ints)_mm512_madd_epi16(four, _mm512_set1_epi16(1));
 #elif LANES == 8
-    const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
-    sums += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    asm("" : "+x"(sums));
+    const __m256i four = _mm256_add_epi16(_mm256_maddubs_epi16((__m256i)weights[0], (__m256i)x[0]),
+                                          _mm256_maddubs_epi16((__m256i)weights[1], (__m256i)x[1]));
+    sums += (Ints)_mm256_madd_epi16(four, _mm256_set1_epi16(1));
 #else
-    for (int bit = 0; bit < 32; bit += 8) sums += (x << (24 - bit) >> 24) * (weights >> bit & 255);
+    for (int i = 0; i < parts; ++i)
+      for (int bit = 0; bit < 32; bit += 8)
+        sums += (x[i] << (24 - bit) >> 24) * (weights[i] >> bit & 255);
+#endif
+#if LANES > 4
+    asm("" : "+v"(sums));  // or the compiler reorders the sums, and runs out of registers
 #endif
     return sums;
   }
@@ -48,7 +58,7 @@ struct Tile {
   const char* strips;
   Size strip_bytes;
   Size depth;  // the words in each sum
-  // Memory that a later tile will need. This one fetches `upcoming_step` bytes of it at each step.
+  // Memory that a later tile will need. This one fetches `upcoming_step` bytes of it for each word.
   const char* upcoming;
   Size upcoming_step;
 };
@@ -60,14 +70,18 @@ template <class Kind, int vectors, int rows = Kind::tile_rows>
     if (wanted < rows) return multiply<Kind, vectors, rows - 1>(tile, wanted, out);
 
   typename Kind::Sums sums[rows * vectors] = {};
-  for (Size k = 0; k < tile.depth; ++k) {
-    __builtin_prefetch(tile.upcoming + k * tile.upcoming_step, 0, 2);
+  const Size steps = tile.depth / Kind::parts;
+  for (Size step = 0; step < steps; ++step) {
+    __builtin_prefetch(tile.upcoming + step * Kind::parts * tile.upcoming_step, 0, 2);
 #pragma GCC unroll 24
     for (int i = 0; i < rows * vectors; ++i) {
-      std::int32_t x;
-      std::memcpy(&x, tile.x + i / vectors * tile.row_bytes + k * word, word);
-      const char* weights = tile.strips + i % vectors * tile.strip_bytes + k * sizeof(Ints);
-      sums[i] = Kind::add_product(sums[i], x - Ints{}, load_words(weights));
+      Ints x[Kind::parts], weights[Kind::parts];
+      for (int part = 0; part < Kind::parts; ++part) {
+        const Size k = part * steps + step;
+        x[part] = load_word(tile.x + i / vectors * tile.row_bytes + k * word) - Ints{};
+        weights[part] = load_words(tile.strips + i % vectors * tile.strip_bytes + k * sizeof(Ints));
+      }
+      sums[i] = Kind::add_product(sums[i], x, weights);
     }
   }
 #pragma GCC unroll 24
@@ -114,9 +128,7 @@ inline void make_strip(const char* from, Size row_bytes, Size count, Size depth,
   }
   for (; k < depth; ++k)
     for (int i = 0; i < lanes; ++i) {
-      std::int32_t bits;
-      std::memcpy(&bits, rows[i] + k * word, word);
-      bits ^= flipped;
+      const std::int32_t bits = load_word(rows[i] + k * word) ^ flipped;
       std::memcpy(strip + k * sizeof(Ints) + i * word, &bits, word);
     }
 }

@@ -33,6 +33,12 @@ inline void store(float* to, Floats x, Size count) {
   std::copy_n(whole, count, to);
 }
 
+inline std::int32_t load_word(const void* from) {
+  std::int32_t x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
 inline Ints load_words(const char* from) {
   Ints x;
   std::memcpy(&x, from, sizeof x);

@@ -166,12 +166,17 @@ def test_a_draw_inverts_the_whole_distribution(step, instruction_set):
     torch.testing.assert_close(scores[0], x[rows, tokens[0]].float(), atol=1e-3, rtol=1e-5)
 
 
-def rounded(x, precision, in_pairs=False):
+def rounded(x, precision, is_input=False):
     if precision == "bfloat16":
         return x.bfloat16().float()
-    pairs = x.unfold(-1, 2, 2).sum(-1) * in_pairs
-    largest = torch.cat([x, pairs], -1).abs().amax(-1, keepdim=True)
-    return (x * (127 / largest)).nan_to_num().round() * largest / 127
+    outliers, scale = torch.zeros_like(x), x.abs().amax(-1, keepdim=True) / 127
+    if is_input:
+        places = x.abs().argsort(descending=True, stable=True)[..., :4]
+        x = x - outliers.scatter_(-1, places, x.gather(-1, places))
+        fours = F.pad(x, (0, -x.shape[-1] % 8)).unflatten(-1, (2, -1, 2))
+        totals = [(sign * fours).relu().sum((-3, -1)) for sign in (1, -1)]
+        scale = torch.cat(totals, -1).amax(-1, keepdim=True) / 126
+    return (x / scale).nan_to_num().round() * scale + outliers
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
@@ -184,27 +189,38 @@ def test_a_reduced_product_is_that_of_the_rounded_factors(
     ops = cpu_ops(instruction_set, precision)
     # Whole numbers, so that no entry lies on the edge between two roundings.
     x, weights = (torch.randint(-999, 1000, (2, n, 41)).float() for n in (rows, 23))
-    x[..., 0], x[..., 1], weights[..., 0] = 1009, 1002, 1009
+    x[..., [0, 1, 24, 25]] = torch.tensor([1000.0, 1000, 1000, 1001])  # they set the scale
+    x[..., [2, 9, 19, 40]], weights[..., 0] = -3000, 1009
     x[1, 0], biases, before = 0, torch.randn(2, 23) * 1e6, torch.randn(2, rows, 23) * 1e6
     out = ops.linear(x, packed(ops, weights, biases), before.clone(), relu=relu, add=add)
 
-    sums = rounded(x, precision, in_pairs=True) @ rounded(weights, precision).mT
+    sums = rounded(x, precision, is_input=True) @ rounded(weights, precision).mT
     expected = sums + biases[:, None]
     expected = expected.relu() if relu else before + expected
     assert ((out - expected).abs() <= tolerance * sums.abs() + 5).all()
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-@pytest.mark.parametrize("uses_torch", [False, True])
-def test_the_largest_integers_do_not_overflow(instruction_set, uses_torch):
-    """Each pair of neighbours, with every pattern of signs, against the largest weights."""
+def test_the_largest_integers_do_not_overflow(instruction_set):
+    """Inputs that are all rounded up, with every pattern of signs, against the largest weights."""
     ops = cpu_ops(instruction_set, "int8")
-    ops._products.uses_torch = uses_torch
-    pairs = torch.tensor([[64, 63], [-64, -63], [127, -127], [-127, 127], [0, 127]]).float()
+    pairs = torch.tensor([[31.5, 31.5], [-31.5, -31.5], [63, -63], [-63, 63], [0, 63]])
     signs = torch.tensor([[1, 1], [1, -1], [-1, 1], [-1, -1]]) * 127.0
     x, weights = pairs.repeat(1, 1, 2048), signs.repeat(1, 1, 2048)
     out = ops.linear(x, packed(ops, weights, torch.zeros(1, 4)), torch.empty(1, 5, 4))
-    torch.testing.assert_close(out, (x.double() @ weights.double().mT).float())
+    torch.testing.assert_close(out, x @ weights.mT, rtol=0.02, atol=1)
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize("inputs", [3, 64, 1001])
+def test_a_few_huge_inputs_do_not_round_the_others_away(instruction_set, inputs):
+    """As in BART, the weights all but ignore the huge ones."""
+    torch.manual_seed(0)
+    ops, x = cpu_ops(instruction_set, "int8"), torch.randn(1, 9, inputs)
+    weights, huge = torch.randn(1, 50, inputs), [0, inputs - 1]
+    x[..., huge], weights[..., huge] = 500 * x[..., huge], 0
+    out = ops.linear(x, packed(ops, weights, torch.zeros(1, 50)), torch.empty(1, 9, 50))
+    assert (out - x @ weights.mT).norm() < 0.025 * out.norm()
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -213,7 +229,7 @@ def test_rounding_to_integers_hides_no_broken_value(bad):
     x[0, 1, 5] = bad
     layer = packed(ops, torch.ones(1, 4, 8), torch.zeros(1, 4))
     out = ops.linear(x, layer, torch.empty(1, 2, 4), relu=True)
-    assert out[0, 0].tolist() == pytest.approx([8] * 4, rel=0.01) and out[0, 1].isnan().all()
+    assert out[0, 0].tolist() == pytest.approx([8] * 4, rel=0.02) and out[0, 1].isnan().all()
 
 
 def test_a_large_product_comes_in_pieces_that_fit_together():

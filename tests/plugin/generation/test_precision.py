@@ -37,8 +37,7 @@ def test_int8_does_not_depend_on_the_batch_and_takes_a_rule_from_float32(
 @pytest.mark.parametrize(("precision", "cause"), [("int8", "AVX2"), ("bfloat16", "AVX-512 BF16")])
 def test_a_precision_that_cannot_pay_is_refused(generate, monkeypatch, precision, cause):
     monkeypatch.setattr(native, "SUPPORTED", [native.portable])
-    for probe in ("_is_vnni_supported", "_is_avx512_bf16_supported"):
-        monkeypatch.setattr(torch.cpu, probe, lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     with pytest.raises(WumbrError, match=f"{precision} would be slower than float32.*{cause}"):
         generate(f"{SEARCH} --mbr-precision {precision}")
 
