@@ -71,6 +71,8 @@ def find_languages(checkpoint: str, data: Path) -> Languages | None:
 
 def multilingual_flags(checkpoint: str) -> list[str]:
     """The task and tags of a model that was trained as fairseq's multilingual releases were."""
+    if not os.path.isfile(checkpoint):  # reported later, after any mistake in the flags
+        return []
     task = _task_settings(checkpoint)
     if task["task"] != MULTILINGUAL_TASK:
         return []
