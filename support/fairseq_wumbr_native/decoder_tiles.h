@@ -88,22 +88,36 @@ template <class Kind, int vectors, int rows = Kind::tile_rows>
   for (int i = 0; i < rows * vectors; ++i) out[i] = sums[i];
 }
 
-// Exchanges every second run of `half` lanes of a with the run before it in b.
-template <int half, int... lane>
-inline void exchange(Floats& a, Floats& b, std::integer_sequence<int, lane...>) {
-  const Floats first = shuffle<(lane & half ? lanes + lane - half : lane)...>(a, b);
-  b = shuffle<(lane & half ? lanes + lane : lane + half)...>(a, b);
-  a = first;
+// Four words from every fourth of `rows`, side by side.
+inline Floats load_fours(const char* const* rows, Size offset) {
+  const auto four = [&](int i) { return reinterpret_cast<const float*>(rows[4 * i] + offset); };
+#if LANES == 16
+  __m512 x = _mm512_castps128_ps512(_mm_loadu_ps(four(0)));
+  x = _mm512_insertf32x4(x, _mm_loadu_ps(four(1)), 1);
+  x = _mm512_insertf32x4(x, _mm_loadu_ps(four(2)), 2);
+  return _mm512_insertf32x4(x, _mm_loadu_ps(four(3)), 3);
+#elif LANES == 8
+  const __m256 x = _mm256_castps128_ps256(_mm_loadu_ps(four(0)));
+  return _mm256_insertf128_ps(x, _mm_loadu_ps(four(1)), 1);
+#else
+  return load(four(0));
+#endif
 }
 
-// Transposes a square of `lanes` vectors.
-template <int half = lanes / 2>
-[[gnu::always_inline]] inline void transpose(Floats* square) {
-#pragma GCC unroll 16
-  for (int i = 0; i < lanes; ++i)
-    if (!(i & half))
-      exchange<half>(square[i], square[i + half], std::make_integer_sequence<int, lanes>());
-  if constexpr (half > 1) transpose<half / 2>(square);
+// In each run of four lanes, takes every second lane of a and then of b, beginning with `first`.
+template <int first, int... lane>
+inline Floats every_second(Floats a, Floats b, std::integer_sequence<int, lane...>) {
+  return shuffle<(lane / 4 * 4 + lane % 2 * 2 + first + (lane & 2 ? lanes : 0))...>(a, b);
+}
+
+// Transposes four vectors within each run of four lanes.
+[[gnu::always_inline]] inline void transpose_fours(Floats* x) {
+  constexpr auto all = std::make_integer_sequence<int, lanes>();
+  for (int round = 0; round < 2; ++round) {
+    const Floats a = x[0], b = x[1], c = x[2], d = x[3];
+    x[0] = every_second<0>(a, b, all), x[1] = every_second<0>(c, d, all);
+    x[2] = every_second<1>(a, b, all), x[3] = every_second<1>(c, d, all);
+  }
 }
 
 // Makes a strip whose columns are `count` rows of a matrix, with `depth` words each. Any further
@@ -115,16 +129,14 @@ inline void make_strip(const char* from, Size row_bytes, Size count, Size depth,
   const char* rows[lanes];
   for (Size i = 0; i < lanes; ++i) rows[i] = from + std::min(i, count - 1) * row_bytes;
   Size k = 0;
-  for (; k + lanes <= depth; k += lanes) {
-    for (Size at = k * upcoming_step; at < (k + lanes) * upcoming_step; at += 64)
-      __builtin_prefetch(upcoming + at, 0, 2);
-    Floats square[lanes];
-#pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i) square[i] = (Floats)(load_words(rows[i] + k * word) ^ flipped);
-    transpose(square);
-#pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i)
-      std::memcpy(strip + (k + i) * sizeof(Ints), &square[i], sizeof(Ints));
+  for (; k + 4 <= depth; k += 4) {
+    // Four steps take a quarter of `lanes` cache lines, and at most as many are fetched.
+    for (int line = 0; line < lanes / 4; ++line)
+      __builtin_prefetch(upcoming + k * upcoming_step + line * 16 / lanes * upcoming_step, 0, 2);
+    Floats fours[4];
+    for (int i = 0; i < 4; ++i) fours[i] = (Floats)((Ints)load_fours(rows + i, k * word) ^ flipped);
+    transpose_fours(fours);
+    for (int i = 0; i < 4; ++i) store(reinterpret_cast<float*>(strip) + (k + i) * lanes, fours[i]);
   }
   for (; k < depth; ++k)
     for (int i = 0; i < lanes; ++i) {
