@@ -322,6 +322,7 @@ class _Job:
             "the signature": translator.signature,
             "the model": " + ".join(each.fingerprint for each in translator.checkpoints),
             **describe_files(translator.files),
+            "--source-lang, --target-lang": str((args.source_lang, args.target_lang)),
             "the checksum of --abstain": str(threshold),
             "--nbest, --print-confidence, --word-confidence, --features": str(printed),
             "--fp16, --fairseq-flags": str((args.fp16, args.fairseq_flags)),

@@ -25,7 +25,7 @@ class SlotTransformer(Transformer):
 
     def _keep_source(self, x: Tensor) -> Tensor:
         side = self._stack.architecture.decoder
-        sources = self._room_for_sources("sources", side, side.layers)
+        sources = self._room_for_sources("decoder_sources", side, side.layers)
         for index, out in enumerate(sources):
             self._arrange(x, side, f"decoder.layers.{index}.encoder_attn", out)
         return sources
@@ -48,7 +48,7 @@ class SlotTransformer(Transformer):
 
     def _encoder_attention(self, h: Tensor, index: int) -> Tensor:
         side, name = self._stack.architecture.encoder, f"encoder.layers.{index}.self_attn"
-        (source,) = self._room_for_sources("source", side, 1)
+        (source,) = self._room_for_sources("encoder_source", side, 1)
         self._arrange(h, side, name, source)
         query = self._linear(h, f"{name}.q_proj", "query", side.width)
         sentences = np.arange(self.batch).repeat(self._lengths)

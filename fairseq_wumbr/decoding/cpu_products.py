@@ -21,8 +21,6 @@ Array = np.ndarray
 
 # In the reduced precisions, this many rows are rounded, multiplied and scaled back together.
 BLOCK_ROWS = 1024
-# Our kernels read all the weights once for this many rows.
-KERNEL_ROWS = 150
 # A thread takes a few tenths of a second for this many multiplications.
 CALL_PRODUCTS = 10**10
 
@@ -46,8 +44,8 @@ class Float32Products(Products):
 
     def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
         # Python handles Ctrl-C only between calls, and a large encoder's product takes seconds.
-        blocks = CALL_PRODUCTS // (KERNEL_ROWS * layer.arrays[0].size)
-        rows = max(blocks, 1) * KERNEL_ROWS * self._threads
+        block = self._kernels.BLOCK_ROWS  # for which the kernel reads all the weights once
+        rows = max(CALL_PRODUCTS // (block * layer.arrays[0].size), 1) * block * self._threads
         if x.shape[-2] <= rows:
             self._kernels.linear(x, *layer.arrays, out, relu, add, self._threads)
             return

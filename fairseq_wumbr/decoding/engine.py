@@ -82,7 +82,7 @@ class Engine(Protocol):
 
     groups: int
     group_size: int
-    #: The memory that loading the largest group takes, or 1 if its weights are in memory anyway.
+    #: The memory that loading the largest group takes, or 0 if its weights are in memory anyway.
     group_bytes: int
     #: The memory to plan for one chunk's search on a CPU, if the user sets no budget.
     chunk_bytes: float

@@ -52,7 +52,7 @@ class FastEngine:
         self.groups, self.group_size = len(groups), len(groups[0].members)
         size = max(group.architecture.size for group in groups)
         weight_bytes = size * self.group_size * ops.work.dtype.itemsize
-        self.group_bytes = 1 if in_memory else weight_bytes
+        self.group_bytes = 0 if in_memory else weight_bytes
         self.chunk_bytes = CHUNK_BYTES + CHUNK_SHARE * weight_bytes
         alike = all(group.architecture == groups[0].architecture for group in groups)
         self.stacked_groups = max(1, ops.stacked_members // self.group_size) if alike else 1

@@ -46,7 +46,9 @@ class Scheduler:
             allowance = DEFAULT_WEIGHT_BYTES
         else:
             allowance = min(budget or math.inf, free_bytes(device)) / 2
-        fitting = min(engine.groups, max(1, int(allowance // engine.group_bytes)))
+        fitting = engine.groups
+        if engine.group_bytes:
+            fitting = min(fitting, max(1, int(allowance // engine.group_bytes)))
         self._limit = (budget or math.inf) - fitting * engine.group_bytes
         if self._limit <= 0:
             raise WumbrError(
@@ -112,7 +114,7 @@ class Scheduler:
         rows = search.size * groups * self._engine.group_size
         failed_alone = False
         while waiting:
-            chunk = waiting[: self._sizes.next(groups, lengths[waiting[0]], search)]
+            chunk = waiting[: self._sizes.next(groups, max(lengths[waiting[0]], 1), search)]
             found = _unless_out_of_memory(work, batch[chunk])
             if found is None:
                 # A lone sentence gets a second try, with the buffers of earlier chunks freed.

@@ -38,13 +38,14 @@ class BlockShape:
 class Architecture:
     """Members can be stacked if their architectures are equal.
 
-    `shapes` is by parameter name. `tied` maps each further name of an embedding table to its first.
+    `shapes` is by parameter name. `tied` maps each further name of an embedding table to its first,
+    and must hold for all the members of a stack.
     """
 
     encoder: BlockShape
     decoder: BlockShape
     shapes: Mapping[str, tuple[int, ...]]
-    tied: Mapping[str, str]
+    tied: Mapping[str, str] = field(compare=False)
 
     @property
     def size(self) -> int:

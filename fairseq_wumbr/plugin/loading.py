@@ -8,7 +8,6 @@ wrappers that are defined here.
 import os
 import sys
 import threading
-import zipfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from fairseq_wumbr.posterior.checkpoint import (
     read_checkpoint,
     require_fairseq,
 )
+from fairseq_wumbr.posterior.mapped import can_be_mapped
 from fairseq_wumbr.posterior.stored_settings import check_settings, is_literal
 
 #: A file's real path, size and time of modification. It changes when the file is replaced.
@@ -117,7 +117,7 @@ def refuse_code_in_settings(load: Callable[..., Any], path: str, *args: Any, **k
     local = PathManager.get_local_path(path)
     if not _is_admitted(local):
         # Read as fairseq will read it, so that no file which fairseq accepts fails here.
-        state = torch.load(local, map_location="cpu", mmap=zipfile.is_zipfile(local))
+        state = torch.load(local, map_location="cpu", mmap=can_be_mapped(local))
         with blaming(path):
             check_settings(state)
         del state
@@ -164,7 +164,7 @@ def is_mapped(weight: Tensor) -> bool:
 @contextmanager
 def _noting_mapped_weights(path: str) -> Iterator[None]:
     outer, key = _cache.mapped, identity(path)
-    if key in _cache.states and zipfile.is_zipfile(path):
+    if key in _cache.states and can_be_mapped(path):
         weights = _cache.states[key]["model"].values()
         _cache.mapped = {weight.untyped_storage().data_ptr(): weight for weight in weights}
     try:

@@ -17,6 +17,7 @@ from fairseq_wumbr.core.errors import WumbrError, is_out_of_memory
 from fairseq_wumbr.posterior.foreign import is_ivon_opt_state, state_from_flat_layout
 from fairseq_wumbr.posterior.gaussian import MEAN_ONLY, Posterior, VarianceMisfitError
 from fairseq_wumbr.posterior.learned import SLIM_KEY, LearnedState, is_own_state, state_by_name
+from fairseq_wumbr.posterior.mapped import can_be_mapped
 from fairseq_wumbr.posterior.slim import posterior_from_slim
 from fairseq_wumbr.posterior.stored_settings import check_settings
 from fairseq_wumbr_hook.plain_data import allow_plain_data
@@ -30,8 +31,7 @@ def read_checkpoint(path: StrPath) -> dict[str, Any]:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise WumbrError(f"{path} is a folder, pipe or device; name a checkpoint file")
-        with open(path, "rb") as file:
-            is_zip = file.read(2) == b"PK"  # torch before 1.6 wrote a format that cannot be mapped
+        is_zip = can_be_mapped(path)
     except OSError as error:
         raise WumbrError(f"cannot read the checkpoint {path}: {error.strerror}") from None
 

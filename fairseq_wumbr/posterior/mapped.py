@@ -12,10 +12,18 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from fairseq_wumbr.core.atomic import StrPath
+
 # The file's pages are let go after each piece of this many bytes.
 PIECE_BYTES = 2**25
 # A copy of this size asks for huge pages, which are quicker both to fill and to read.
 HUGE_PAGE_BYTES = 2**21
+
+
+def can_be_mapped(path: StrPath) -> bool:
+    """Whether the file is a zip archive. torch before 1.6 wrote a format that cannot be mapped."""
+    with open(path, "rb") as file:
+        return file.read(2) == b"PK"
 
 
 def copy_from_file(mapped: Tensor, dtype: torch.dtype) -> Tensor:

@@ -153,11 +153,21 @@ class ImportedModel:
 
 
 def find_imported_model(folders: Iterable[StrPath]) -> ImportedModel | None:
-    """The first of `folders` that has the settings of an imported model, if any does."""
-    for folder in map(Path, folders):
-        if (folder / SETTINGS_FILE).is_file():
-            return ImportedModel(folder, _read_settings(folder / SETTINGS_FILE))
-    return None
+    """The first of `folders` that has the settings of an imported model, if any does.
+
+    All that have settings must agree on how text becomes tokens.
+    """
+    paths = filter(Path.is_file, (Path(folder, SETTINGS_FILE) for folder in folders))
+    models = [ImportedModel(path.parent, _read_settings(path)) for path in paths]
+    for other in models[1:]:
+        for key in ("tokenizer", "lower_case", "layout", "language_tags"):
+            if getattr(other.settings, key) != getattr(models[0].settings, key):
+                raise WumbrError(
+                    f"{models[0].folder / SETTINGS_FILE} and {other.folder / SETTINGS_FILE} differ "
+                    f'in "{key}", so they cannot share tokens; give models of one family, and data '
+                    "that `wumbr preprocess` made for them"
+                )
+    return models[0] if models else None
 
 
 def refuse_missing_settings(folder: StrPath) -> None:

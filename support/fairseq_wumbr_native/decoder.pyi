@@ -24,6 +24,7 @@ class _Kernel(Protocol):
     def __call__(self, *arguments: ndarray | Rules | float | None) -> None: ...
 
 class _Kernels(Protocol):
+    BLOCK_ROWS: int
     SPAN: int
     linear: _Kernel
     linear_int8: _Kernel

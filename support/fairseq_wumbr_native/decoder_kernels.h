@@ -12,6 +12,7 @@
 
 inline void define(pybind11::module_ module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
+  module.attr("BLOCK_ROWS") = block_rows;
   module.attr("SPAN") = span;
   module.def("linear", linear, unlocked);
   module.def("linear_int8", linear_int8, unlocked);

@@ -43,7 +43,8 @@ void multiply_all(View<T> x, View<T> weights, int threads, Take given_take) {
   if (small && x.rows >= block_rows / 3 * threads) blocks = round_up(blocks, threads);
   const Size height = round_up((x.rows + blocks - 1) / blocks, tile_rows);
   // The next panel is fetched at an even pace, while this one is made and then by each tile.
-  // A tile fetches no more than a cache line a step.
+  // For each word of the depth, a tile fetches `step` bytes, up to a cache line for each step of
+  // its sum, and each strip its share of the bytes that are `left`.
   const Size step = std::min<Size>(64 / Kind::parts, panel * word / (height / tile_rows + 1) + 1);
   const Size left = std::max<Size>(0, panel * word - height / tile_rows * step);
   const Size strip_step = left / tile_vectors;

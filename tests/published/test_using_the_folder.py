@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import json
 import shutil
+from pathlib import Path
 
 import fairseq_cli.generate
 import fairseq_cli.interactive
@@ -251,3 +253,25 @@ def test_the_hub_interface_does_not_translate_without_tags(imported):
     hub = TransformerModel.from_pretrained(str(imported("nllb")), mbr_aggregation="seq")
     with pytest.raises(WumbrError, match=r"translate with fairseq_wumbr\.Translator"):
         hub.translate("▁a ▁dog")
+
+
+def test_the_checkpoints_own_settings_come_before_the_datas(imported):
+    preprocess("nllb", imported)
+    settings = Path(shutil.copytree(imported("nllb"), "own"), "wumbr.json")
+    settings.write_text(
+        json.dumps(json.loads(settings.read_text()) | {"generation": {"lenpen": 3}})
+    )
+    signature = Translator("own", "bin").signature
+    assert "lenpen:3" in signature and "eng_Latn-deu_Latn" in signature
+
+
+def test_what_cannot_share_tokens_is_refused(imported):
+    preprocess("nllb", imported)
+    for model, data in [(["nllb_legacy"], "bin"), (["nllb", "nllb_legacy"], None)]:
+        with pytest.raises(WumbrError, match='differ in "layout"'):
+            Translator(list(map(imported, model)), data, flags=NLLB)
+
+
+def test_another_task_would_lose_the_tags_and_is_refused(imported):
+    with pytest.raises(WumbrError, match=r"--task translation_lev lacks the tokenizer and tags"):
+        Translator(imported("nllb"), flags=[*NLLB, "--task", "translation_lev"])

@@ -127,8 +127,10 @@ def _complete_multilingual_flags(stored: Mapping[str, Any], args: Namespace) -> 
     """Supply what a user of NLLB-200 would have to copy out, such as its 202 languages in order."""
     if stored.get(DATA_TAGS_SETTING):
         setattr(args, DATA_TAGS_SETTING, True)
-    if stored.get("langs") and not (args.langs or args.lang_dict):
-        args.langs = languages(stored)
+    # Without a list of languages, the task takes those of --lang-pairs.
+    goes_by_pairs = args.lang_pairs and not stored.get("langs")
+    if not (args.langs or args.lang_dict or goes_by_pairs):
+        args.langs = languages(stored) or None
     # Once the languages are listed, decoding has no use for the pairs, but the task demands them.
     if args.lang_pairs is None and (args.langs or args.lang_dict):
         args.lang_pairs = f"{args.source_lang}-{args.target_lang}"

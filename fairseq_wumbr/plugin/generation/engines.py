@@ -3,6 +3,7 @@
 import re
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from fairseq_wumbr.decoding.cpu_products import check_precision
 from fairseq_wumbr.decoding.fast_engine import FastEngine, Group, best_ops
 from fairseq_wumbr.decoding.stacked_weights import TABLES, Architecture, BlockShape, Weights
 from fairseq_wumbr.plugin.generation.generator import Ensemble
+from fairseq_wumbr.plugin.generation.quick_start import is_ours
 from fairseq_wumbr.plugin.generation.search_plan import SearchPlan
 from fairseq_wumbr.plugin.generation.stock_engine import Build, StockEngine
 from fairseq_wumbr.posterior.members import Member
@@ -124,9 +126,16 @@ def fast_engine(
 ) -> FastEngine:
     architectures, parameter = [describe(model) for model in models], next(models[0].parameters())
 
+    # Any of the members may share a stack, so a table counts as tied only if all of them tie it.
+    tied = dict(set.intersection(*(set(each.tied.items()) for each in architectures)))
+    architectures = [replace(each, tied=tied) for each in architectures]
+
     def weights(member: Member) -> Weights:
         model = models[member.checkpoint]
-        return _parameters(model) if member.draw is None else own_weights(model, member.weights())
+        if member.draw is not None:
+            return own_weights(model, member.weights())
+        # A stack moves the parameters that it is given, which a user's own model must be spared.
+        return _parameters(model) if is_ours(model) else own_weights(model, model.state_dict())
 
     groups = [
         Group(architectures[group[0].checkpoint], [partial(weights, member) for member in group])
@@ -158,7 +167,7 @@ def stock_engine(
 
     groups = [[partial(model_of, member) for member in group] for group in ensemble.groups]
     size = max(sum(parameter.nbytes for parameter in model.parameters()) for model in models)
-    return StockEngine(groups, size if ensemble.draws else 1, build_generator, generation)
+    return StockEngine(groups, size if ensemble.draws else 0, build_generator, generation)
 
 
 # Which models the fast decoder can run, and their architecture

@@ -177,9 +177,8 @@ class HubTask:
         if not all(origins):
             raise WumbrError("import fairseq_wumbr before from_pretrained loads the checkpoints")
         data = getattr(self._cfg.task, "data", None)
-        if imported := find_imported_model(
-            [Path(origins[0]["path"]).parent, *filter(None, [data])]
-        ):
+        folders = [Path(origins[0]["path"]).parent, *filter(None, [data])]
+        if imported := find_imported_model(folders):
             raise WumbrError(
                 f"the hub interface lacks the tokenizer and tags of {imported.settings.name}; "
                 "translate with fairseq_wumbr.Translator"

@@ -21,6 +21,7 @@ from torch import Tensor
 from fairseq_wumbr.core.errors import WumbrError, spelled
 from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK
 from fairseq_wumbr.published.imported_model import (
+    SETTINGS_FILE,
     SIDES,
     ImportedModel,
     find_imported_model,
@@ -31,12 +32,19 @@ from fairseq_wumbr.published.tokenizer import UNKNOWN, Tokenizer
 
 def imported_model_of(args: Namespace) -> ImportedModel | None:
     """The imported model that a command's flags name, if they name one."""
-    if args.mbr_task != DEFAULT_TASK or not getattr(args, "data", None) or not args.path:
+    if not getattr(args, "data", None) or not args.path:
         return None
-    data, checkpoint = (utils.split_paths(each)[0] for each in (args.data, args.path))
-    model = find_imported_model([data, Path(checkpoint).parent])
+    data = utils.split_paths(args.data)[0]
+    model = find_imported_model(
+        [*(Path(each).parent for each in utils.split_paths(args.path)), data]
+    )
     if model is None:
         refuse_missing_settings(data)
+    elif args.mbr_task != DEFAULT_TASK:
+        raise WumbrError(
+            f"--task {args.mbr_task} lacks the tokenizer and tags of {model.settings.name}, which "
+            f"{model.folder / SETTINGS_FILE} gives; drop --task"
+        )
     return model
 
 
@@ -77,8 +85,12 @@ class ImportedTask(TranslationTask):
                 raise WumbrError(f"{model.settings.name} has its own tokenizer; drop {flag}")
         given = args.source_lang, args.target_lang
         data = utils.split_paths(args.data)[0]
-        if None in given and Path(data) != model.folder:  # data that fairseq-preprocess wrote
+        if None in given:
+            # `wumbr preprocess` notes the languages, and fairseq-preprocess names its files so.
+            prepared = find_imported_model([data])
             found = infer_language_pair(data)
+            if prepared is not None:
+                found = prepared.settings.source_lang, prepared.settings.target_lang
             given = given[0] or found[0], given[1] or found[1]
         return cls(TranslationConfig.from_namespace(args), model, model.languages(*given))
 

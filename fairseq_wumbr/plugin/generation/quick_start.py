@@ -38,9 +38,15 @@ def build_model(task: Any, config: Any, from_checkpoint: bool) -> Any:
 
     with _WithoutRandomWeights():
         model = task.build_model(config, **arguments)
+    model.wumbr_only_decodes = True
     remove_shadows(model)
     model.register_load_state_dict_pre_hook(_take_mapped_weights)
     return model
+
+
+def is_ours(model: Any) -> bool:
+    """Whether `build_model` made it in the quick way, so that it serves only for decoding."""
+    return hasattr(model, "wumbr_only_decodes")
 
 
 class _WithoutRandomWeights(TorchFunctionMode):

@@ -6,12 +6,17 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from decoding_rig import dictionary, untrained
+from fairseq.models.transformer import TransformerModel
 from training_rig import edited
 
 from fairseq_wumbr import Translator
+from fairseq_wumbr.decoding.fast_engine import best_ops
+from fairseq_wumbr.decoding.stacked_weights import Stack
+from fairseq_wumbr.plugin.generation.engines import describe
 from fairseq_wumbr.plugin.loading import forgetting_checkpoints, read_once
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 
@@ -46,14 +51,27 @@ def status(name):
 
 @on_linux
 @pytest.mark.parametrize("names", [["model.pt"], ["model.pt", "other.pt"]])
-def test_the_peak_is_little_more_than_the_weights(large, adam_checkpoint, corpus, names):
+def test_the_peak_is_well_below_two_copies(large, adam_checkpoint, corpus, names, monkeypatch):
+    """For a moment there are also fairseq's shadow weights, and a table that is being stacked."""
+    monkeypatch.setattr("fairseq_wumbr.posterior.mapped.PIECE_BYTES", 2**22)
     flags = ["-s", "src", "-t", "tgt", "--cpu", "--max-len-b", "3"]
     Translator(adam_checkpoint, corpus, flags=flags).translate(["w1"])  # imports take memory too
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, paths = status("VmRSS"), [large / name for name in names]
     Translator(paths, large, aggregation="tok", flags=flags).translate(["w1 w2"])
-    assert status("VmHWM") - before < 1.5 * sum(path.stat().st_size for path in paths)
+    assert status("VmHWM") - before < 1.8 * sum(path.stat().st_size for path in paths)
+
+
+def test_the_decoder_reads_the_models_own_tensors(large):
+    (model,) = Translator(large, flags=["-s", "src", "-t", "tgt", "--cpu"])._loaded.models
+    ops = best_ops(torch.device("cpu"), torch.float32)
+    stack = Stack(describe(model), [model.state_dict], 1, ops)
+    table = model.encoder.embed_tokens.weight.data_ptr()
+    assert stack.table("decoder.embed_tokens").data_ptr() == table
+    assert stack["decoder.output_projection"].weight.data_ptr() == table
+    keys = model.decoder.layers[1].self_attn.k_proj.weight.data_ptr()
+    assert stack["decoder.layers.1.self_attn.k_proj"].weight.data_ptr() == keys
 
 
 def test_large_weights_arrive_whole_from_half_precision_too(large, tmp_path):
@@ -92,3 +110,30 @@ def test_draws_keep_the_fast_decoder_without_the_buffers_that_later_versions_dro
     found = generate(flags, edited(ivon_checkpoint, tmp_path / "later.pt", drop))
     assert "with the fast decoder" in logs.text
     assert found.hypotheses("score") == generate(flags, ivon_checkpoint).hypotheses("score")
+
+
+def test_a_tied_and_an_untied_model_share_the_fast_decoder(
+    generate, adam_checkpoint, tmp_path, logs
+):
+    def with_table(name, tied):
+        def change(state):
+            weights, settings = state["model"], state["cfg"]["model"]
+            table = weights["decoder.embed_tokens.weight"]
+            weights["decoder.output_projection.weight"] = table if tied else table.flip(1)
+            settings.share_all_embeddings, settings.share_decoder_input_output_embed = False, tied
+
+        return edited(adam_checkpoint, tmp_path / name, change)
+
+    paths = [with_table("tied.pt", True), with_table("untied.pt", False)]
+    fast = generate("--mbr-aggregation tok --beam 2", paths)
+    assert "with the fast decoder" in logs.text
+    stock = generate("--mbr-aggregation tok --beam 2 --mbr-decoder stock", paths)
+    assert np.allclose(fast.hypotheses("score"), stock.hypotheses("score"), atol=1e-4)
+
+
+def test_a_users_own_models_keep_their_parameters(adam_checkpoint, corpus):
+    names = f"{adam_checkpoint.name}:{adam_checkpoint.name}"
+    hub = TransformerModel.from_pretrained(str(adam_checkpoint.parent), names, str(corpus))
+    before = [each.data_ptr() for each in hub.parameters()]
+    hub.translate("w1 w2", beam=2, mbr_aggregation="tok", max_len_b=3)
+    assert [each.data_ptr() for each in hub.parameters()] == before

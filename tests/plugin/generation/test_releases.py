@@ -7,6 +7,7 @@ from argparse import Namespace
 import numpy as np
 import pytest
 import torch
+from command_rig import write, wumbr
 from decoding_rig import run_generate
 from fairseq.models.transformer import TransformerModel
 from task_rig import LAYERS, MANY, RECIPES
@@ -182,3 +183,24 @@ def test_mbart50_decodes_as_mbart_large(trained, decode, tmp_path, logs):
     run = decode(path, f"{flags} --mbr-aggregation seq")
     np.testing.assert_allclose(np.ravel(run.hypotheses("score")), stock_scores(stock), atol=1e-4)
     assert "decoding with the fast decoder" in logs.text
+
+
+def test_a_resumed_job_must_keep_its_target_language(nllb, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("in", [*["w1 w2"] * 33, "w1 " * 2000])
+    flags = "in -s src --max-len-b 4 --beam 2 --output pool --resume"
+    job = "translate", nllb, *flags.split()
+    assert "line 34" in wumbr(*job, "-t", "same").error
+    assert "--target-lang was" in wumbr(*job, "-t", "rev", "--keep-skipped").error
+
+
+def test_languages_come_from_the_pairs_if_training_listed_none(nllb, tmp_path):
+    def with_settings(name, **settings):
+        def change(state):
+            vars(state["cfg"]["task"]).update(settings)
+
+        path = edited(nllb / "checkpoint.pt", tmp_path / name, change)
+        return Translator(path, nllb, flags=SEARCH.split()).translate(["w1 w2"])[0].pool
+
+    listed = with_settings("listed.pt", langs=["rev", "same", "src"])
+    assert with_settings("pairs.pt", langs=None, lang_pairs="src-rev,src-same") == listed
