@@ -65,6 +65,6 @@ $(CONDA_ENV)/.installed: setup.py $(NATIVE)
 	test -x $(CONDA_ENV)/bin/python || $(CONDA) create --yes --prefix $(abspath $(CONDA_ENV)) \
 		--override-channels --channel conda-forge python=3.10 fairseq=0.12.3 'pytorch=*=cpu*' pip
 	$(CONDA_ENV)/bin/python -m pip install hypothesis jinja2 msgspec pytest pytest-timeout rapidfuzz \
-		huggingface-hub sacremoses safetensors sentencepiece subword-nmt tabulate tensorboard tokenizers
+		huggingface-hub langcodes sacremoses safetensors sentencepiece subword-nmt tabulate tensorboard tokenizers
 	$(CONDA_ENV)/bin/python -m pip install --no-deps ivon-opt --editable .
 	touch $@

@@ -62,6 +62,7 @@ setup(
         "fairseq>=0.12.2,<0.13",
         "huggingface-hub>=0.25",
         "jinja2>=3.1",
+        "langcodes>=3.5.1",
         "msgspec>=0.18",
         "numpy>=1.24",
         "rapidfuzz>=3",

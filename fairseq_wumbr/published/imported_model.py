@@ -200,12 +200,22 @@ def _read_settings(path: Path) -> Settings:
 
 
 def _nearest(wrong: str, codes: list[str], count: int = 5) -> list[str]:
-    """The codes most like `wrong`, going first by the language: `de` is near `deu_Latn`."""
+    """The codes of the language that `wrong` names, and then those that are spelled like it.
 
-    def likeness(code: str) -> tuple[bool, float, float]:
+    Spelling alone would mislead: `es` is `spa_Latn`, and `est_Latn` is Estonian.
+    """
+    import langcodes  # only for a message, so not at start-up
+
+    def language(spelling: str) -> str:
+        if not langcodes.tag_is_valid(spelling):
+            return spelling
+        return langcodes.standardize_tag(spelling, macro=True)
+
+    def likeness(code: str) -> tuple[bool, bool, float, float]:
         whole = [each.lower().replace("-", "_") for each in (wrong, code)]
         one, other = (each.partition("_")[0] for each in whole)
         return (
+            language(one) == language(other),
             one.startswith(other) or other.startswith(one),
             difflib.SequenceMatcher(None, one, other).ratio(),
             difflib.SequenceMatcher(None, whole[0], whole[1]).ratio(),

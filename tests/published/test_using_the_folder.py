@@ -63,6 +63,11 @@ def generate(*words):
         ("nllb", "-s eng_Latn", "is multilingual"),
         ("nllb", "-s eng_Latn -t de", "no --target-lang de; its nearest codes are deu_Latn"),
         ("nllb", "-s zho_hans -t eng_Latn", "nearest codes are zho_Hans, zho_Hant"),
+        ("nllb", "-s es -t eng_Latn", "nearest codes are spa_Latn"),  # not Estonian, est_Latn
+        ("nllb", "-s ja -t eng_Latn", "nearest codes are jpn_Jpan"),  # not Javanese, jav_Latn
+        ("nllb", "-s fa-IR -t eng_Latn", "nearest codes are pes_Arab"),
+        ("nllb", "-s english -t deu_Latn", "nearest codes are eng_Latn"),
+        ("m2m100", "-s spa_Latn -t en", "nearest codes are es,"),
         ("mbart50", "-s en -t de_DE", "nearest codes are en_XX"),
         ("m2m100", "-s deu_Latn -t en", "nearest codes are de,"),
         ("fsmt", "-s de -t en", "translates only en into de"),
