@@ -1,4 +1,4 @@
-"""Loads the plugin when a fairseq command names it, or has one of its flags."""
+"""Loads the plugin when a fairseq command names it, one of its flags, or an imported model."""
 
 import argparse
 import importlib
@@ -40,7 +40,7 @@ def _needs_plugin(words: Sequence[str], args: Any) -> bool:
 
     if any(word.startswith(DECODING_FLAGS) for word in words):
         return True
-    if _has_option(words, "--task", "translation_mbr"):
+    if _has_option(words, "--task", "translation_mbr") or _names_imported_model(words):
         return True
     if "ivon" in OPTIMIZER_REGISTRY:  # the user's own --user-dir may have an optimizer of that name
         return False
@@ -49,6 +49,15 @@ def _needs_plugin(words: Sequence[str], args: Any) -> bool:
 
 def _has_option(words: Sequence[str], flag: str, value: str) -> bool:
     return f"{flag}={value}" in words or (flag, value) in pairwise(words)
+
+
+def _names_imported_model(words: Sequence[str]) -> bool:
+    """Whether a command has `--path`, and a checkpoint or a data folder with a `wumbr.json`."""
+    if not any(word.partition("=")[0] == "--path" for word in words):
+        return False
+    paths = [path for word in words for path in word.removeprefix("--path=").split(os.pathsep)]
+    folders = (os.path.dirname(path) if os.path.isfile(path) else path for path in paths)
+    return any(os.path.isfile(os.path.join(folder, "wumbr.json")) for folder in folders)
 
 
 def _configured_optimizer(args: Any) -> str | None:

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import fairseq_cli.generate
@@ -171,6 +173,23 @@ def test_stock_generation_finds_the_same_beam_given_the_tag(imported):
     for (_, theirs), (_, own) in zip(stock.lines("H"), ours.lines("H"), strict=True):
         assert theirs.startswith("deu_Latn ")
         assert [piece for piece in theirs.split() if piece not in not_text] == own.split()
+
+
+@pytest.mark.parametrize(
+    ("command", "family", "flags", "advice"),
+    [
+        ("generate", "nllb", [], "add --mbr-aggregation seq, or --prefix-size 1 to take it"),
+        ("interactive", "nllb", ["--prefix-size=1"], "add --mbr-aggregation seq\n"),
+        ("generate", "mbart", ["--prefix-size=1"], "add --mbr-aggregation seq\n"),
+    ],
+)
+def test_a_stock_command_does_not_search_without_the_tag(command, family, flags, advice, imported):
+    """A new process, since no flag of ours loads the plugin there."""
+    assert not preprocess(family, imported).error
+    words = [f"fairseq_cli.{command}", "bin", "--path", imported(family) / "model.pt", *flags]
+    done = subprocess.run([sys.executable, "-m", *words], input="", capture_output=True, text=True)
+    assert done.returncode == 1 and "H-" not in done.stdout
+    assert advice in done.stderr and "Traceback" not in done.stderr
 
 
 def test_data_without_tags_gets_them(imported, tmp_path):

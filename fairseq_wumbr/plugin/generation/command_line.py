@@ -23,6 +23,7 @@ from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq_wumbr.core.errors import (
     WumbrError,
     discard_standard_output,
+    exit_on_error,
     handle_stop_signals,
     is_out_of_memory,
     spelled,
@@ -35,7 +36,11 @@ from fairseq_wumbr.plugin.generation.flags import (
     choose_rule,
     complete_search,
 )
-from fairseq_wumbr.plugin.generation.imported_task import imported_model_of, use_model_defaults
+from fairseq_wumbr.plugin.generation.imported_task import (
+    imported_model_of,
+    refuse_search_without_tag,
+    use_model_defaults,
+)
 
 # fairseq's flags that cannot go with MBR, each with the reason.
 UNSUPPORTED = {
@@ -96,6 +101,9 @@ def _parse(
             own_beam = imported.settings.generation.beam
         complete_search(args, rule, chosen, own_beam)
         _check_early(args)
+    else:
+        with exit_on_error():
+            refuse_search_without_tag(args)
     return args, rest
 
 

@@ -31,21 +31,42 @@ from fairseq_wumbr.published.tokenizer import UNKNOWN, Tokenizer
 
 
 def imported_model_of(args: Namespace) -> ImportedModel | None:
-    """The imported model that a command's flags name, if they name one."""
+    """The imported model that the flags of MBR decoding name, if they name one."""
     if not getattr(args, "data", None) or not args.path:
         return None
-    data = utils.split_paths(args.data)[0]
-    model = find_imported_model(
-        [*(Path(each).parent for each in utils.split_paths(args.path)), data]
-    )
+    model = _named_model(args)
     if model is None:
-        refuse_missing_settings(data)
+        refuse_missing_settings(utils.split_paths(args.data)[0])
     elif args.mbr_task != DEFAULT_TASK:
         raise WumbrError(
             f"--task {args.mbr_task} lacks the tokenizer and tags of {model.settings.name}, which "
             f"{model.folder / SETTINGS_FILE} gives; drop --task"
         )
     return model
+
+
+def refuse_search_without_tag(args: Namespace) -> None:
+    """Stop a command without MBR if it would not tell a multilingual model what to write."""
+    if args.task != DEFAULT_TASK or not getattr(args, "data", None) or not args.path:
+        return
+    model = _named_model(args)
+    if model is None or not model.settings.language_tags:
+        return
+    # fairseq-generate can take the tag from the references, if the model writes it first.
+    is_interactive = hasattr(args, "buffer_size")
+    references_help = not is_interactive and model.settings.layout != "tag_as_start"
+    if references_help and (args.prefix_size or args.score_reference):
+        return
+    otherwise = ", or --prefix-size 1 to take it from the references" if references_help else ""
+    raise WumbrError(
+        f"fairseq's own search would not give {model.settings.name} the target language's tag; "
+        f"add --mbr-aggregation seq{otherwise}"
+    )
+
+
+def _named_model(args: Namespace) -> ImportedModel | None:
+    folders = [Path(each).parent for each in utils.split_paths(args.path)]
+    return find_imported_model([*folders, utils.split_paths(args.data)[0]])
 
 
 def use_model_defaults(args: Namespace, model: ImportedModel, given: Collection[str]) -> None:
