@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from fairseq_wumbr.evaluation.coverage import PERCENTS
 from fairseq_wumbr.report.blocks import Block, Heading, Picture, one_line
@@ -46,6 +47,8 @@ COLOURS += ("#882255", "#999933")
 MARKERS = "so^DvPX"
 # Figure 2 starts at this coverage. Below it, BLEU is computed on too few sentences to be stable.
 LEAST_PERCENT = 10
+# Its legend also explains its two kinds of line, since a figure is often shown without its caption.
+KINDS_OF_LINE = {"by mean utility": "-", "by the winner's": "--"}
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -75,7 +78,7 @@ def figures(experiment: Experiment, results: Results) -> Iterator[Block]:
         for x, point in zip(xs, points, strict=True):
             if point.note:
                 at = (x, bleu[point.system])
-                offset = {"xytext": (3, 5), "textcoords": "offset points"}
+                offset = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
                 axes.annotate(one_line(point.note), at, fontsize=8, color=style["color"], **offset)
         axes.margins(0.12)
         axes.set(xlabel="Diversity (100 − self-BLEU)", ylabel="BLEU")
@@ -103,10 +106,11 @@ def figures(experiment: Experiment, results: Results) -> Iterator[Block]:
                 filter(None, [f"{experiment.title}:", shows, how, experiment.recipe])
             )
             yield Heading(title)
-            yield Picture(name, title, caption, *_draw_panels(points, drawings[name]))
+            kinds = KINDS_OF_LINE if name == "coverage" else {}
+            yield Picture(name, title, caption, *_draw_panels(points, drawings[name], kinds))
 
 
-def _draw_panels(points: Sequence[Point], draw: Draw) -> tuple[bytes, bytes]:
+def _draw_panels(points: Sequence[Point], draw: Draw, kinds: dict[str, str]) -> tuple[bytes, bytes]:
     """The figure as SVG and as PDF."""
     panels: dict[str, dict[str, list[Point]]] = {}
     for point in points:
@@ -127,8 +131,9 @@ def _draw_panels(points: Sequence[Point], draw: Draw) -> tuple[bytes, bytes]:
                 draw(axes, own, {"label": one_line(label), "color": colour, "marker": marker})
                 handles[label] = axes.lines[drawn]
         # One legend below the panels, where it hides no line.
-        entries = [handles[label] for label in labels], list(map(one_line, labels))
-        figure.legend(*entries, loc="outside lower center", ncols=max(4, 3 * columns))
+        keys = [Line2D([], [], color="black", linewidth=1, ls=kind) for kind in kinds.values()]
+        entries = [*(handles[label] for label in labels), *keys], [*map(one_line, labels), *kinds]
+        figure.legend(*entries, loc="outside lower center", ncols=max(4, 2 * columns))
         svg, pdf = io.BytesIO(), io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
