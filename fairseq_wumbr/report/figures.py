@@ -47,8 +47,9 @@ COLOURS += ("#882255", "#999933")
 MARKERS = "so^DvPX"
 # Figure 2 starts at this coverage. Below it, BLEU is computed on too few sentences to be stable.
 LEAST_PERCENT = 10
+SOLID, BROKEN = "-", "--"
 # Its legend also explains its two kinds of line, since a figure is often shown without its caption.
-KINDS_OF_LINE = {"by mean utility": "-", "by the winner's": "--"}
+KINDS_OF_LINE = {"by mean utility": SOLID, "by the winner's": BROKEN}
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 10,
@@ -86,8 +87,8 @@ def figures(experiment: Experiment, results: Results) -> Iterator[Block]:
     def coverage(axes: Any, points: list[Point], style: dict[str, str]) -> None:
         shown = slice(LEAST_PERCENT - 1, None)
         solid, broken = (results.coverage[points[0].system][name][shown] for name in CONFIDENCES)
-        axes.plot(PERCENTS[shown], solid, color=style["color"], label=style["label"])
-        axes.plot(PERCENTS[shown], broken, "--", color=style["color"], linewidth=0.7)
+        axes.plot(PERCENTS[shown], solid, SOLID, color=style["color"], label=style["label"])
+        axes.plot(PERCENTS[shown], broken, BROKEN, color=style["color"], linewidth=0.7)
         axes.set(xlabel="Coverage (%)", ylabel="BLEU of the answers")
 
     def scaling(axes: Any, points: list[Point], style: dict[str, str]) -> None:

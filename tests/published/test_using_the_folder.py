@@ -4,8 +4,6 @@ import contextlib
 import io
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import fairseq_cli.generate
@@ -19,6 +17,7 @@ from fairseq import checkpoint_utils, options
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.logging import metrics
 from fairseq.models.transformer import TransformerModel
+from harness import run as run_command
 from published_rig import FAMILIES, SOURCE_WORDS, TARGET_WORDS, Original, publish, sentences
 
 from fairseq_wumbr import Translator, WumbrError
@@ -186,8 +185,8 @@ def test_stock_generation_finds_the_same_beam_given_the_tag(imported):
 def test_a_stock_command_does_not_search_without_the_tag(command, family, flags, advice, imported):
     """A new process, since no flag of ours loads the plugin there."""
     assert not preprocess(family, imported).error
-    words = [f"fairseq_cli.{command}", "bin", "--path", imported(family) / "model.pt", *flags]
-    done = subprocess.run([sys.executable, "-m", *words], input="", capture_output=True, text=True)
+    words = ["bin", "--path", imported(family) / "model.pt", *flags]
+    done = run_command(f"fairseq-{command}", *words, input="", check=False)
     assert done.returncode == 1 and "H-" not in done.stdout
     assert advice in done.stderr and "Traceback" not in done.stderr
 

@@ -32,7 +32,7 @@ from fairseq_wumbr.published.tokenizer import UNKNOWN, Tokenizer
 
 def imported_model_of(args: Namespace) -> ImportedModel | None:
     """The imported model that the flags of MBR decoding name, if they name one."""
-    if not getattr(args, "data", None) or not args.path:
+    if not _names_files(args):
         return None
     model = _named_model(args)
     if model is None:
@@ -47,7 +47,7 @@ def imported_model_of(args: Namespace) -> ImportedModel | None:
 
 def refuse_search_without_tag(args: Namespace) -> None:
     """Stop a command without MBR if it would not tell a multilingual model what to write."""
-    if args.task != DEFAULT_TASK or not getattr(args, "data", None) or not args.path:
+    if args.task != DEFAULT_TASK or not _names_files(args):
         return
     model = _named_model(args)
     if model is None or not model.settings.language_tags:
@@ -62,6 +62,11 @@ def refuse_search_without_tag(args: Namespace) -> None:
         f"fairseq's own search would not give {model.settings.name} the target language's tag; "
         f"add --mbr-aggregation seq{otherwise}"
     )
+
+
+def _names_files(args: Namespace) -> bool:
+    """fairseq parses twice, and knows the data folder only the second time."""
+    return bool(getattr(args, "data", None) and args.path)
 
 
 def _named_model(args: Namespace) -> ImportedModel | None:
