@@ -65,9 +65,12 @@ def beam_search(model: Transformer, search: Search) -> list[list[SearchResult]]:
         sentences, finished = sentences[kept], ranks[..., -1][kept]
         best = group[..., None], kept[1][..., None], ends[kept].argsort(kind="stable")[..., :size]
         unused = closed[kept][..., None]
-        parents = np.where(unused, -1, rows[best])
         totals = np.where(unused | ends[best], np.float32(-np.inf), scores[best])
-        history.append(_Rows(*(a.reshape(groups, -1) for a in (tokens[best], parents, totals))))
+        # After a forced token, such as a language's tag, only the first beam is alive.
+        alive = max(1, (totals > -np.inf).sum(2).max())
+        made = [a[..., :alive] for a in (tokens[best], np.where(unused, -1, rows[best]), totals)]
+        totals = np.ascontiguousarray(made[2])
+        history.append(_Rows(*(a.reshape(groups, -1) for a in made)))
         model.advance(history[-1].tokens, history[-1].parents)
 
     tokens, totals = _trace(history, end_lengths, end_rows, end_totals, vocabulary.eos)

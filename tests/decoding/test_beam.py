@@ -9,6 +9,7 @@ from decoding_rig import copier, decode, search_of, sentences, token_lists
 from fairseq.ngram_repeat_block import NGramRepeatBlock
 from fairseq.sequence_generator import SequenceGenerator
 
+from fairseq_wumbr.decoding.transformer import Transformer
 from fairseq_wumbr.plugin.generation.engines import describe
 from fairseq_wumbr_native import decoder as native
 
@@ -140,6 +141,23 @@ def test_start_token_end_token_and_prefixes(backend):
     for index, model in enumerate((first, second)):
         own = [each[index] for each in found]
         assert_stock(own, [model], symbols, source, search, bos_token=7, prefix_tokens=prefix)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_forced_token_takes_one_row_for_each_sentence(backend, monkeypatch):
+    rows, advance = [], Transformer.advance
+
+    def counted(model, tokens, parents):
+        rows.append(tokens.shape[1])
+        advance(model, tokens, parents)
+
+    monkeypatch.setattr(Transformer, "advance", counted)
+    model, symbols = copier()
+    source, search = sentences(symbols, 3, seed=105), search_of(symbols, 4, max_length=6)
+    prefix = torch.arange(10, 16).view(3, 2)
+    found = [one for (one,) in decode([[model]], source, search, backend, prefix=prefix)]
+    assert rows[:3] == [3, 3, 12]
+    assert_stock(found, [model], symbols, source, search, prefix_tokens=prefix)
 
 
 def repeats(tokens, size):
