@@ -28,6 +28,8 @@ BUDGET_SHARE = 0.5
 MOST_CHUNK_BYTES = 12e9
 # After running out of memory, this many chunks must fit before their size is doubled again.
 PATIENCE = 2
+# Sources whose lengths differ by less than this factor may count as alike.
+LIKE_LENGTHS = 1.25
 
 T = TypeVar("T")
 
@@ -171,6 +173,7 @@ class ChunkSizes:
         self._engine, self._device, self._limit = engine, device, limit
         self._tokens = engine.chunk_tokens(max_tokens)
         self._planned = 1.0  # the latest chunk's sentences, before any halving
+        self._shape = 0, 0, 0  # the latest chunk's groups, hypotheses and rough length
         self._share, self._grown = 1.0, False
         self._fitted, self._patience = 0, PATIENCE
 
@@ -186,9 +189,12 @@ class ChunkSizes:
         else:
             room = self._engine.chunk_bytes
         fitting = room / (groups * self._engine.sentence_bytes(length, search))
-        if fitting < self._planned and not on_gpu:
-            # Each buffer would stay as large as any chunk has needed it, which is more in all.
+        # Each buffer would stay as large as any chunk has needed it, which is more in all. But a
+        # chunk like the last needs the same buffers, and fresh memory is slow.
+        shape = groups, search.size, round(math.log(length, LIKE_LENGTHS))
+        if fitting < self._planned and not on_gpu and shape != self._shape:
             self._engine.reset(self._limit)
+        self._shape = shape
         self._planned = min(self._planned, fitting)
         self._planned = max(self._planned, 1)
         return max(1, int(self._share * self._planned))
