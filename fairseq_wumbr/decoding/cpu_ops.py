@@ -39,9 +39,18 @@ class CpuOps:
         self._kernels = native.SUPPORTED[instruction_set]
         self._threads = torch.get_num_threads()
         self._products = PRODUCTS[precision](self._kernels, self._threads)
+        self.prepares_tables = precision == "float32"
 
-    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self._products.rounded(weight)
+    def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._products.prepared(weight.float().contiguous())
+
+    def look_up(self, table: Tensor, tokens: np.ndarray) -> Tensor:
+        member = np.arange(len(table))[:, None]
+        if not self.prepares_tables:
+            return torch.from_numpy(table.numpy()[member, tokens])
+        strips = table.unflatten(2, (-1, self._kernels.LANES)).numpy()
+        strip, lane = np.divmod(tokens, self._kernels.LANES)
+        return torch.from_numpy(np.ascontiguousarray(strips[member, strip, :, lane]))
 
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError
+from fairseq_wumbr.core.huge_pages import empty_on_huge_pages
 from fairseq_wumbr.decoding.ops import Affine
 from fairseq_wumbr_native import decoder as native
 
@@ -30,17 +31,25 @@ class Products(ABC):
         self._kernels, self._threads = kernels, threads
 
     @abstractmethod
-    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """As `Ops.rounded`."""
+    def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """As `Ops.prepared`."""
 
     @abstractmethod
     def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
         """As `Ops.linear`. `out` may have spare columns."""
 
+    def _strips(self, weight: Tensor) -> Tensor:
+        """[out, in] -> [strips, in * lanes], in the order in which our kernels read."""
+        (outputs, inputs), lanes = weight.shape, self._kernels.LANES
+        count = (outputs + -outputs % self._kernels.PANEL) // lanes
+        strips = empty_on_huge_pages((count, inputs * lanes), weight.dtype)
+        self._kernels.make_strips(weight.numpy(), strips.numpy(), self._threads)
+        return strips
+
 
 class Float32Products(Products):
-    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        return weight, None
+    def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._strips(weight), None
 
     def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
         # Python handles Ctrl-C only between calls, and a large encoder's product takes seconds.
@@ -57,12 +66,12 @@ class Float32Products(Products):
 class Int8Products(Products):
     """`decoder_int8.h`, among the kernels, says how the factors are rounded."""
 
-    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         outputs, inputs = weight.shape
-        integers = torch.empty(outputs, inputs + -inputs % 8, dtype=torch.int8)
-        scales, exact = torch.empty(outputs), weight.detach().contiguous().numpy()
-        self._kernels.round_weights(exact, integers.numpy(), scales.numpy(), self._threads)
-        return integers, scales
+        integers = empty_on_huge_pages((outputs, inputs + -inputs % 8), torch.int8)
+        scales = torch.empty(outputs)
+        self._kernels.round_weights(weight.numpy(), integers.numpy(), scales.numpy(), self._threads)
+        return self._strips(integers), scales
 
     def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
         assert layer.scales is not None
@@ -75,8 +84,8 @@ class Int8Products(Products):
 class Bfloat16Products(Products):
     """The weights are kept as int16, since NumPy lacks bfloat16 and a `Stack` would convert it."""
 
-    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        return weight.detach().bfloat16().view(torch.int16), None
+    def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        return weight.bfloat16().view(torch.int16), None
 
     def multiply(self, x: Array, layer: Affine, out: Array, relu: bool, add: bool) -> None:
         weights = layer.weight.view(torch.bfloat16)

@@ -45,7 +45,7 @@ def best_ops(device: torch.device, dtype: torch.dtype, precision: str = "float32
 
 
 class FastEngine:
-    """`in_memory` says that the members are models whose weights are loaded anyway."""
+    """`in_memory` says that the members are checkpoints' own weights, which are loaded once."""
 
     def __init__(self, groups: Sequence[Group], ops: Ops, in_memory: bool = False) -> None:
         self._groups, self._ops = groups, ops

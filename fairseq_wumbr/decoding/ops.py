@@ -75,7 +75,7 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Affine:
-    """The members' weights [M, out, in] and biases [M, 1, out] of a linear layer.
+    """The members' weights of a linear layer, from `Ops.prepared`, and its biases [M, 1, out].
 
     A norm has both as [M, 1, D]. Weights that were rounded to integers have `scales` [M, out].
     """
@@ -100,12 +100,18 @@ class Ops(Protocol):
     chunk_tokens: int
     #: True if attention is that of `torch_attention.py`, False for `cpu_attention.py`.
     on_grid: bool
+    #: True if `prepared` keeps every value. Token tables then go through it as well, so that a
+    #: table can be the output layer too.
+    prepares_tables: bool
 
-    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """One member's weight [out, in] in the precision that `linear` reads, and any scales [out].
+    def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """One member's weight [out, in] as `linear` reads it, and any scales [out].
 
-        Without a reduced precision, that is `weight` itself.
+        That may be `weight` itself, or a matrix in another order or precision.
         """
+
+    def look_up(self, table: Tensor, tokens: np.ndarray) -> Tensor:
+        """The embeddings [M, R, D] of `tokens` [M or 1, R] in each member's token table."""
 
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False

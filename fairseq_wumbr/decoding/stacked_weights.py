@@ -1,15 +1,16 @@
 """Several members' weights, stacked along a first axis, under fairseq's names."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from fairseq_wumbr.core.huge_pages import empty_on_huge_pages
 from fairseq_wumbr.decoding.ops import Affine, Ops
 
-Weights = Mapping[str, Tensor]
+Weights = MutableMapping[str, Tensor]
 
 # The modules in which the decoder looks up rows, and does not multiply.
 TABLES = ("embed_tokens", "embed_positions")
@@ -56,8 +57,8 @@ class Architecture:
 class Stack:
     """The weights of `groups` groups of members. Members are read one at a time, to save memory.
 
-    Each weight exists once. A lone member's tensors are used where they are. Where tensors have to
-    be copied into a larger one, a model's parameter becomes a view of its copy.
+    Each weight is removed from its member's `Weights` as it is stored. So it exists only once,
+    unless the caller holds it elsewhere too.
     """
 
     def __init__(
@@ -92,44 +93,48 @@ class Stack:
         return self._layers[module]
 
     def table(self, module: str) -> Tensor:
-        """An embedding table [M, entries, D]."""
+        """Positions [M, entries, D], or tokens as `Ops.look_up` reads them."""
         return self._tensors[f"{module}.weight"]
 
     def _add(self, index: int, module: str, parts: Sequence[str], weights: Weights) -> None:
         """Store member `index`'s `module`, which is its modules `parts` one after another."""
-        name, given = f"{module}.weight", [weights[f"{part}.weight"] for part in parts]
-        matrices = given
-        if not module.endswith(TABLES):
-            biases = [
-                weights.get(f"{part}.bias", weight.new_zeros(len(weight)))
-                for part, weight in zip(parts, given, strict=True)
-            ]
-            self._store(index, f"{module}.bias", biases)
-            if given[0].ndim == 2:
-                matrices, scales = map(list, zip(*map(self._ops.rounded, given), strict=True))
-                if scales[0] is not None:
-                    self._store(index, f"{module}.scales", scales)
+        name, is_table = f"{module}.weight", module.endswith(TABLES)
+        table = self.architecture.tied.get(name)
+        if table is None:
+            self._add_weight(index, module, [weights.pop(f"{part}.weight") for part in parts])
+        elif is_table or self._ops.prepares_tables:
+            self._tensors[name] = self._tensors[table]
+        else:  # the output layer is a rounded copy of its table
+            self._add_weight(index, module, [self._tensors[table][index]])
 
-        if name in self.architecture.tied and matrices[0] is given[0]:
-            self._tensors[name] = self._tensors[self.architecture.tied[name]]
-        else:
-            self._store(index, name, matrices)
+        if not is_table:
+            zeros = [torch.zeros(self.architecture.shapes[f"{part}.weight"][0]) for part in parts]
+            biases = map(weights.pop, (f"{part}.bias" for part in parts), zeros)
+            self._store(index, f"{module}.bias", list(biases))
+
+    def _add_weight(self, index: int, module: str, parts: Sequence[Tensor]) -> None:
+        is_product = parts[0].ndim == 2 and not module.endswith(TABLES)
+        if is_product or (module.endswith("embed_tokens") and self._ops.prepares_tables):
+            parts, scales = zip(*map(self._ops.prepared, parts), strict=True)
+            if scales[0] is not None:
+                self._store(index, f"{module}.scales", scales)
+        self._store(index, f"{module}.weight", parts)
 
     def _store(self, index: int, name: str, parts: Sequence[Tensor]) -> None:
         work, first = self._ops.work, parts[0]
         dtype = work.dtype if first.is_floating_point() else first.dtype  # integers stay so
         if self.members == 1 and len(parts) == 1:
-            self._tensors[name] = first.detach().to(work.device, dtype).contiguous()[None]
+            self._tensors[name] = first.to(work.device, dtype).contiguous()[None]
             return
         sizes = [len(part) for part in parts]
         if index == 0:
             shape = self.members, sum(sizes), *first.shape[1:]
-            self._tensors[name] = torch.empty(shape, device=work.device, dtype=dtype)
+            if work.device.type == "cpu":
+                self._tensors[name] = empty_on_huge_pages(shape, dtype)
+            else:
+                self._tensors[name] = torch.empty(shape, device=work.device, dtype=dtype)
         for part, place in zip(parts, self._tensors[name][index].split(sizes), strict=True):
-            place.copy_(part.detach())
-            alike = part.device == place.device and part.dtype == place.dtype
-            if isinstance(part, torch.nn.Parameter) and alike:
-                part.data = place
+            place.copy_(part)
 
 
 def _modules(architecture: Architecture, joined: bool) -> dict[str, list[str]]:

@@ -30,6 +30,7 @@ class GridTransformer(Transformer):
     _ops: TorchOps
 
     def _begin_search(self) -> None:
+        self._member = np.arange(self._stack.members)[:, None]
         stack, work = self._stack, self._ops.work
         work.clear()
         self._encoded_positions = torch.ones_like(self._real)

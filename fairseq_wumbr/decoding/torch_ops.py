@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,13 +33,19 @@ class TorchOps:
     stacked_members = 8
     chunk_tokens = sys.maxsize
     on_grid = True
+    prepares_tables = True
 
     def __init__(self, work: Workspace) -> None:
         self.work = work
         self.masked_rows = 0 if work.device.type == "cpu" else MASKED_ROWS
 
-    def rounded(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         return weight, None
+
+    def look_up(self, table: Tensor, tokens: np.ndarray) -> Tensor:
+        members, entries, _ = table.shape
+        rows = torch.from_numpy(tokens + entries * np.arange(members)[:, None])
+        return F.embedding(self.work.send(rows), table.flatten(0, 1))
 
     def linear(
         self, x: Tensor, layer: Affine, out: Tensor, relu: bool = False, add: bool = False

@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fairseq_wumbr.decoding.ops import Ops
@@ -46,7 +45,6 @@ class Transformer(ABC):
         self._stack, self._ops, self._search = stack, ops, search
         self._real = source != search.vocabulary.pad
         self._group = np.arange(self.groups)[:, None]
-        self._member = np.arange(stack.members)[:, None]
         self._sentences = np.tile(np.arange(self.batch), (self.groups, 1))  # B in unused rows
         self._step = 0
         self._begin_search()
@@ -158,9 +156,8 @@ class Transformer(ABC):
         self, name: str, side: BlockShape, tokens: np.ndarray, positions: Tensor | slice
     ) -> Tensor:
         """`tokens` [M or 1, R] -> [M, R, D]."""
-        table = self._stack.table(f"{name}.embed_tokens")
-        entries = self._ops.work.send(torch.from_numpy(tokens + self._member * table.shape[1]))
-        x = F.embedding(entries, table.flatten(0, 1)).mul_(side.embedding_scale)
+        x = self._ops.look_up(self._stack.table(f"{name}.embed_tokens"), tokens)
+        x *= side.embedding_scale
         if f"{name}.project_in_dim" in self._stack:
             x = self._linear(x, f"{name}.project_in_dim", "embedded", side.width)
         if f"{name}.embed_positions" in self._stack:

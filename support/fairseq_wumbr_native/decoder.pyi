@@ -26,6 +26,9 @@ class _Kernel(Protocol):
 class _Kernels(Protocol):
     BLOCK_ROWS: int
     SPAN: int
+    LANES: int
+    PANEL: int
+    make_strips: _Kernel
     linear: _Kernel
     linear_int8: _Kernel
     round_weights: _Kernel

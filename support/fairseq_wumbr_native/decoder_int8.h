@@ -104,11 +104,12 @@ inline RoundedRow round_input(const float* given, Size n, std::int8_t* out) {
   return row;
 }
 
-// As `linear` for one member, with `weights` and `scales` from `round_weights`.
+// As `linear` for one member, with the strips and the `scales` of what `round_weights` wrote.
 void linear_int8(View<float> x, View<std::int8_t> weights, View<float> scales, View<float> bias,
                  View<float> out, bool relu, bool add, int threads) {
-  std::vector<std::int8_t> bytes(x.rows * weights.columns);
-  const View<std::int8_t> integers = {bytes.data(), 1, x.rows, weights.columns, 0};
+  const Size inputs = weights.columns / lanes;
+  std::vector<std::int8_t> bytes(x.rows * inputs);
+  const View<std::int8_t> integers = {bytes.data(), 1, x.rows, inputs, 0};
   std::vector<RoundedRow> rows(x.rows);
 #pragma omp parallel for schedule(static) num_threads(threads)
   for (Size r = 0; r < x.rows; ++r)
@@ -124,5 +125,5 @@ void linear_int8(View<float> x, View<std::int8_t> weights, View<float> scales, V
     y *= load(scales.data + at.column, at.count);
     finish(y, bias.data + at.column, out.row(0, at.row) + at.column, at.count, relu, add);
   };
-  multiply_all<Int8>(integers, weights, threads, take);
+  multiply_all<Int8>(integers, weights, bias.columns, out, threads, take);
 }

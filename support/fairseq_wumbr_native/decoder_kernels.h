@@ -14,6 +14,10 @@ inline void define(pybind11::module_ module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
   module.attr("BLOCK_ROWS") = block_rows;
   module.attr("SPAN") = span;
+  module.attr("LANES") = lanes;
+  module.attr("PANEL") = panel;
+  module.def("make_strips", make_strips<float>, unlocked);
+  module.def("make_strips", make_strips<std::int8_t>, unlocked);
   module.def("linear", linear, unlocked);
   module.def("linear_int8", linear_int8, unlocked);
   module.def("round_weights", round_weights, unlocked);

@@ -121,18 +121,13 @@ inline Floats every_second(Floats a, Floats b, std::integer_sequence<int, lane..
 }
 
 // Makes a strip whose columns are `count` rows of a matrix, with `depth` words each. Any further
-// columns repeat the last row. `flipped` names the bits of each word to invert. `upcoming` is as in
-// a `Tile`.
+// columns repeat the last row. `flipped` names the bits of each word to invert.
 template <std::int32_t flipped = 0>
-inline void make_strip(const char* from, Size row_bytes, Size count, Size depth, char* strip,
-                       const char* upcoming = nullptr, Size upcoming_step = 0) {
+inline void make_strip(const char* from, Size row_bytes, Size count, Size depth, char* strip) {
   const char* rows[lanes];
   for (Size i = 0; i < lanes; ++i) rows[i] = from + std::min(i, count - 1) * row_bytes;
   Size k = 0;
   for (; k + 4 <= depth; k += 4) {
-    // Four steps take a quarter of `lanes` cache lines, and at most as many are fetched.
-    for (int line = 0; line < lanes / 4; ++line)
-      __builtin_prefetch(upcoming + k * upcoming_step + line * 16 / lanes * upcoming_step, 0, 2);
     Floats fours[4];
     for (int i = 0; i < 4; ++i) fours[i] = (Floats)((Ints)load_fours(rows + i, k * word) ^ flipped);
     transpose_fours(fours);

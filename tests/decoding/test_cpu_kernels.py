@@ -23,7 +23,7 @@ def cpu_ops(instruction_set, precision="float32"):
 
 
 def packed(ops, weights, biases):
-    weights, scales = zip(*map(ops.rounded, weights), strict=True)
+    weights, scales = zip(*map(ops.prepared, weights), strict=True)
     scales = None if scales[0] is None else torch.stack(scales)
     return Affine(torch.stack(weights).contiguous(), biases[:, None], scales)
 
@@ -164,6 +164,14 @@ def test_a_draw_inverts_the_whole_distribution(step, instruction_set):
     own, above = masses[rows, tokens[0]], masses.cumsum(1)[rows, tokens[0]]
     assert ((own > 0) & (above - own - 1e-3 < uniform) & (uniform < above + 1e-3)).all()
     torch.testing.assert_close(scores[0], x[rows, tokens[0]].float(), atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize(("entries", "width"), [(1, 1), (16, 4), (67, 21)])
+def test_a_prepared_table_gives_back_every_row(instruction_set, entries, width):
+    ops, tables = cpu_ops(instruction_set), torch.randn(2, entries, width)
+    prepared = packed(ops, tables, torch.zeros(2, entries)).weight
+    assert ops.look_up(prepared, np.arange(entries)[None]).equal(tables)
 
 
 def rounded(x, precision, is_input=False):

@@ -143,7 +143,8 @@ class Setup:
             self.threshold.check(signature)
         device = next(models[0].parameters()).device
         reranker = Reranker(self._settings, torch.get_num_threads(), str(device), clean=False)
-        reranker.load_models()
+        if device.type == "cuda":  # so that the scheduler sees how much memory they leave
+            reranker.load_models()
 
         engine: Engine
         task_reason = engines.customisation(stock, generation)
@@ -157,6 +158,8 @@ class Setup:
 
         budget = None if args.mbr_memory is None else args.mbr_memory * 1e9
         scheduler = Scheduler(engine, device, args.max_tokens or DEFAULT_MAX_TOKENS, budget)
+        # A download may take long. By now the weights are safe from a change to their file.
+        reranker.load_models()
         features = None
         if names := self._model_features:
             weights = self._settings.member_weights

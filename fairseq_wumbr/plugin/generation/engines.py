@@ -20,7 +20,7 @@ from fairseq_wumbr.decoding.cpu_products import check_precision
 from fairseq_wumbr.decoding.fast_engine import FastEngine, Group, best_ops
 from fairseq_wumbr.decoding.stacked_weights import TABLES, Architecture, BlockShape, Weights
 from fairseq_wumbr.plugin.generation.generator import Ensemble
-from fairseq_wumbr.plugin.generation.quick_start import is_ours
+from fairseq_wumbr.plugin.generation.quick_start import copy_mapped_weights, hand_over, is_ours
 from fairseq_wumbr.plugin.generation.search_plan import SearchPlan
 from fairseq_wumbr.plugin.generation.stock_engine import Build, StockEngine
 from fairseq_wumbr.posterior.members import Member
@@ -134,8 +134,9 @@ def fast_engine(
         model = models[member.checkpoint]
         if member.draw is not None:
             return own_weights(model, member.weights())
-        # A stack moves the parameters that it is given, which a user's own model must be spared.
-        return _parameters(model) if is_ours(model) else own_weights(model, model.state_dict())
+        if is_ours(model):
+            return hand_over(model, _parameters(model))
+        return own_weights(model, model.state_dict())
 
     groups = [
         Group(architectures[group[0].checkpoint], [partial(weights, member) for member in group])
@@ -143,6 +144,9 @@ def fast_engine(
     ]
     check_precision(precision, parameter)
     ops = best_ops(parameter.device, parameter.dtype, precision)
+    if ensemble.draws:  # they come from the posterior, which has the mean too
+        for model in filter(is_ours, models):
+            hand_over(model, {})
     return FastEngine(groups, ops, in_memory=not ensemble.draws)
 
 
@@ -165,6 +169,8 @@ def stock_engine(
         model.prepare_for_inference_(Namespace(generation=Namespace(**generation)))
         return model
 
+    for model in filter(is_ours, models):
+        copy_mapped_weights(model)
     groups = [[partial(model_of, member) for member in group] for group in ensemble.groups]
     size = max(sum(parameter.nbytes for parameter in model.parameters()) for model in models)
     return StockEngine(groups, size if ensemble.draws else 0, build_generator, generation)

@@ -2,10 +2,13 @@
 
 fairseq fills a new model with random numbers, adds copies of its encoder's weights, and then copies
 the checkpoint over all of that. For a large model this takes half a minute, and three times the
-memory of its weights.
+memory of its weights. Ours leaves the weights in the file until it is known which decoder will run.
+Then either `hand_over` or `copy_mapped_weights` is called.
 """
 
 import inspect
+import math
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +18,7 @@ from fairseq.models.transformer import TransformerModel, TransformerModelBase
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.plugin.loading import is_mapped
 from fairseq_wumbr.posterior.mapped import copy_from_file
 from fairseq_wumbr.posterior.shadow_weights import remove_shadows
@@ -32,21 +36,64 @@ def build_model(task: Any, config: Any, from_checkpoint: bool) -> Any:
         arguments["from_checkpoint"] = from_checkpoint
     name = getattr(config, "_name", None) or getattr(config, "arch", None)
     kind = ARCH_MODEL_REGISTRY.get(name) or MODEL_REGISTRY.get(name)
-    is_stock = task.build_model.__module__.startswith(("fairseq.", "fairseq_wumbr."))
-    if not (from_checkpoint and kind in FULLY_SAVED and is_stock):
+    if not (from_checkpoint and kind in FULLY_SAVED and _is_known(task.build_model)):
         return task.build_model(config, **arguments)
 
     with _WithoutRandomWeights():
         model = task.build_model(config, **arguments)
-    model.wumbr_only_decodes = True
+    if _is_known(task.inference_step):  # or else the task may run the model itself
+        model.wumbr_mapped = {}  # by address, the file's tensors that parameters still are
     remove_shadows(model)
     model.register_load_state_dict_pre_hook(_take_mapped_weights)
     return model
 
 
+def _is_known(method: Callable[..., Any]) -> bool:
+    return method.__module__.startswith(("fairseq.", "fairseq_wumbr."))
+
+
 def is_ours(model: Any) -> bool:
-    """Whether `build_model` made it in the quick way, so that it serves only for decoding."""
-    return hasattr(model, "wumbr_only_decodes")
+    """Whether `build_model` made it for a decoder alone, so that nothing else needs its weights."""
+    return hasattr(model, "wumbr_mapped")
+
+
+def hand_over(model: Any, parameters: Mapping[str, Tensor]) -> UserDict[str, Tensor]:
+    """Take the weights out of one of our models, and return those of `parameters`.
+
+    The model keeps its shapes, which fairseq still asks for.
+    """
+    weights = _Weights({name: each.data for name, each in parameters.items()})
+    weights.mapped, model.wumbr_mapped = _mapped_weights(model), None
+    for parameter in model.parameters():
+        parameter.data = parameter.new_full((), math.nan).expand_as(parameter)
+    return weights
+
+
+def copy_mapped_weights(model: Any) -> None:
+    """Make one of our models fit to run by itself, whatever then happens to its file."""
+    mapped, model.wumbr_mapped = _mapped_weights(model), {}
+    for parameter in model.parameters():
+        parameter.data = _in_memory(parameter.data, mapped)
+
+
+def _mapped_weights(model: Any) -> dict[int, Tensor]:
+    if model.wumbr_mapped is None:
+        raise WumbrError("this model has given its weights to a generator; load it again")
+    return dict(model.wumbr_mapped)
+
+
+def _in_memory(weight: Tensor, mapped: Mapping[int, Tensor]) -> Tensor:
+    is_in_file = weight.is_cpu and weight.data_ptr() in mapped
+    return copy_from_file(weight, weight.dtype) if is_in_file else weight
+
+
+class _Weights(UserDict[str, Tensor]):
+    """A weight is copied from the file only when it is asked for."""
+
+    mapped: Mapping[int, Tensor]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return _in_memory(self.data[name], self.mapped)
 
 
 class _WithoutRandomWeights(TorchFunctionMode):
@@ -66,7 +113,7 @@ class _WithoutRandomWeights(TorchFunctionMode):
 
 
 def _take_mapped_weights(model: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Copy each weight that `state` maps from a file once, and leave torch nothing more to copy."""
+    """Take each weight that `state` maps from a file once, and leave torch nothing to copy."""
     names: dict[Tensor, list[str]] = {}  # a tied parameter has several
     for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
@@ -75,6 +122,10 @@ def _take_mapped_weights(model: Any, state: dict[str, Tensor], prefix: str, *_: 
         if any(each is None or each.shape != parameter.shape for each in stored):
             continue  # torch says what is wrong
         last = state[own_names[-1]]  # which torch would copy last
-        if is_mapped(last):
+        if not is_mapped(last):
+            continue
+        if is_ours(model) and last.dtype == parameter.dtype:
+            parameter.data = model.wumbr_mapped[last.data_ptr()] = last
+        else:
             parameter.data = copy_from_file(last, parameter.dtype)
-            state.update(dict.fromkeys(own_names, parameter.data))
+        state.update(dict.fromkeys(own_names, parameter.data))

@@ -4,24 +4,31 @@ import gc
 import re
 import sys
 from argparse import Namespace
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from decoding_rig import dictionary, untrained
+from fairseq.checkpoint_utils import load_model_ensemble
+from fairseq.dataclass.configs import GenerationConfig
 from fairseq.models.transformer import TransformerModel
+from omegaconf import OmegaConf
 from training_rig import edited
 
-from fairseq_wumbr import Translator
+from fairseq_wumbr import Translator, WumbrError
 from fairseq_wumbr.decoding.fast_engine import best_ops
 from fairseq_wumbr.decoding.stacked_weights import Stack
-from fairseq_wumbr.plugin.generation.engines import describe
+from fairseq_wumbr.plugin.generation.engines import describe, own_weights
 from fairseq_wumbr.plugin.loading import forgetting_checkpoints, read_once
 from fairseq_wumbr.posterior.shadow_weights import drop_shadows
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="asks /proc")
 WORDS, WIDTH = 30_000, 512
+FLAGS = ["-s", "src", "-t", "tgt", "--cpu", "--max-len-b", "3"]
+PLAIN = ["--mbr-utility", "none"]
+GENERATION = [field.name for field in fields(GenerationConfig)]
 
 
 @pytest.fixture(scope="module")
@@ -54,41 +61,58 @@ def status(name):
 def test_the_peak_is_well_below_two_copies(large, adam_checkpoint, corpus, names, monkeypatch):
     """For a moment there are also fairseq's shadow weights, and a table that is being stacked."""
     monkeypatch.setattr("fairseq_wumbr.posterior.mapped.PIECE_BYTES", 2**22)
-    flags = ["-s", "src", "-t", "tgt", "--cpu", "--max-len-b", "3"]
-    Translator(adam_checkpoint, corpus, flags=flags).translate(["w1"])  # imports take memory too
+    Translator(adam_checkpoint, corpus, flags=FLAGS).translate(["w1"])  # imports take memory too
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, paths = status("VmRSS"), [large / name for name in names]
-    Translator(paths, large, aggregation="tok", flags=flags).translate(["w1 w2"])
+    Translator(paths, large, aggregation="tok", flags=FLAGS).translate(["w1 w2"])
     assert status("VmHWM") - before < 1.8 * sum(path.stat().st_size for path in paths)
 
 
-def test_the_decoder_reads_the_models_own_tensors(large):
-    (model,) = Translator(large, flags=["-s", "src", "-t", "tgt", "--cpu"])._loaded.models
-    ops = best_ops(torch.device("cpu"), torch.float32)
-    stack = Stack(describe(model), [model.state_dict], 1, ops)
-    table = model.encoder.embed_tokens.weight.data_ptr()
-    assert stack.table("decoder.embed_tokens").data_ptr() == table
-    assert stack["decoder.output_projection"].weight.data_ptr() == table
-    keys = model.decoder.layers[1].self_attn.k_proj.weight.data_ptr()
-    assert stack["decoder.layers.1.self_attn.k_proj"].weight.data_ptr() == keys
+@pytest.mark.parametrize(("precision", "most"), [("float32", 1.05), ("int8", 0.7)])
+def test_the_decoder_stores_each_weight_once(large, precision, most):
+    """int8 takes a quarter, and the tied table, which is 40% of the file, stays in float32."""
+    (model,), _ = load_model_ensemble([str(large / "model.pt")], {"data": str(large)})
+    ops = best_ops(torch.device("cpu"), torch.float32, precision)
+    weights = own_weights(model, model.state_dict())
+    stack = Stack(describe(model), [lambda: weights], 1, ops)
+    stored = {each.data_ptr(): each.nbytes for each in stack._tensors.values()}
+    assert sum(stored.values()) < most * (large / "model.pt").stat().st_size
+    assert all(name.endswith(("embed_tokens.weight", "projection.weight")) for name in weights)
 
 
-def test_large_weights_arrive_whole_from_half_precision_too(large, tmp_path):
+@pytest.mark.parametrize("draws", ["0", "1"])
+def test_a_model_gives_its_weights_to_one_generator(ivon_checkpoint, corpus, draws):
+    translator = Translator(ivon_checkpoint, corpus, flags=[*FLAGS, "--posterior-samples", draws])
+    (model,) = models = translator._loaded.models
+    assert all(each.untyped_storage().nbytes() == 4 for each in model.parameters())
+    generation = OmegaConf.create({k: getattr(translator._args, k, None) for k in GENERATION})
+    with pytest.raises(WumbrError, match="has given its weights to a generator"):
+        translator._task.build_generator(models, generation)
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_large_weights_arrive_whole_in_both_decoders(large, tmp_path, is_half):
     def halve(state):
         state["model"] = {name: weight.half() for name, weight in state["model"].items()}
 
-    half = edited(large / "model.pt", tmp_path / "half.pt", halve)
-    for path in (large / "model.pt", half):
-        translator = Translator(path, large, flags=["-s", "src", "-t", "tgt", "--cpu"])
-        loaded, stored = translator._loaded.models[0], torch.load(path)["model"]
-        for name, parameter in loaded.named_parameters():
-            assert parameter.dtype == torch.float32 and parameter.equal(stored[name].float())
+    path = (
+        edited(large / "model.pt", tmp_path / "half.pt", halve) if is_half else large / "model.pt"
+    )
+    stock = Translator(path, large, beam=2, flags=[*FLAGS, *PLAIN, "--mbr-decoder", "stock"])
+    stored = torch.load(path)["model"]
+    for name, parameter in stock._loaded.models[0].named_parameters():
+        assert parameter.dtype == torch.float32 and parameter.equal(stored[name].float())
+
+    fast = Translator(path, large, beam=2, flags=[*FLAGS, *PLAIN])
+    (ours,), (expected,) = (each.translate([f"w1 w{WORDS - 1}"]) for each in (fast, stock))
+    for one, other in zip(ours.pool.hypotheses, expected.pool.hypotheses, strict=True):
+        assert one.text == other.text and one.logprob == pytest.approx(other.logprob, abs=1e-3)
 
 
 def test_no_weight_is_drawn_only_to_be_overwritten(adam_checkpoint, corpus):
     before = torch.get_rng_state()
-    Translator(adam_checkpoint, corpus, flags=["-s", "src", "-t", "tgt", "--cpu"])
+    Translator(adam_checkpoint, corpus, flags=FLAGS)
     assert torch.get_rng_state().equal(before)
 
 

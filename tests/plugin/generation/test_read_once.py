@@ -75,11 +75,14 @@ def test_a_replaced_file_is_read_afresh(generate, checkpoint, adam_checkpoint):
 
 
 @on_linux
-def test_a_translator_lets_go_of_its_file(generate, checkpoint, corpus, loads):
-    flags = "-s src -t tgt --cpu --max-len-b 12 --posterior-samples 2"
-    expected = generate("--mbr-aggregation seq --beam 2 --posterior-samples 2").outputs
+@pytest.mark.parametrize("decoder", ["auto", "stock"])
+@pytest.mark.parametrize("draws", [0, 2])
+def test_a_translator_lets_go_of_its_file(generate, checkpoint, corpus, loads, decoder, draws):
+    members = f"--posterior-samples {draws} --mbr-decoder {decoder}"
+    flags = f"-s src -t tgt --cpu --max-len-b 12 {members}"
+    expected = generate(f"--mbr-aggregation seq --beam 2 {members}").outputs
     with pytest.raises(WumbrError, match="--mbr-member-weights"):
-        Translator(checkpoint, corpus, flags=f"{flags} --mbr-member-weights 1,2".split())
+        Translator(checkpoint, corpus, flags=f"{flags} --mbr-member-weights 1,2,3".split())
     assert not is_mapped(checkpoint)
 
     loads.clear()

@@ -193,6 +193,20 @@ def test_a_third_partys_task(generate, logs, penalty, engine):
     assert_search_is(run, 0, generate(f"{flags} --nbest 3"))
 
 
+def test_a_task_with_a_step_of_its_own_can_run_its_models(generate, monkeypatch):
+    logits = []
+
+    def step(_task, generator, models, sample, **_forced):
+        logits.append(models[0](**sample["net_input"])[0])
+        return generator.generate(models, sample)
+
+    monkeypatch.setattr(ThirdPartyTask, "inference_step", step)
+    for flags in ("", f"{SEQ} --posterior-samples 0"):
+        generate(f"--task third_party --beam 1 {flags}")
+    stock, ours = logits
+    assert ours.allclose(stock, atol=1e-5)
+
+
 def twice(generator, models, sample):
     generator.generate(models, sample)
     return generator.generate(models, sample)
