@@ -155,6 +155,29 @@ def test_rules_confidence_and_int8(imported):
     assert 0 < np.median(errors) < 0.05
 
 
+def backwards(family, imported):
+    """The flags that decode the binarised targets, and those that name the languages."""
+    assert not preprocess(family, imported).error
+    source, target = languages_of(family, imported)
+    languages = ["-s", target, "-t", source]
+    model = ["--path", imported(family) / "model.pt", "--mbr-aggregation", "seq"]
+    return ["bin", *model, "--mbr-output", "pool.jsonl", *languages], languages
+
+
+@pytest.mark.parametrize("family", ["nllb", "mbart"])
+def test_binarised_data_serves_the_other_direction_too(family, imported):
+    words, languages = backwards(family, imported)
+    generate(*words)
+    found = Run("", Path("pool.jsonl")).hypotheses("logprob")
+    results = Translator(imported(family), flags=languages).translate(TARGETS)
+    assert np.allclose(found, [[one.logprob for one in each.pool.hypotheses] for each in results])
+
+
+def test_but_not_if_sources_and_targets_have_their_tags_at_different_ends(imported):
+    with pytest.raises(WumbrError, match="was binarised as a target"):
+        generate(*backwards("nllb_legacy", imported)[0])
+
+
 @pytest.mark.parametrize("family", ["bart", "mbart", "nllb_legacy", "fsmt"])
 def test_fairseq_generate_agrees_with_translate(family, imported):
     assert not preprocess(family, imported).error

@@ -35,6 +35,7 @@ from fairseq_wumbr.plugin.generation.flags import (
     changed_flags,
     choose_rule,
     complete_search,
+    is_interactive,
 )
 from fairseq_wumbr.plugin.generation.imported_task import (
     imported_model_of,
@@ -144,7 +145,7 @@ def _check_early(args: argparse.Namespace) -> None:
         )
     check_options(args)
 
-    if not hasattr(args, "buffer_size"):  # fairseq-generate
+    if not is_interactive(args):
         if args.constraints:
             raise WumbrError("only fairseq-interactive reads --constraints; use that command")
         if args.results_path is not None:

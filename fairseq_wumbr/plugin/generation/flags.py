@@ -175,6 +175,11 @@ def unavailable_in(interface: Interface) -> list[str]:
     return [name for name, allowed in declared("only_in").items() if interface not in allowed]
 
 
+def is_interactive(args: Namespace) -> bool:
+    """Whether these are the flags of fairseq-interactive, and not those of fairseq-generate."""
+    return hasattr(args, "buffer_size")
+
+
 def signature_fields(args: Namespace) -> dict[str, str]:
     """What the options that are declared `in_signature` add to it."""
     values = {name: str(getattr(args, name)) for name in declared("in_signature")}

@@ -19,7 +19,7 @@ from fairseq.tasks.translation import TranslationConfig, TranslationTask
 from torch import Tensor
 
 from fairseq_wumbr.core.errors import WumbrError, spelled
-from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK
+from fairseq_wumbr.plugin.generation.flags import DEFAULT_TASK, is_interactive
 from fairseq_wumbr.published.imported_model import (
     SETTINGS_FILE,
     SIDES,
@@ -53,8 +53,7 @@ def refuse_search_without_tag(args: Namespace) -> None:
     if model is None or not model.settings.language_tags:
         return
     # fairseq-generate can take the tag from the references, if the model writes it first.
-    is_interactive = hasattr(args, "buffer_size")
-    references_help = not is_interactive and model.settings.layout != "tag_as_start"
+    references_help = not is_interactive(args) and model.settings.layout != "tag_as_start"
     if references_help and (args.prefix_size or args.score_reference):
         return
     otherwise = ", or --prefix-size 1 to take it from the references" if references_help else ""
@@ -165,6 +164,11 @@ class ImportedTask(TranslationTask):
         super().load_dataset(split, *args, **kwargs)
         dataset = self.datasets[split]
         first = dataset.src[0].tolist()
+        if self._after and first[:1] == self._after:  # fairseq also reads a pair backwards
+            raise WumbrError(
+                f"{self.languages[0]} in {self.cfg.data} was binarised as a target, with its tag "
+                "at the other end; run `wumbr preprocess` for this direction"
+            )
         if self._before and first[:1] != self._before:
             dataset.src = PrependTokenDataset(dataset.src, self._before[0])
         if self._after and first[-1:] != self._after:
