@@ -40,6 +40,7 @@ class CpuOps:
         self._threads = torch.get_num_threads()
         self._products = PRODUCTS[precision](self._kernels, self._threads)
         self.prepares_tables = precision == "float32"
+        self.panel: int = self._kernels.PANEL
 
     def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         return self._products.prepared(weight.float().contiguous())

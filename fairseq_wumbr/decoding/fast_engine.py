@@ -50,7 +50,7 @@ class FastEngine:
     def __init__(self, groups: Sequence[Group], ops: Ops, in_memory: bool = False) -> None:
         self._groups, self._ops = groups, ops
         self.groups, self.group_size = len(groups), len(groups[0].members)
-        size = max(group.architecture.size for group in groups)
+        size = max(group.architecture.size(ops.panel) for group in groups)
         weight_bytes = size * self.group_size * ops.work.dtype.itemsize
         self.group_bytes = 0 if in_memory else weight_bytes
         self.chunk_bytes = CHUNK_BYTES + CHUNK_SHARE * weight_bytes

@@ -103,6 +103,8 @@ class Ops(Protocol):
     #: True if `prepared` keeps every value. Token tables then go through it as well, so that a
     #: table can be the output layer too.
     prepares_tables: bool
+    #: `prepared` may pad a weight's outputs to a multiple of this.
+    panel: int
 
     def prepared(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """One member's weight [out, in] as `linear` reads it, and any scales [out].

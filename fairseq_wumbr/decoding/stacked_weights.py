@@ -48,10 +48,14 @@ class Architecture:
     shapes: Mapping[str, tuple[int, ...]]
     tied: Mapping[str, str] = field(compare=False)
 
-    @property
-    def size(self) -> int:
-        """The number of weights, with a tied table counted once."""
-        return sum(math.prod(shape) for name, shape in self.shapes.items() if name not in self.tied)
+    def size(self, panel: int) -> int:
+        """The number of stored weights, if each matrix is padded to a multiple of `panel` rows."""
+        total = 0
+        for name, (rows, *columns) in self.shapes.items():
+            if name not in self.tied:
+                padding = -rows % panel if columns else 0
+                total += (rows + padding) * math.prod(columns)
+        return total
 
 
 class Stack:

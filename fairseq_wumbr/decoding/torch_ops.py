@@ -34,6 +34,7 @@ class TorchOps:
     chunk_tokens = sys.maxsize
     on_grid = True
     prepares_tables = True
+    panel = 1
 
     def __init__(self, work: Workspace) -> None:
         self.work = work

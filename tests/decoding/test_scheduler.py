@@ -13,6 +13,7 @@ from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding import fast_engine
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
+from fairseq_wumbr_native import decoder as native
 
 
 def run(groups=3, size=8, count=40, max_tokens=12000, budget=None, kind=-1, sampling=True):
@@ -57,13 +58,14 @@ def test_memory_follows_max_tokens_and_not_members_times_hypotheses(kind):
 
 @pytest.mark.parametrize("sampling", [True, False])
 @pytest.mark.parametrize("planned_badly", [True, False])
-def test_a_budget_is_kept_and_changes_no_result(sampling, planned_badly, caplog, monkeypatch):
+@pytest.mark.parametrize("kind", range(len(native.SUPPORTED)))
+def test_a_budget_is_kept_and_changes_no_result(sampling, planned_badly, kind, caplog, monkeypatch):
     if planned_badly:
         monkeypatch.setattr("fairseq_wumbr.decoding.scheduler.BUDGET_SHARE", 100)
     caplog.set_level(logging.INFO)
-    budget = 8e5
-    expected, unlimited = run_and_measure(groups=4, count=16, sampling=sampling)
-    found, peak = run_and_measure(groups=4, count=16, budget=budget, sampling=sampling)
+    budget, job = 8e5, {"groups": 4, "count": 16, "sampling": sampling, "kind": kind}
+    expected, unlimited = run_and_measure(**job)
+    found, peak = run_and_measure(**job, budget=budget)
     assert found == expected
     assert peak <= budget < unlimited / 2
     assert ("splitting" in caplog.text) == planned_badly and "computed again" in caplog.text
