@@ -30,6 +30,10 @@ from fairseq_wumbr.decoding.scheduler import Scheduler
 from fairseq_wumbr.decoding.search import Search, Vocabulary
 from fairseq_wumbr.decoding.torch_ops import MASKED_ROWS, TorchOps
 from fairseq_wumbr.plugin.generation.engines import describe, obstacle
+from fairseq_wumbr_native import decoder as native
+
+#: The index of each instruction set that this processor has, as `make_ops` takes it.
+INSTRUCTION_SETS = range(len(native.SUPPORTED))
 
 
 def dictionary(words):

@@ -5,16 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from decoding_rig import copier, decode, search_of, sentences, token_lists
+from decoding_rig import INSTRUCTION_SETS, copier, decode, search_of, sentences, token_lists
 from fairseq.ngram_repeat_block import NGramRepeatBlock
 from fairseq.sequence_generator import SequenceGenerator
 
 from fairseq_wumbr.decoding.transformer import Transformer
 from fairseq_wumbr.plugin.generation.engines import describe
-from fairseq_wumbr_native import decoder as native
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
-BACKENDS = [*range(len(native.SUPPORTED)), "cpu", CUDA]
+BACKENDS = [*INSTRUCTION_SETS, "cpu", CUDA]
 PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
 ARCHITECTURES = {
     "post-norm": {},

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from decoding_rig import INSTRUCTION_SETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fairseq_wumbr.decoding.cpu_ops import CpuOps
 from fairseq_wumbr.decoding.ops import Affine, Workspace
 from fairseq_wumbr.decoding.search import StepOptions, Truncation, Vocabulary
-from fairseq_wumbr_native import decoder as native
 
-INSTRUCTION_SETS = range(len(native.SUPPORTED))
 VOCABULARY = Vocabulary(size=333, pad=1, unk=3, eos=70)
 
 

@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from decoding_rig import copier, engine_of, make_ops, search_of, sentences
+from decoding_rig import INSTRUCTION_SETS, copier, engine_of, make_ops, search_of, sentences
 from fairseq.sequence_scorer import SequenceScorer
 
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr_native import decoder as native
 
-BACKENDS = [*range(len(native.SUPPORTED)), "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+BACKENDS = [*INSTRUCTION_SETS, "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 def stock_scores(models, symbols, source, target):

@@ -7,14 +7,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from decoding_rig import copier, decode, search_of, sentences, token_lists
+from decoding_rig import INSTRUCTION_SETS, copier, decode, search_of, sentences, token_lists
 from fairseq.search import Sampling
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fairseq_wumbr.decoding import sampling, torch_ops
 from fairseq_wumbr.decoding.search import Truncation
-from fairseq_wumbr_native import decoder as native
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
@@ -78,7 +77,7 @@ def test_ten_thousand_samples_match_the_exact_probabilities(members, options, ba
             assert abs(seen[tokens] - expected) <= 4 * math.sqrt(expected * (1 - chance)) + 1
 
 
-@pytest.mark.parametrize("backend", [*range(len(native.SUPPORTED)), CUDA])
+@pytest.mark.parametrize("backend", [*INSTRUCTION_SETS, CUDA])
 @pytest.mark.parametrize(
     "truncation",
     [Truncation(), Truncation(top_k=70), Truncation(top_p=0.9, epsilon=0.005)],

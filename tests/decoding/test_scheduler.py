@@ -6,14 +6,21 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from decoding_rig import copier, engine_of, make_ops, search_of, sentences, token_lists
+from decoding_rig import (
+    INSTRUCTION_SETS,
+    copier,
+    engine_of,
+    make_ops,
+    search_of,
+    sentences,
+    token_lists,
+)
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fairseq_wumbr.core.errors import WumbrError
 from fairseq_wumbr.decoding import fast_engine
 from fairseq_wumbr.decoding.engine import Batch
 from fairseq_wumbr.decoding.scheduler import Scheduler
-from fairseq_wumbr_native import decoder as native
 
 
 def run(groups=3, size=8, count=40, max_tokens=12000, budget=None, kind=-1, sampling=True):
@@ -58,7 +65,7 @@ def test_memory_follows_max_tokens_and_not_members_times_hypotheses(kind):
 
 @pytest.mark.parametrize("sampling", [True, False])
 @pytest.mark.parametrize("planned_badly", [True, False])
-@pytest.mark.parametrize("kind", range(len(native.SUPPORTED)))
+@pytest.mark.parametrize("kind", INSTRUCTION_SETS)
 def test_a_budget_is_kept_and_changes_no_result(sampling, planned_badly, kind, caplog, monkeypatch):
     if planned_badly:
         monkeypatch.setattr("fairseq_wumbr.decoding.scheduler.BUDGET_SHARE", 100)
